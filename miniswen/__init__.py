@@ -1,0 +1,1 @@
+"""A small coding agent: one model, one tool, one loop."""

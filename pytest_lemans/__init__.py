@@ -1,0 +1,3 @@
+"""Benchmark coding agents with pytest."""
+
+__version__ = "2.0.0"

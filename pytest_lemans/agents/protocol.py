@@ -1,0 +1,63 @@
+"""What the harness asks of an agent, and what it gives it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Protocol
+
+from pytest_lemans.bench.task import AgentSettings, Step, Task
+from pytest_lemans.gateway.client import Grant
+from pytest_lemans.results.model import OutcomeName, Usage
+from pytest_lemans.sandboxes.protocol import Sandbox
+
+
+@dataclass(frozen=True)
+class AgentContext:
+    """One step of one trial."""
+
+    task: Task
+    step: Step
+    sandbox: Sandbox
+    """Every command is cut off at the step's time limit; after it, `exec` returns a timeout at once."""
+    session_id: str
+    elapsed: Callable[[], float]
+    """Seconds that count against `agent.timeout`: waits for the provider's rate limits and retries do not."""
+    journal: Callable[[Mapping[str, Any]], None]
+    """Appends one JSON record to disk at once, so that a killed trial keeps its history."""
+    grant: Grant | None = None
+    """Access to the trial's model, for an agent that `uses_model`."""
+    cost_limit: float | None = None
+    """What is left of the trial's cost limit."""
+
+
+@dataclass(frozen=True)
+class AgentResponse:
+    outcome: OutcomeName = "completed"
+    """An outcome that is not scored makes the trial invalid; the files below are stored all the same."""
+    detail: str | None = None
+    usage: Usage | None = None
+    """Only for spend that did not pass the gateway, which meters its own."""
+    trajectory: Mapping[str, Any] | None = None
+    """In ATIF."""
+    raw_result: str | None = None
+    artifacts: Mapping[str, bytes] = field(default_factory=dict)
+
+
+class Agent(Protocol):
+    """Built once for each trial. Subclass it to inherit the defaults."""
+
+    uses_model: ClassVar[bool] = False
+    """Whether it needs a model, and so a grant from the gateway."""
+
+    def __init__(self, settings: AgentSettings, model: str | None) -> None:
+        """May raise `ConfigError`. It touches nothing: one is also built to check each task before the run."""
+
+    def check(self, task: Task) -> None:
+        """Raise `ConfigError` if this agent cannot attempt `task`."""
+        return
+
+    def install(self, task: Task, sandbox: Sandbox) -> None:
+        """Prepare the sandbox, under the setup phase's network."""
+        return
+
+    def run(self, context: AgentContext) -> AgentResponse:
+        """Work on one step."""

@@ -1,0 +1,150 @@
+"""What the rest of the harness knows of a bench: frozen values, whatever files they came from.
+
+Durations are seconds and sizes are megabytes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pytest_lemans.bench.files import TaskFile
+
+NetworkMode = Literal["none", "allowlist", "public"]
+Isolation = Literal["shared", "fresh"]
+
+
+@dataclass(frozen=True)
+class Network:
+    mode: NetworkMode = "public"
+    hosts: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Image:
+    """A registry reference or a Dockerfile, never both. The Dockerfile's folder is the build context."""
+
+    digest: str
+    reference: str | None = None
+    dockerfile: Path | None = None
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: int = 2
+    memory: int = 2048
+    storage: int = 5120
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Files land in /lemans/setup; the commands then run in order."""
+
+    files: tuple[TaskFile, ...] = ()
+    commands: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Dollars per million tokens. Without `cached_input`, cached tokens cost the full input price."""
+
+    input: float
+    output: float
+    cached_input: float | None = None
+
+
+@dataclass(frozen=True)
+class EnvironmentSettings:
+    backend: str
+    image: Image | None = None
+    workdir: str = "/app"
+    resources: Resources = Resources()
+    build_timeout: float = 600
+    sandbox_ttl: float = 3600
+    network: Network = Network()
+    setup: Setup = Setup()
+    patch: TaskFile | None = None
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    name: str
+    timeout: float = 1800
+    step_limit: int = 100
+    cost_limit: float | None = None
+    exec_timeout: float = 300
+    max_output_tokens: int = 0
+    network: Network = Network()
+    prices: Mapping[str, Prices] = field(default_factory=dict)
+
+    def prices_of(self, model: str) -> Prices | None:
+        """An entry without an effort prices every effort of its model."""
+        return self.prices.get(model) or self.prices.get(model.partition("#")[0])
+
+
+@dataclass(frozen=True)
+class VerifierSettings:
+    timeout: float = 600
+    setup: Setup = Setup()
+    preverify: str | None = None
+    command: str | None = None
+    restore: tuple[str, ...] = ()
+    logs_dir: str = "/logs/verifier"
+    network: Network = Network("none")
+    isolation: Isolation = "shared"
+    keep_processes: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    """One conversation with the agent. A plain task has one step."""
+
+    instruction: str
+    tests: tuple[TaskFile, ...] = ()
+    """All of /tests, shared verification files included. Empty for a step that is not graded."""
+    solution: tuple[TaskFile, ...] = ()
+    """All of /solution."""
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    directory: Path
+    instruction_file: Path
+    steps: tuple[Step, ...]
+    environment: EnvironmentSettings
+    agent: AgentSettings
+    verifier: VerifierSettings
+    task_digest: str
+    profile_digest: str
+    description: str = ""
+    difficulty: str = "easy"
+    tags: tuple[str, ...] = ()
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Plain JSON values."""
+
+    @property
+    def multistep(self) -> bool:
+        return len(self.steps) > 1
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Command-line settings, which apply on top of every bench file."""
+
+    agent: str | None = None
+    models: tuple[str, ...] = ()
+    backend: str | None = None
+    isolation: Isolation | None = None
+    max_output_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Bench:
+    directory: Path
+    tasks: tuple[Task, ...]
+    models: tuple[str, ...]
+    """Empty when neither the bench nor a flag names one, which only an agent without a model allows."""
+    source_directories: tuple[Path, ...] = ()
+    """Every folder that holds this bench's files, parents included. No sandbox may see them."""
+    warnings: tuple[str, ...] = ()

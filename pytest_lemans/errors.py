@@ -1,0 +1,29 @@
+"""The failures that the harness expects. Anything else is a crash."""
+
+
+class LemansError(Exception):
+    """A failure whose message is written for the user, and is shown without a traceback."""
+
+
+class ConfigError(LemansError):
+    """The bench, a flag or the machine must be fixed before any trial can run. It stops the run."""
+
+
+class SandboxError(LemansError):
+    """The sandbox itself failed. A command that fails inside it is a result, not this."""
+
+
+class TransferError(SandboxError):
+    """The sandbox works, but what was to be copied is missing, unreadable or over its limit."""
+
+
+class GatewayError(LemansError):
+    """The gateway or the model provider failed."""
+
+
+class AccountingError(LemansError):
+    """Money was spent that cannot be priced."""
+
+
+class GradingError(LemansError):
+    """The grader gave no verdict."""

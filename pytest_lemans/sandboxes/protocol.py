@@ -1,0 +1,99 @@
+"""The contract that every backend keeps.
+
+A failed command is a result. A failed sandbox is a `SandboxError`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Protocol
+
+from pytest_lemans.bench.task import EnvironmentSettings, Network
+
+OUTPUT_LIMIT = 200_000
+TIMEOUT_EXIT_CODE = 124
+DEFAULT_TIMEOUT = 60.0
+
+HARNESS_DIRECTORIES = ("/tests", "/solution", "/logs", "/lemans", "/var/lib/lemans")
+"""Folders that commands and uploads can always write. A backend may allow them to be emptied but not removed."""
+
+
+@dataclass(frozen=True)
+class ExecResult:
+    exit_code: int
+    """128 + N after signal N, and 124 after a timeout."""
+    output: str
+    """Both streams, merged, with invalid UTF-8 replaced.
+
+    Beyond OUTPUT_LIMIT bytes it holds the first and last half of that, around a line that marks the cut.
+    """
+    duration: float
+    timed_out: bool = False
+    """Tells a real timeout from a command that exits with 124 by itself."""
+
+
+@dataclass(frozen=True)
+class SandboxSpec:
+    environment: EnvironmentSettings
+    """The image, workdir, resources, lifetime and the network policy to start under."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    policies: tuple[Network, ...] = ()
+    """Every policy that the sandbox may later be switched to."""
+    writable: tuple[str, ...] = ()
+    """Folders that must be writable besides the workdir and HARNESS_DIRECTORIES."""
+    host_paths: tuple[Path, ...] = ()
+    """Host folders that the user lets tasks read, on a backend that runs on the host's system."""
+    hidden_paths: tuple[Path, ...] = ()
+    """Host folders that stay invisible even below a folder that is shown."""
+
+
+class Sandbox(Protocol):
+    """One running sandbox. `stop` may be called from another thread, and ends a call in progress."""
+
+    @property
+    def image_id(self) -> str | None:
+        """The exact image that runs, where there is one."""
+
+    def exec(
+        self,
+        command: str,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+    ) -> ExecResult:
+        """Run `command`, of any length, in a new bash with no standard input.
+
+        It returns when bash exits; background processes live on, and may keep writing. A timeout kills every
+        process that the command started and keeps the output so far. Without `cwd` it starts in the image's
+        default directory. A `cwd` that is missing makes a failed command. Calls may overlap.
+        """
+
+    def upload(self, archive: IO[bytes], directory: str) -> None:
+        """Unpack a tar file into `directory`, creating that if needed. Modes, links and empty folders are kept."""
+
+    def download(self, directory: str, archive: IO[bytes], *, limit: int) -> None:
+        """Write the contents of `directory` to `archive` as a tar file, named relative to it. No link is followed.
+
+        Raises `TransferError` if it is not a real directory or the tar file exceeds `limit` bytes.
+        What arrives is hostile.
+        """
+
+    def switch_network(self, policy: Network) -> None:
+        """Enforce `policy` from now on, or raise."""
+
+    def stop(self) -> None:
+        """Destroy the sandbox. It never raises, and may be called twice."""
+
+
+class Backend(Protocol):
+    """Makes sandboxes. It is built without arguments, and building it touches nothing."""
+
+    def check(self, spec: SandboxSpec) -> None:
+        """Raise `ConfigError`, naming the fix, if this machine or backend cannot honour `spec`.
+
+        Called once for each task before any trial starts, so anything slow is cached.
+        """
+
+    def start(self, spec: SandboxSpec) -> Sandbox:
+        """Start a sandbox whose workdir exists. A failed start leaves nothing behind."""

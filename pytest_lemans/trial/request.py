@@ -1,0 +1,32 @@
+"""Everything that one trial needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_lemans.agents.protocol import Agent
+from pytest_lemans.bench.task import Task
+from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.results.model import Revision
+from pytest_lemans.sandboxes.protocol import Backend
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What the trials of one run share."""
+
+    run_id: str
+    runs_directory: Path
+    revision: Revision | None = None
+    gateway: GatewayClient | None = None
+    host_paths: tuple[Path, ...] = ()
+    hidden_paths: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    task: Task
+    model: str | None
+    attempt: int
+    agent: type[Agent]
+    backend: Backend
+    run: RunContext
