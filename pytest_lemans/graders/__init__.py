@@ -1,0 +1,1 @@
+"""The reporters that go into a sandbox, and reading what they found."""

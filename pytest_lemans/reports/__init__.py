@@ -1,0 +1,1 @@
+"""Stored results as rows, figures and tables."""

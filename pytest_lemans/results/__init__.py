@@ -1,0 +1,1 @@
+"""The Result model, its store and the secrets filter."""

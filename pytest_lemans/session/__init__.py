@@ -1,0 +1,1 @@
+"""The pytest side: collection, the item, statuses, scheduling and the summary."""

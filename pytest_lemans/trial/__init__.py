@@ -1,0 +1,1 @@
+"""One trial, from an empty sandbox to a stored result."""
