@@ -1,9 +1,16 @@
 """The record of one trial: `result.json`."""
 
+import math
+from codecs import BOM_UTF8
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import from_json
+
+from pytest_lemans.results.encoding import in_utc, json_text, plain, timestamp
+from pytest_lemans.results.rounding import half_up
 
 FORMAT = 1
 
@@ -22,11 +29,35 @@ OutcomeName = Literal[
 ]
 SCORED_OUTCOMES = frozenset({"completed", "agent_timeout", "step_limit_reached", "cost_ceiling_reached"})
 
+_OLDER_NAMES = {"trial": "run", "revision": "bench", "duration": "duration_sec"}
+
+
+def short_model(model: str | None) -> str:
+    """`openrouter/z-ai/glm-5.2#max` gives `glm-5.2#max`."""
+    return model.rstrip("/").rpartition("/")[2] if model else "(default)"
+
 
 class Record(BaseModel):
     """Keeps the keys it does not know, so that rewriting a result loses nothing."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    stores_nulls: ClassVar[bool] = False
+
+    def stored(self) -> dict[str, Any]:
+        """The record as its file holds it: the fields in their order, then the unknown keys."""
+        values = {name: getattr(self, name) for name in type(self).model_fields} | self._derived()
+        known = {name: _stored(value) for name, value in values.items() if value is not None or self.stores_nulls}
+        return known | {name: plain(value) for name, value in (self.model_extra or {}).items() if name not in known}
+
+    def _derived(self) -> dict[str, Any]:
+        """Keys that are worked out for other readers, and replace any stored value."""
+        return {}
+
+
+def _stored(value: Any) -> Any:
+    if isinstance(value, Record):
+        return value.stored()
+    return [_stored(item) for item in value] if isinstance(value, list) else plain(value)
 
 
 class Outcome(Record):
@@ -37,8 +68,17 @@ class Outcome(Record):
     def scored(self) -> bool:
         return self.name in SCORED_OUTCOMES
 
+    def stored(self) -> dict[str, Any]:
+        stored = super().stored()
+        return {"name": stored.pop("name"), "scored": stored.pop("scored"), **stored}
+
+    def _derived(self) -> dict[str, Any]:
+        return {"scored": self.scored}
+
 
 class CostSource(Record):
+    stores_nulls = True
+
     name: str | None = None
     model: str | None = None
     priced_as: str | None = None
@@ -56,11 +96,42 @@ class Usage(Record):
     """None means unknown, never free."""
     cost_source: CostSource | None = None
 
+    @classmethod
+    def zero(cls) -> Self:
+        return cls(input_tokens=0, output_tokens=0, cached_tokens=0, steps=0, cost_usd=0.0)
+
+    @classmethod
+    def total(cls, usages: Iterable["Usage | None"]) -> Self | None:
+        """The sum, with the latest cost source. It has no cost if any part has none."""
+        parts = [usage for usage in usages if usage is not None]
+        if not parts:
+            return None
+        costs = [part.cost_usd for part in parts if part.cost_usd is not None]
+        return cls(
+            input_tokens=_sum_known(part.input_tokens for part in parts),
+            output_tokens=_sum_known(part.output_tokens for part in parts),
+            cached_tokens=_sum_known(part.cached_tokens for part in parts),
+            steps=_sum_known(part.steps for part in parts),
+            cost_usd=math.fsum(costs) if len(costs) == len(parts) else None,
+            cost_source=next((part.cost_source for part in reversed(parts) if part.cost_source), None),
+        )
+
+
+def _sum_known(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
 
 class Phase(Record):
     name: str
     started_at: datetime | None = None
     finished_at: datetime | None = None
+
+
+class RestartSource(Record):
+    trial: str | None = None
+    step: int | None = None
+    mode: str | None = None
 
 
 class StepResult(Record):
@@ -70,6 +141,8 @@ class StepResult(Record):
 
 
 class Revision(Record):
+    stores_nulls = True
+
     commit: str | None = None
     dirty: bool | None = None
 
@@ -86,6 +159,7 @@ class Result(Record):
     task_digest: str | None = None
     settings_digest: str | None = None
     revision: Revision | None = None
+    restarted_from: RestartSource | None = None
     lemans_version: str | None = None
     run_id: str | None = None
     backend: str | None = None
@@ -97,7 +171,7 @@ class Result(Record):
     phases: list[Phase] = []
     steps: list[StepResult] | None = None
     total_steps: int | None = None
-    reward: float | None = None
+    reward: float | None = Field(default=None, ge=0, le=1)
     credit: float | None = None
     features: dict[str, bool] | None = None
     grade_detail: str | None = None
@@ -106,6 +180,19 @@ class Result(Record):
     usage: Usage | None = None
     warnings: list[str] | None = None
     duration: float | None = None
+    """Leave it unset, and the phases decide it."""
+
+    @classmethod
+    def from_json(cls, text: bytes | str) -> Self:
+        """Read a result of any age. Raises ValueError for anything else."""
+        data = text.encode(errors="replace") if isinstance(text, str) else text
+        stored = from_json(data.removeprefix(BOM_UTF8))
+        if not isinstance(stored, dict):
+            raise ValueError("it is not a JSON object")
+        return cls.model_validate(_modernised(stored))
+
+    def to_json(self) -> str:
+        return json_text(self.stored())
 
     @property
     def scored(self) -> bool:
@@ -114,3 +201,47 @@ class Result(Record):
     @property
     def solved(self) -> bool:
         return self.scored and (self.reward or 0) >= 1
+
+    @property
+    def started_at(self) -> datetime | None:
+        time = self.phases[0].started_at if self.phases else None
+        return time and in_utc(time)
+
+    @property
+    def finished_at(self) -> datetime | None:
+        time = self.phases[-1].finished_at if self.phases else None
+        return time and in_utc(time)
+
+    @property
+    def elapsed(self) -> float | None:
+        """Seconds: the stored duration, else the span of the phases."""
+        if self.duration is not None:
+            return self.duration
+        start, finish = self.started_at, self.finished_at
+        return half_up((finish - start).total_seconds(), 1) if start and finish else None
+
+    def _derived(self) -> dict[str, Any]:
+        start, finish = self.started_at, self.finished_at
+        started = {"started_at": start and timestamp(start, "seconds")}
+        if self.outcome.name == "pending":
+            # A duration stored between two phases would outlive the phases that follow.
+            return started
+        return {"duration": self.elapsed, **started, "finished_at": finish and timestamp(finish, "seconds")}
+
+
+def _modernised(stored: dict[str, Any]) -> dict[str, Any]:
+    """Today's keys for an older result. The older names stay too, since someone's script may read them."""
+    for name, older_name in _OLDER_NAMES.items():
+        if older_name in stored and stored.get(name) is None:
+            stored[name] = stored[older_name]
+    for name in ("tags", "metadata", "phases", "outcome"):
+        if stored.get(name) is None:
+            stored.pop(name, None)
+    if stored.get("credit") is None:
+        stored["credit"] = stored.get("reward")
+    phases = stored.get("phases")
+    if isinstance(phases, dict):
+        stored["phases"] = [
+            {"name": name, **times} if isinstance(times, dict) else times for name, times in phases.items()
+        ]
+    return stored

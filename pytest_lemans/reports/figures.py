@@ -1,0 +1,45 @@
+"""How numbers are shown. Halves always round up."""
+
+from functools import lru_cache
+
+from pytest_lemans.results.rounding import half_up
+
+MISSING = "-"
+
+
+@lru_cache(maxsize=256)
+def number(value: float | None, decimals: int = 4) -> str:
+    return MISSING if value is None else f"{half_up(value, decimals):g}"
+
+
+def fixed(value: float, decimals: int) -> str:
+    return f"{half_up(value, decimals):.{decimals}f}"
+
+
+def dollars(value: float | None) -> str:
+    return MISSING if value is None else f"${number(value)}"
+
+
+def percent(part: int, whole: int) -> str:
+    # In integers: 29 / 200 * 100 is just under 14.5 as a float.
+    return f"{(200 * part + whole) // (2 * whole)}%"
+
+
+def token_count(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    if value < 999.5:
+        return fixed(value, 0)
+    size, unit = (1e3, "K") if value < 999_950 else (1e6, "M") if value < 999_950_000 else (1e9, "B")
+    return fixed(value / size, 1) + unit
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    whole = int(seconds + 0.5)
+    return f"{whole // 60}m {whole % 60}s" if whole >= 60 else f"{whole}s"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"

@@ -1,0 +1,111 @@
+"""A result, cut down to what reports show. Rows are small, so a report can hold every trial of a large store."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Self
+
+from pytest_lemans.results.model import Result, Usage
+
+_AGENTS_WITHOUT_MODEL = ("oracle", "nop")
+_NO_USAGE = Usage()
+
+
+@dataclass(slots=True, kw_only=True)
+class Row:
+    trial: str
+    task: str
+    agent: str
+    model: str | None
+    outcome: str
+    detail: str | None
+    reward: float | None
+    """None exactly when the trial is invalid, as is `credit`."""
+    credit: float | None
+    features: Mapping[str, bool] | None
+    completed_steps: int | None
+    """None for a task of one step."""
+    total_steps: int | None
+    cost_usd: float | None
+    cost_unknown: bool
+    """Tells spend that nobody priced from a trial that ended before it could spend."""
+    steps: int | None
+    """Model turns."""
+    tokens: int | None
+    duration: float | None
+    started_at: datetime | None
+    tags: tuple[str, ...]
+    profile_digest: str | None
+    task_digest: str | None
+    settings_digest: str | None
+
+    @classmethod
+    def from_result(cls, result: Result) -> Self:
+        usage = result.usage or _NO_USAGE
+        scored = result.scored
+        counted_tokens = usage.input_tokens is not None or usage.output_tokens is not None
+        credit = result.reward if result.credit is None else result.credit
+        return cls(
+            trial=result.trial,
+            task=result.task,
+            agent=result.agent,
+            model=result.model,
+            outcome=sys.intern(result.outcome.name),
+            detail=result.outcome.detail,
+            reward=result.reward if scored else None,
+            credit=credit if scored else None,
+            features=result.features if scored else None,
+            completed_steps=len(result.steps or ()) if result.steps is not None or result.total_steps else None,
+            total_steps=result.total_steps,
+            cost_usd=usage.cost_usd,
+            cost_unknown=usage.cost_usd is None and _may_have_spent(result),
+            steps=usage.steps,
+            tokens=(usage.input_tokens or 0) + (usage.output_tokens or 0) if counted_tokens else None,
+            duration=result.elapsed,
+            started_at=result.started_at,
+            tags=tuple(result.tags),
+            profile_digest=result.profile_digest,
+            task_digest=result.task_digest,
+            settings_digest=result.settings_digest,
+        )
+
+    @property
+    def scored(self) -> bool:
+        return self.reward is not None
+
+    @property
+    def solved(self) -> bool:
+        return self.reward is not None and self.reward >= 1
+
+
+def _may_have_spent(result: Result) -> bool:
+    if result.agent in _AGENTS_WITHOUT_MODEL:
+        return False
+    if result.usage is not None or result.outcome.scored or result.outcome.name == "accounting_error":
+        return True
+    # The gem, whose results have no format, drops the usage of a trial that fails.
+    return result.format is None and any(phase.name.startswith("agent") for phase in result.phases)
+
+
+def in_default_order(rows: Iterable[Row]) -> list[Row]:
+    """By task, start time and id. A trial without a start time comes last in its task."""
+    return sorted(rows, key=lambda row: (row.task, row.started_at is None, row.started_at, row.trial))
+
+
+def with_total_steps(rows: Iterable[Row]) -> list[Row]:
+    """Older multistep results lack their total. Another trial of the task gives it, by stating it or by solving."""
+    rows = list(rows)
+    totals = {row.task: row.completed_steps for row in rows if row.solved and row.completed_steps}
+    totals |= {row.task: row.total_steps for row in rows if row.total_steps}
+    return [
+        replace(row, total_steps=totals.get(row.task))
+        if row.completed_steps is not None and not row.total_steps
+        else row
+        for row in rows
+    ]
+
+
+def has_partial_credit(rows: Iterable[Row]) -> bool:
+    """Credit is worth showing only where it says more than the reward."""
+    return any(row.credit != row.reward for row in rows)

@@ -1,0 +1,70 @@
+"""The files that sum up one run, at the top of the runs directory. The next run replaces them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_lemans.reports.figures import counted
+from pytest_lemans.reports.layout import markdown_block
+from pytest_lemans.reports.rows import Row, in_default_order
+from pytest_lemans.reports.summary import summary_lines
+from pytest_lemans.reports.table import trial_csv, trial_markdown
+from pytest_lemans.reports.tally import Tally, tally_by_entrant
+from pytest_lemans.results.encoding import json_text
+from pytest_lemans.results.files import write_atomically
+from pytest_lemans.results.model import FORMAT
+from pytest_lemans.results.redaction import Redactor
+
+
+def write_run_files(
+    runs_directory: Path, run_id: str, rows: Sequence[Row], superseded: Sequence[Row] = (), skipped: int = 0
+) -> None:
+    """Write summary.json, summary.md and report.csv. `skipped` counts the trials that were not run."""
+    redactor = Redactor.from_environment()
+    rows = [_filtered(row, redactor) for row in rows]
+    runs_directory.mkdir(parents=True, exist_ok=True)
+    write_atomically(runs_directory / "summary.json", json_text(_summary(run_id, rows, superseded, skipped)))
+    write_atomically(runs_directory / "summary.md", _page(rows, superseded, skipped))
+    write_atomically(runs_directory / "report.csv", trial_csv(rows))
+
+
+def _filtered(row: Row, redactor: Redactor) -> Row:
+    return replace(row, detail=row.detail and redactor.text(row.detail), tags=tuple(map(redactor.text, row.tags)))
+
+
+def _summary(run_id: str, rows: Sequence[Row], superseded: Sequence[Row], skipped: int) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "run_id": run_id,
+        **_figures(Tally.of(rows, superseded)),
+        "skipped": skipped,
+        "groups": [
+            {"agent": entrant.agent, "model": entrant.model, **_figures(tally)}
+            for entrant, tally in tally_by_entrant(rows, superseded).items()
+        ],
+        "trial_ids": [row.trial for row in in_default_order(rows)],
+        "superseded_trial_ids": [row.trial for row in in_default_order(superseded)],
+    }
+
+
+def _figures(tally: Tally) -> dict[str, Any]:
+    return {
+        "trials": tally.trials,
+        "scored": tally.scored,
+        "invalid": tally.invalid,
+        "solved": tally.solved,
+        "solve_rate": tally.solved / tally.scored if tally.scored else None,
+        "solve_rate_with_invalid": tally.solved / tally.trials if tally.trials else None,
+        "credit": tally.credit,
+        "cost_usd": None if tally.unknown_costs else tally.cost_usd,
+        "known_cost_usd": tally.cost_usd,
+        "unknown_costs": tally.unknown_costs,
+    }
+
+
+def _page(rows: Sequence[Row], superseded: Sequence[Row], skipped: int) -> str:
+    lines = summary_lines(rows, superseded=superseded)
+    if skipped:
+        lines.append(f"{counted(skipped, 'trial')} skipped")
+    return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"

@@ -1,0 +1,199 @@
+"""The runs directory: `<runs>/<model>/<task>__<7 letters or digits>/`, one directory a trial."""
+
+import os
+import re
+import secrets
+import stat
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pydantic import ValidationError
+
+from pytest_lemans.results.encoding import json_text, plain
+from pytest_lemans.results.files import append_line
+from pytest_lemans.results.files import write_atomically as write_atomically
+from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
+from pytest_lemans.results.model import Result, short_model
+from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.text import one_line
+
+RESULT = "result.json"
+_TRASH = "_trash"
+_TRIAL_ID = re.compile(r"__[A-Za-z0-9]{7}\Z")
+_LONGEST_NAME = 100
+_LARGEST_RESULT = 16 * 1024 * 1024
+
+# The harness's own names, times and figures. A variable such as CACHE_KEY can hold one of them by chance,
+# and filtering it there would make the result unreadable or hide it from a resume.
+_UNFILTERED = frozenset(
+    {"trial", "task", "agent", "model", "run_id", "restarted_from", "revision", "lemans_version"}
+    | {"profile_digest", "task_digest", "settings_digest", "backend", "isolation", "image_id"}
+    | {"phases", "started_at", "finished_at", "usage", "name"}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class TrialDirectory:
+    """One trial's files. Every write is filtered for secrets, and all but `append_json` are atomic."""
+
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    def write(self, name: str, content: bytes | str) -> None:
+        redactor = Redactor.from_environment()
+        filtered = redactor.text(content) if isinstance(content, str) else redactor.bytes(content)
+        write_atomically(self._file(name), filtered)
+
+    def write_json(self, name: str, value: Any) -> None:
+        write_atomically(self._file(name), json_text(plain(value, Redactor.from_environment().text)))
+
+    def append_json(self, name: str, record: Any) -> None:
+        append_line(self._file(name), json_text(plain(record, Redactor.from_environment().text), indent=None))
+
+    def save(self, result: Result) -> None:
+        write_atomically(self._file(RESULT), json_text(_filtered(result.stored(), Redactor.from_environment())))
+
+    def load(self) -> Result:
+        """Raises OSError or ValueError. A trial that has not ended gets the spend of its ledger."""
+        result = Result.from_json(_read_result(os.path.join(self.path, RESULT)))
+        if result.outcome.name == "pending" and (spends := read_spend(self.path / LEDGER)):
+            result.usage = usage_of(spends)
+        return result
+
+    def _file(self, name: str) -> Path:
+        relative = PurePosixPath(name)
+        if relative.is_absolute() or ".." in relative.parts or not relative.parts:
+            raise ValueError(f"{name!r} is not a path inside the trial's directory")
+        path = self.path / relative
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTrial:
+    directory: TrialDirectory
+    result: Result
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    path: Path
+    reason: str
+
+
+@dataclass(frozen=True)
+class Listing:
+    trials: list[StoredTrial]
+    unreadable: list[Unreadable]
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    def create(self, task: str, agent: str, model: str | None) -> TrialDirectory:
+        """A new, empty directory. Names may be simplified in its path: the result holds the real ones."""
+        group = _safe_name(short_model(model) if model else agent)
+        parent = self.root / ("trash" if group == _TRASH else group)
+        while True:
+            suffix = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(7))
+            path = parent / f"{_safe_name(task)}__{suffix}"
+            parent.mkdir(parents=True, exist_ok=True)
+            try:
+                path.mkdir()
+            except FileExistsError:
+                continue
+            return TrialDirectory(path)
+
+    def read(self) -> Listing:
+        """Everything at once. For a store of unknown size use `scan`."""
+        listing = Listing([], [])
+        for found in self.scan():
+            if isinstance(found, StoredTrial):
+                listing.trials.append(found)
+            else:
+                listing.unreadable.append(found)
+        return listing
+
+    def scan(self) -> Iterator[StoredTrial | Unreadable]:
+        """Each result at any depth, one at a time, in the order of their paths."""
+        unvisited = [self.root]
+        while unvisited:
+            path = unvisited.pop()
+            found = _trial_at(path)
+            if found:
+                yield found
+                # Files below a trial came from a sandbox. A stray file elsewhere must not hide real trials.
+                if isinstance(found, StoredTrial) or _TRIAL_ID.search(path.name):
+                    continue
+            try:
+                unvisited.extend(path / name for name in sorted(_subdirectories(path), reverse=True))
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                if not found:
+                    yield Unreadable(path, _reason(error))
+
+
+def _trial_at(path: Path) -> StoredTrial | Unreadable | None:
+    directory = TrialDirectory(path)
+    try:
+        return StoredTrial(directory, directory.load())
+    except FileNotFoundError:
+        return Unreadable(path / RESULT, f"it is missing, but {LEDGER} is there") if (path / LEDGER).exists() else None
+    except (IsADirectoryError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        return Unreadable(path / RESULT, _reason(error))
+
+
+def _subdirectories(path: Path) -> list[str]:
+    with os.scandir(path) as entries:
+        names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return [name for name in names if name != _TRASH and not name.startswith(".")]
+
+
+def _read_result(path: str) -> bytes:
+    # Without O_NONBLOCK, opening a named pipe would wait for ever.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        if stat.S_ISDIR(status.st_mode):
+            raise IsADirectoryError(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("it is not a regular file")
+        if status.st_size > _LARGEST_RESULT:
+            raise ValueError("it is too large to be a result")
+        return os.read(descriptor, status.st_size)
+    finally:
+        os.close(descriptor)
+
+
+def _reason(error: OSError | ValueError) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return one_line(f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+    return one_line(error.strerror or str(error) if isinstance(error, OSError) else str(error))
+
+
+def _safe_name(name: str) -> str:
+    """One path segment that is short, not hidden, and needs no quotes in a shell."""
+    safe = re.sub(r"[^\w.-]", "-", name).lstrip(".-")
+    return safe.encode()[:_LONGEST_NAME].decode(errors="ignore") or "unnamed"
+
+
+def _filtered(record: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
+    def filtered_value(key: str, value: Any) -> Any:
+        if key == "outcome":
+            return _filtered(value, redactor)
+        if key == "steps":
+            return [_filtered(step, redactor) for step in value]
+        return value if key in _UNFILTERED else plain(value, redactor.text)
+
+    return {key: filtered_value(key, value) for key, value in record.items()}
