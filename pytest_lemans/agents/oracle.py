@@ -1,0 +1,44 @@
+"""The agent that applies the task's own solution. A sound task gives it 1."""
+
+from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
+from pytest_lemans.bench.task import Step, Task
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.sandboxes.commands import APPLY_PATCH, remove_directories
+from pytest_lemans.sandboxes.transfer import Parcel
+from pytest_lemans.text import tail
+
+_COMMANDS = {
+    "solve": "chmod +x /solution/solve && /solution/solve",
+    "solve.sh": "bash /solution/solve.sh",
+    "solution.patch": f"{APPLY_PATCH} /solution/solution.patch",
+}
+
+
+class OracleAgent(Agent):
+    def check(self, task: Task) -> None:
+        if not _command(task.steps[0]):
+            raise ConfigError(
+                f"{task.directory}: the oracle has no solution to apply. "
+                "Add solution.patch, or a solution/ folder that holds solve, solve.sh or solution.patch."
+            )
+
+    def run(self, context: AgentContext) -> AgentResponse:
+        command = _command(context.step)
+        if not command:
+            return AgentResponse()
+        with Parcel(context.step.solution) as solution:
+            solution.deliver(context.sandbox, "/solution")
+        ran = context.sandbox.exec(command, timeout=context.task.agent.timeout, cwd=context.task.environment.workdir)
+        log = {"oracle.log": ran.output.encode()} if ran.output else {}
+        if ran.exit_code != 0:
+            ending = "ran out of time" if ran.timed_out else f"exited with status {ran.exit_code}"
+            detail = f"broken task: its own solution {ending}\n{tail(ran.output)}"
+            return AgentResponse("agent_error", detail.strip(), artifacts=log)
+        # A grader that can tell the oracle from other agents proves nothing.
+        context.sandbox.exec(remove_directories("/solution"))
+        return AgentResponse(artifacts=log)
+
+
+def _command(step: Step) -> str | None:
+    names = {file.name for file in step.solution}
+    return next((command for name, command in _COMMANDS.items() if name in names), None)

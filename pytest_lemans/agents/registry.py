@@ -1,0 +1,10 @@
+"""The agents that ship with the harness."""
+
+from pytest_lemans.agents.miniswen import MiniswenAgent
+from pytest_lemans.agents.nop import NopAgent
+from pytest_lemans.agents.oracle import OracleAgent
+from pytest_lemans.agents.protocol import Agent
+
+
+def builtin_agents() -> dict[str, type[Agent]]:
+    return {"miniswen": MiniswenAgent, "nop": NopAgent, "oracle": OracleAgent}

@@ -1,0 +1,8 @@
+"""The backends that ship with the harness."""
+
+from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.protocol import Backend
+
+
+def builtin_backends() -> dict[str, type[Backend]]:
+    return {"local": LocalBackend}

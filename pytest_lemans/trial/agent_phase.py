@@ -1,0 +1,117 @@
+"""Lets the agent work on one step, within its limits, and stores what it hands back."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
+from pytest_lemans.bench.task import Step
+from pytest_lemans.errors import AccountingError, ConfigError, GatewayError
+from pytest_lemans.gateway.client import Grant
+from pytest_lemans.results.ledger import Spend, append_spend
+from pytest_lemans.results.model import Outcome
+from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.trial.artifacts import store_artifact
+from pytest_lemans.trial.deadline import AgentClock, AgentSandbox
+from pytest_lemans.trial.outcomes import TrialFailure, outcome
+from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.request import TrialRequest
+
+GRACE_SECONDS = 15.0
+"""How long an agent that is out of time gets to hand back its trajectory."""
+
+T = TypeVar("T")
+
+
+def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, sandbox: Sandbox, step: Step) -> Outcome:
+    """Returns a scored outcome, or raises."""
+    settings = request.task.agent
+    spent = record.usage().cost_usd or 0
+    cost_limit = None if settings.cost_limit is None else max(settings.cost_limit - spent, 0)
+    grant = _grant(request, record, cost_limit) if agent.uses_model else None
+    clock = AgentClock(settings.timeout, grant)
+    limited = AgentSandbox(sandbox, clock)
+    context = AgentContext(
+        task=request.task,
+        step=step,
+        sandbox=limited,
+        session_id=record.result.trial,
+        elapsed=clock.elapsed,
+        journal=lambda entry: record.directory.append_json("agent.history.jsonl", entry),
+        grant=grant,
+        cost_limit=cost_limit,
+    )
+    work = _in_background(lambda: agent.run(context))
+    try:
+        while not work.done() and (patience := clock.remaining() + GRACE_SECONDS) > 0:
+            wait([work], min(patience, 60))
+    except BaseException:
+        if grant:
+            wait([_in_background(grant.close)], 1)
+        raise
+
+    # Closing waits for a model call in flight, so the agent may only now be able to return.
+    closing = _in_background(grant.close) if grant else None
+    wait([closing] if closing else [])
+    wait([work], GRACE_SECONDS if grant else 0)
+    limited.stop()
+    response = work.result() if work.done() else AgentResponse("agent_timeout", "the agent did not stop by itself")
+    _store(record, response)
+    if closing and (fatal := closing.result().fatal):
+        raise ConfigError(fatal)
+    return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
+
+
+def _grant(request: TrialRequest, record: TrialRecord, cost_limit: float | None) -> Grant:
+    if not request.run.gateway or not request.model:
+        raise GatewayError("this agent needs a model, and the run has no gateway for one")
+    settings = request.task.agent
+    return request.run.gateway.grant(
+        model=request.model,
+        prices=settings.prices_of(request.model),
+        cost_limit=cost_limit,
+        max_output_tokens=settings.max_output_tokens,
+        ledger=record.ledger,
+        step=1,
+    )
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's threads, this one cannot keep the process from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _store(record: TrialRecord, response: AgentResponse) -> None:
+    if usage := response.usage:
+        append_spend(record.ledger, Spend(step=1, time=datetime.now(UTC), **usage.model_dump(exclude_none=True)))
+    if response.trajectory is not None:
+        record.directory.write_json("trajectory.json", {**response.trajectory, "session_id": record.result.trial})
+    if response.raw_result is not None:
+        record.directory.write("agent.result.json", response.raw_result)
+    for name, content in response.artifacts.items():
+        store_artifact(record, name, content)
+
+
+def _settle(record: TrialRecord, response: AgentResponse, ran_out_of_time: bool, cost_limit: float | None) -> Outcome:
+    ending = outcome(response.outcome, response.detail)
+    if not ending.scored:
+        raise TrialFailure(ending.name, ending.detail)
+    cost = record.usage().cost_usd
+    if cost is None:
+        raise AccountingError(f"some of the spend on {record.result.model} has no price; set agent.prices for it")
+    if cost_limit is not None and cost > cost_limit:
+        return outcome("cost_ceiling_reached", ending.detail)
+    if ran_out_of_time and ending.name == "completed":
+        return outcome("agent_timeout", ending.detail)
+    return ending

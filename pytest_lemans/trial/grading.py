@@ -1,0 +1,54 @@
+"""Runs a step's grader in a sandbox, and stores its log and files whatever happens."""
+
+import shlex
+
+from pytest_lemans.bench.task import Task
+from pytest_lemans.graders.grader import TESTS
+from pytest_lemans.graders.verdict import Evidence, Grade, judge
+from pytest_lemans.sandboxes.commands import empty_directories, run_checked
+from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
+from pytest_lemans.trial.artifacts import store_artifact
+from pytest_lemans.trial.kit import Exam, Kit
+from pytest_lemans.trial.logs import fetch_logs
+from pytest_lemans.trial.outcomes import blame
+from pytest_lemans.trial.provision import run_setup, setup_files
+from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.restore import ProtectedPaths
+
+
+def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exam, protected: ProtectedPaths) -> Grade:
+    verifier = task.verifier
+    with blame("environment_error"):
+        sandbox.switch_network(verifier.network)
+    run_checked(sandbox, f"emptying {TESTS} and $LOGS", empty_directories(TESTS, verifier.logs_dir))
+    exam.tests.deliver(sandbox, TESTS)
+    with setup_files(sandbox, kit.verifier_setup):
+        run_setup(sandbox, verifier.setup.commands, verifier.timeout)
+    protected.restore(sandbox)
+    if verifier.setup.commands:
+        logs_dir = shlex.quote(verifier.logs_dir)
+        run_checked(sandbox, "clearing $LOGS", f"mkdir -p {logs_dir} && rm -rf {logs_dir}/{{reward.txt,checks.json}}")
+
+    output = ""
+    try:
+        ran = _run(task, sandbox, verifier.preverify, verifier.timeout) if verifier.preverify else ExecResult(0, "", 0)
+        output = ran.output
+        in_preverify = ran.exit_code != 0
+        if not in_preverify:
+            ran = _run(task, sandbox, exam.grader.command, max(verifier.timeout - ran.duration, 0.001))
+            output += ran.output
+    finally:
+        record.directory.write("verifier.log", output)
+
+    logs = fetch_logs(sandbox, verifier.logs_dir)
+    for warning in logs.warnings:
+        record.warn(warning)
+    for name, content in logs.files.items():
+        store_artifact(record, name, content)
+    return judge(exam.grader, Evidence(ran.exit_code, output, ran.timed_out, in_preverify, logs.verdict_files))
+
+
+def _run(task: Task, sandbox: Sandbox, command: str, timeout: float) -> ExecResult:
+    workdir = task.environment.workdir
+    variables = {"WORKDIR": workdir, "TESTS": TESTS, "LOGS": task.verifier.logs_dir}
+    return sandbox.exec(command, timeout=timeout, env=variables, cwd=workdir)

@@ -1,0 +1,44 @@
+"""A task's files, packed before the trial spends anything, so that an edit during it cannot change the grade."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from pytest_lemans.bench.task import Step, Task
+from pytest_lemans.graders.grader import Grader, grader_for
+from pytest_lemans.sandboxes.transfer import Parcel
+
+ENVIRONMENT_PATCH = "environment.patch"
+
+
+@dataclass(frozen=True)
+class Exam:
+    """What grades one step."""
+
+    grader: Grader
+    tests: Parcel
+
+
+@dataclass(frozen=True)
+class Kit:
+    setup: Parcel
+    verifier_setup: Parcel
+    exams: list[Exam | None]
+    """One for each step; None where it is not graded."""
+
+
+@contextmanager
+def packed(task: Task) -> Iterator[Kit]:
+    with ExitStack() as parcels:
+
+        def exam(step: Step) -> Exam:
+            grader = grader_for(task, step)
+            return Exam(grader, parcels.enter_context(Parcel(step.tests, grader.support)))
+
+        patch = task.environment.patch
+        patches = [replace(patch, name=ENVIRONMENT_PATCH)] if patch else []
+        yield Kit(
+            setup=parcels.enter_context(Parcel([*task.environment.setup.files, *patches])),
+            verifier_setup=parcels.enter_context(Parcel(task.verifier.setup.files)),
+            exams=[exam(step) if step.tests else None for step in task.steps],
+        )

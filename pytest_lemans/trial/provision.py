@@ -1,0 +1,59 @@
+"""Brings a sandbox to the task's starting state."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pytest_lemans.sandboxes.commands import APPLY_PATCH, empty_directories, remove_directories, run_checked
+from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.transfer import Parcel
+from pytest_lemans.text import one_line
+from pytest_lemans.trial.kit import ENVIRONMENT_PATCH, Kit
+from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.shell import STAGING, script
+
+SETUP_FILES = f"{STAGING}/setup"
+
+
+def sandbox_spec(request: TrialRequest, trial_id: str) -> SandboxSpec:
+    task, run = request.task, request.run
+    return SandboxSpec(
+        environment=task.environment,
+        labels={"lemans.task": task.name, "lemans.trial": trial_id, "lemans.phase": "agent", "lemans.run": run.run_id},
+        policies=(task.agent.network, task.verifier.network),
+        writable=(task.verifier.logs_dir,),
+        host_paths=run.host_paths,
+        hidden_paths=run.hidden_paths,
+    )
+
+
+@contextmanager
+def provisioned(request: TrialRequest, trial_id: str, kit: Kit) -> Iterator[Sandbox]:
+    environment = request.task.environment
+    sandbox = request.backend.start(sandbox_spec(request, trial_id))
+    try:
+        with setup_files(sandbox, kit.setup):
+            if environment.patch:
+                patch = f"{SETUP_FILES}/{ENVIRONMENT_PATCH}"
+                command = f"[[ ! -s {patch} ]] || {APPLY_PATCH} {patch} || exit\n{script('environment_patch')}"
+                timeout = environment.build_timeout
+                run_checked(sandbox, f"applying {ENVIRONMENT_PATCH}", command, timeout=timeout, cwd=environment.workdir)
+            run_setup(sandbox, environment.setup.commands, environment.build_timeout)
+        yield sandbox
+    finally:
+        sandbox.stop()
+
+
+@contextmanager
+def setup_files(sandbox: Sandbox, files: Parcel) -> Iterator[None]:
+    """Has `files` in the sandbox for the length of the block."""
+    if files.names:
+        run_checked(sandbox, f"emptying {STAGING}", empty_directories(STAGING))
+        files.deliver(sandbox, SETUP_FILES)
+    yield
+    if files.names:
+        run_checked(sandbox, f"removing {STAGING}", remove_directories(STAGING))
+
+
+def run_setup(sandbox: Sandbox, commands: Sequence[str], timeout: float) -> None:
+    for command in commands:
+        run_checked(sandbox, f"the setup command `{one_line(command)}`", command, timeout=timeout)

@@ -1,0 +1,72 @@
+"""A trial's result while it is being made. It is on disk from the first moment, as `pending`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from pytest_lemans import __version__
+from pytest_lemans.bench.settings import settings_digest, stored_settings
+from pytest_lemans.graders.verdict import Grade
+from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
+from pytest_lemans.results.model import FORMAT, Outcome, OutcomeName, Phase, Result, Usage
+from pytest_lemans.results.store import Store
+from pytest_lemans.text import one_line
+from pytest_lemans.trial.outcomes import blame
+from pytest_lemans.trial.request import TrialRequest
+
+_MAX_WARNINGS = 20
+
+
+class TrialRecord:
+    def __init__(self, request: TrialRequest) -> None:
+        task = request.task
+        self.directory = Store(request.run.runs_directory).create(task.name, task.agent.name, request.model)
+        self.ledger = self.directory.path / LEDGER
+        self.result = Result(
+            format=FORMAT,
+            trial=self.directory.id,
+            task=task.name,
+            agent=task.agent.name,
+            model=request.model,
+            index=request.attempt,
+            profile_digest=task.profile_digest,
+            task_digest=task.task_digest,
+            settings_digest=settings_digest(task, request.model),
+            revision=request.run.revision,
+            lemans_version=__version__,
+            run_id=request.run.run_id,
+            backend=task.environment.backend,
+            isolation=task.verifier.isolation,
+            settings=stored_settings(task, request.model),
+            tags=list(task.tags),
+            metadata=dict(task.metadata),
+        )
+        self.directory.save(self.result)
+
+    @contextmanager
+    def phase(self, name: str, failure: OutcomeName) -> Iterator[None]:
+        phase = Phase(name=name, started_at=datetime.now(UTC))
+        self.result.phases.append(phase)
+        self.directory.save(self.result)
+        try:
+            with blame(failure):
+                yield
+        finally:
+            phase.finished_at = datetime.now(UTC)
+
+    def warn(self, warning: str) -> None:
+        warnings = self.result.warnings or []
+        self.result.warnings = [*warnings, one_line(warning, 500)][:_MAX_WARNINGS]
+
+    def usage(self) -> Usage:
+        """All that was spent so far."""
+        return usage_of(read_spend(self.ledger))
+
+    def finish(self, outcome: Outcome, grade: Grade | None = None) -> None:
+        self.result.outcome = outcome
+        self.result.usage = self.usage()
+        if grade:
+            self.result.reward, self.result.credit = grade.reward, grade.credit
+            self.result.features = grade.features or None
+            self.result.grade_detail = grade.detail
+        self.directory.save(self.result)
