@@ -1,0 +1,60 @@
+"""Checks that this machine can run local sandboxes, and starts them."""
+
+import shlex
+import sys
+
+from pytest_lemans.errors import ConfigError, SandboxError
+from pytest_lemans.sandboxes.local.bubblewrap import explain_failure, find_bwrap
+from pytest_lemans.sandboxes.local.sandbox import LocalSandbox
+from pytest_lemans.sandboxes.local.system import package_directories
+from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec
+from pytest_lemans.text import printable, tail
+
+_proven: set[object] = set()
+
+
+class LocalBackend:
+    def check(self, spec: SandboxSpec) -> None:
+        _check_request(spec)
+        setting = (find_bwrap(), spec.environment.workdir, spec.writable, spec.host_paths, spec.hidden_paths)
+        if setting not in _proven:
+            _try_out(spec)
+            _proven.add(setting)
+
+    def start(self, spec: SandboxSpec) -> Sandbox:
+        _check_request(spec)
+        return LocalSandbox(spec)
+
+
+def _check_request(spec: SandboxSpec) -> None:
+    system: str = sys.platform
+    if system != "linux":
+        raise ConfigError(
+            f"The local backend needs Linux, and this machine runs {system}. "
+            "Run the bench in a Linux virtual machine, or choose another backend with --lemans-backend."
+        )
+    for policy in (spec.environment.network, *spec.policies):
+        if policy.mode != "none":
+            raise ConfigError(
+                f"The local backend has only the network mode none, and this task asks for {policy.mode}. "
+                "In bench.yml, set `network: {mode: none}` under environment, agent.environment and "
+                "verifier.environment."
+            )
+
+
+def _try_out(spec: SandboxSpec) -> None:
+    """Only a real start shows whether the kernel, its security modules and the files' modes allow one."""
+    try:
+        sandbox = LocalSandbox(spec)
+        try:
+            folders = shlex.join(str(path.resolve()) for path in (*package_directories(), *spec.host_paths))
+            result = sandbox.exec(f'for folder in {folders}; do cd "$folder" && ls >/dev/null || exit; done')
+        finally:
+            sandbox.stop()
+    except SandboxError as error:
+        raise ConfigError(f"The local backend cannot run here. {explain_failure(str(error))}") from None
+    if result.exit_code != 0:
+        raise ConfigError(
+            f"A local sandbox cannot read a folder that it needs: {printable(tail(result.output))}\n"
+            "Make it readable with: chmod -R o+rX FOLDER"
+        )

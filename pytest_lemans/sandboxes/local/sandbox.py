@@ -1,0 +1,175 @@
+"""One running local sandbox."""
+
+import os
+import posixpath
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from pytest_lemans.bench.task import Network
+from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.sandboxes.local.bubblewrap import prepare
+from pytest_lemans.sandboxes.local.connection import Connection
+from pytest_lemans.sandboxes.local.layout import plan_layout
+from pytest_lemans.sandboxes.local.scratch import create_scratch, remove_tree
+from pytest_lemans.sandboxes.local.system import SYSTEM_PATH, base_environment
+from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
+from pytest_lemans.text import printable, tail
+
+_TRANSFER_TIMEOUT = 600.0
+_EXIT_PATIENCE = 2.0
+_KILL_PATIENCE = 30.0
+_LOG_LIMIT = 4000
+
+# Transfers run inside the sandbox, so no link or `..` can lead them to the host. Standard input is the archive.
+_UNPACK = 'mkdir -p -- "$DIRECTORY" && cd -- "$DIRECTORY" && tar -xpf - --no-same-owner'
+_PACK = """
+cd -P -- "$DIRECTORY" || exit 2
+[[ $PWD == "$DIRECTORY" && -r . ]] || { echo "it is behind a link, or unreadable"; exit 2; }
+ulimit -c 0 -f "$KILOBYTES" 2>/dev/null
+shopt -s dotglob nullglob
+exec 3>&0
+for name in *; do printf '%s\\0' "$name"; done | tar -cf - --hard-dereference --null -T - >&3
+"""
+_FILE_CHANGED_WHILE_READ = 1
+
+
+class LocalSandbox:
+    image_id = None
+
+    def __init__(self, spec: SandboxSpec) -> None:
+        self._layout = plan_layout(spec)
+        self._environment = base_environment(spec.host_paths)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._server_pid: int | None = None
+        self._stopping = threading.RLock()
+        self._stopped = False
+        try:
+            self._connection = Connection()
+            self._scratch = create_scratch(spec.labels)
+        except OSError as error:
+            raise SandboxError(f"The sandbox did not start: {error}") from error
+        try:
+            with self._failing_as("The sandbox did not start"):
+                self._launch()
+        except BaseException:
+            self.stop()
+            raise
+
+    def exec(
+        self,
+        command: str,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+    ) -> ExecResult:
+        if "\0" in command:
+            # Bash would run the part before it, which may mean something else.
+            command = "echo bash: a command cannot hold a NUL byte; exit 126"
+        with self._failing_as("The sandbox failed"):
+            return self._run(command, timeout, env or {}, cwd)
+
+    def upload(self, archive: IO[bytes], directory: str) -> None:
+        with self._failing_as("The sandbox failed"), tempfile.TemporaryFile() as file:
+            shutil.copyfileobj(archive, file)
+            file.seek(0)
+            result = self._transfer(_UNPACK, directory, file)
+        if result.exit_code != 0:
+            raise TransferError(f"Cannot copy files into {directory}: {_reason(result)}")
+
+    def download(self, directory: str, archive: IO[bytes], *, limit: int) -> None:
+        with self._failing_as("The sandbox failed"), tempfile.TemporaryFile() as file:
+            result = self._transfer(_PACK, directory, file, KILOBYTES=str(limit // 1024 + 1))
+            size = os.fstat(file.fileno()).st_size
+            if size > limit:
+                raise TransferError(f"Cannot copy {directory}: it exceeds the limit of {limit} bytes.")
+            if result.exit_code not in (0, _FILE_CHANGED_WHILE_READ):
+                raise TransferError(f"Cannot copy {directory}: {_reason(result)}")
+            for offset in range(0, size, 65536):
+                archive.write(os.pread(file.fileno(), min(65536, size - offset), offset))
+
+    def switch_network(self, policy: Network) -> None:
+        if policy.mode != "none":
+            raise SandboxError(f"The local backend cannot enforce the network mode {policy.mode}.")
+        if self._stopped or self._process is None or self._process.poll() is not None:
+            raise SandboxError("The sandbox is not running.")
+
+    def stop(self) -> None:
+        with self._stopping, suppress(OSError, subprocess.TimeoutExpired):
+            self._stopped = True
+            self._connection.close()
+            if self._process:
+                self._await_exit(self._process)
+            remove_tree(self._scratch)
+
+    def _launch(self) -> None:
+        control = self._connection.server_end.fileno()
+        command = prepare(self._layout, self._scratch, control)
+        # No --die-with-parent, which fires when the starting thread ends: the server watches its socket instead.
+        with open(self._scratch / "log", "wb") as log:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[control],
+                env={},
+                cwd="/",
+                start_new_session=True,
+            )
+        self._server_pid = self._connection.await_server()
+
+    def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
+        """bubblewrap exits only once every process of the sandbox is gone."""
+        try:
+            process.wait(_EXIT_PATIENCE)
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.kill(self._server_pid or -process.pid, signal.SIGKILL)
+            process.wait(_KILL_PATIENCE)
+
+    def _run(
+        self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None, stdin: IO[bytes] | None = None
+    ) -> ExecResult:
+        return self._connection.run(
+            command,
+            timeout=timeout,
+            environment={**self._environment, **env},
+            directory=posixpath.join(self._layout.workdir, cwd or ""),
+            # An agent may lock its workdir, and the harness must still be able to clean up after it.
+            directory_required=cwd is not None,
+            stdin=stdin,
+        )
+
+    def _transfer(self, script: str, directory: str, file: IO[bytes], **variables: str) -> ExecResult:
+        path = posixpath.normpath(posixpath.join(self._layout.workdir, directory))
+        env = {"PATH": os.pathsep.join(SYSTEM_PATH), "DIRECTORY": path, **variables}
+        return self._run(script, _TRANSFER_TIMEOUT, env, "/", file)
+
+    @contextmanager
+    def _failing_as(self, summary: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self._stopped:
+                raise SandboxError("The sandbox was stopped.") from error
+            raise SandboxError(f"{summary}: {self._last_words() or error}") from error
+
+    def _last_words(self) -> str:
+        try:
+            with open(self._scratch / "log", "rb") as log:
+                return printable(tail(log.read(_LOG_LIMIT).decode(errors="replace")))
+        except OSError:
+            return ""
+
+
+def _reason(result: ExecResult) -> str:
+    if result.timed_out:
+        return f"it took over {_TRANSFER_TIMEOUT:.0f} seconds."
+    return printable(tail(result.output, 500)) or f"tar ended with status {result.exit_code}."

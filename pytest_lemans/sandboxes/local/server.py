@@ -1,0 +1,221 @@
+"""The command server: PID 1 of a local sandbox, run there as a script.
+
+As PID 1 it cannot be stopped or killed from inside, and the kernel ends every other process when it exits. It exits
+when the harness's end of the control socket closes, however the harness died.
+
+A request is one message with five descriptors:
+
+- a channel, on which the harness may send KILL and the server answers once, with an exit code or KILLED;
+- both ends of the output pipe, which the harness reads itself until it closes the channel;
+- the command's standard input;
+- a file that holds the marshalled environment and directory, whose length the message gives, and then the command.
+
+Every sandbox pays for this file's imports, hence the bare `_signal` and `_socket`.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import ctypes
+import marshal
+import os
+import select
+import sys
+import time
+
+READY = b"ready"
+KILL = b"kill"
+KILLED = b"killed"
+
+_PR_SET_DUMPABLE = 4
+_PR_SET_CHILD_SUBREAPER = 36
+_DESCRIPTORS = 5
+_PASSES_BEFORE_FREEZING = 5
+_KILL_PATIENCE = 10.0
+
+# An argument holds at most 128 KiB, and `pkill -f` would find the command's own text there.
+_READ_AND_RUN = """IFS= read -rd '' BASH_EXECUTION_STRING <&3; exec 3<&-; eval -- "$BASH_EXECUTION_STRING\""""
+
+
+class Command:
+    def __init__(self, pid: int, channel: int, output: int) -> None:
+        self.pid = pid
+        self.channel = channel
+        self.output = output
+        self.killed = False
+
+
+class Server:
+    def __init__(self, control: int, bash: str) -> None:
+        self._control = _socket.socket(fileno=control)
+        self._bash = bash
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        self._poll = select.poll()
+        self._by_channel: dict[int, Command] = {}
+        self._running: dict[int, Command] = {}
+
+    def serve(self) -> None:
+        # Commands share this uid. Being undumpable keeps them out of the server's memory and descriptors.
+        self._prctl(_PR_SET_DUMPABLE, 0)
+        os.umask(0o022)
+        control = self._control.fileno()
+        os.set_inheritable(control, False)
+        child_exits = _take_over_signals()
+        self._poll.register(control, select.POLLIN)
+        self._poll.register(child_exits, select.POLLIN)
+        self._control.send(READY)
+        while True:
+            for descriptor, _ in self._poll.poll():
+                if descriptor == control:
+                    self._accept()
+                elif descriptor == child_exits:
+                    os.read(child_exits, 4096)
+                    self._reap()
+                elif descriptor in self._by_channel:
+                    self._obey(self._by_channel[descriptor])
+                elif _read(descriptor) == b"":
+                    self._close(descriptor)
+
+    def _accept(self) -> None:
+        message, ancillary, _, _ = self._control.recvmsg(
+            32, _socket.CMSG_SPACE(4 * _DESCRIPTORS), _socket.MSG_CMSG_CLOEXEC
+        )
+        if not message:
+            os._exit(0)
+        channel, output, stdout, stdin, request = memoryview(ancillary[0][2]).cast("i")
+        pid = os.fork()
+        if pid == 0:
+            self._become_bash(stdin, stdout, request, int(message))
+        for descriptor in (stdin, stdout, request):
+            os.close(descriptor)
+        self._running[pid] = self._by_channel[channel] = Command(pid, channel, output)
+        self._poll.register(channel, select.POLLIN)
+
+    def _become_bash(self, stdin: int, stdout: int, request: int, header_size: int) -> None:
+        try:
+            for target, source in enumerate((stdin, stdout, stdout, request)):
+                os.dup2(source, target)
+            os.setsid()
+            # Bash inherits this, so whatever the command orphans stays below it, where a timeout finds it.
+            self._prctl(_PR_SET_CHILD_SUBREAPER, 1)
+            environment, directory, required = marshal.loads(os.read(request, header_size))
+            if required or os.access(directory, os.X_OK):
+                os.chdir(directory)
+            os.execve(self._bash, ["bash", "-c", _READ_AND_RUN], environment)
+        except (OSError, ValueError) as error:
+            os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(126)
+
+    def _obey(self, command: Command) -> None:
+        """Both KILL and a closed channel end the command."""
+        closed = not _read(command.channel)
+        self._reap()
+        if self._running.get(command.pid) is command and not command.killed:
+            command.killed = True
+            _kill_tree(command.pid)
+        if closed:
+            if self._running.get(command.pid) is command:
+                del self._running[command.pid]
+            del self._by_channel[command.channel]
+            self._close(command.channel)
+            # Background processes may write on, and must neither block nor get SIGPIPE.
+            self._poll.register(command.output, select.POLLIN)
+
+    def _reap(self) -> None:
+        ended = []
+        try:
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if command := self._running.pop(child[0], None):
+                    ended.append((command, os.waitstatus_to_exitcode(child[1])))
+        except ChildProcessError:
+            pass
+        for command, code in ended:
+            try:
+                os.write(command.channel, KILLED if command.killed else b"%d" % (code if code >= 0 else 128 - code))
+            except OSError:
+                continue
+
+    def _close(self, descriptor: int) -> None:
+        self._poll.unregister(descriptor)
+        os.close(descriptor)
+
+    def _prctl(self, option: int, value: int) -> None:
+        if self._libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+            raise OSError(ctypes.get_errno(), f"prctl {option} failed")
+
+
+def _take_over_signals() -> int:
+    """Return a descriptor that is readable once a child has exited.
+
+    PID 1 gets no signal for which it has no handler, and commands inherit nothing that the harness ignored or blocked.
+    """
+    for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    _signal.signal(_signal.SIGCHLD, lambda *_: None)
+    return reader
+
+
+def _read(descriptor: int) -> bytes | None:
+    try:
+        return os.read(descriptor, 65536)
+    except BlockingIOError:
+        return None
+    except ConnectionError:
+        return b""
+
+
+def _kill_tree(root: int) -> None:
+    """Kill `root` last: while it is stopped it adopts every orphan and reaps none, so a new process always shows."""
+    _send(root, _signal.SIGSTOP)
+    deadline = time.monotonic() + _KILL_PATIENCE
+    passes, previous = 0, None
+    while time.monotonic() < deadline:
+        passes += 1
+        if passes > _PASSES_BEFORE_FREEZING:
+            # Something forks faster than /proc can be read. Only this signal reaches all processes at once.
+            _send(-1, _signal.SIGSTOP)
+        found = _descendants(root)
+        living = [pid for pid, alive in found.items() if alive]
+        if not living and found == previous:
+            break
+        for pid in living:
+            _send(pid, _signal.SIGKILL)
+        previous = found
+        time.sleep(0.002 * passes)
+    _send(root, _signal.SIGKILL)
+    if passes > _PASSES_BEFORE_FREEZING:
+        _send(-1, _signal.SIGCONT)
+
+
+def _descendants(root: int) -> dict[int, bool]:
+    """Every process below `root`, and whether it is alive."""
+    children: dict[int, dict[int, bool]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+            state, parent, threads = fields[0], int(fields[1]), int(fields[17])
+        except (OSError, IndexError):
+            continue
+        children.setdefault(parent, {})[int(name)] = state != b"Z" or threads > 1
+    found: dict[int, bool] = {}
+    parents = [root]
+    while parents:
+        below = children.pop(parents.pop(), {})
+        found.update(below)
+        parents.extend(below)
+    return found
+
+
+def _send(pid: int, number: int) -> None:
+    try:
+        os.kill(pid, number)
+    except ProcessLookupError:
+        return
+
+
+if __name__ == "__main__":
+    Server(int(sys.argv[1]), sys.argv[2]).serve()
