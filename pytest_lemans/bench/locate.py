@@ -1,0 +1,44 @@
+"""Recognises benches and tasks by their file names.
+
+Every pytest run imports this module, so it uses only the standard library and opens no file.
+"""
+
+import os
+from pathlib import Path
+
+BENCH_FILES = ("bench.yaml", "bench.yml")
+INSTRUCTION = "instruction.md"
+
+_GRADERS = (
+    "verification_test.py",
+    "verification_test.rb",
+    "tests/verification_test.py",
+    "tests/verification_test.rb",
+    "tests/verify",
+    "tests/test.sh",
+)
+
+
+def bench_file(directory: Path) -> Path | None:
+    """The bench file in `directory`. `bench.yaml` wins when both names exist."""
+    return next((directory / name for name in BENCH_FILES if _holds(directory, name)), None)
+
+
+def find_bench(path: Path) -> Path | None:
+    """The directory of the bench that `path` is, or is inside of. A task's own bench file does not count."""
+    path = Path(os.path.abspath(path))
+    candidates = (path, *path.parents)
+    return next((folder for folder in candidates if bench_file(folder) and not is_task_directory(folder)), None)
+
+
+def is_task_directory(path: Path) -> bool:
+    path = Path(os.path.abspath(path))
+    if _holds(path, INSTRUCTION):
+        # `tasks:` may point outside the bench, so a grader is proof enough.
+        return any(_holds(path, name) for name in _GRADERS) or any(map(bench_file, path.parents))
+    # A task that lacks its instruction is broken, but its code must still stay off the host.
+    return path.parent.name == "tasks" and bench_file(path.parent.parent) is not None and os.path.isdir(path)
+
+
+def _holds(directory: Path, name: str) -> bool:
+    return os.path.isfile(os.path.join(directory, name))
