@@ -1,0 +1,200 @@
+"""A bench file together with all that it inherits."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from pytest_lemans.bench.digests import DOCKERFILE, Hasher, sha256, short_digest
+from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping
+from pytest_lemans.bench.locate import BENCH_FILES, bench_file
+from pytest_lemans.bench.merging import merge
+from pytest_lemans.bench.problems import Problems, shown
+from pytest_lemans.bench.schema import BenchFile, SetupSection
+from pytest_lemans.bench.validation import Validated, validate
+
+_EVERY_KEY = ""
+_LONGEST_CHAIN = 100
+
+Fault = tuple[str, str]
+"""A key, and the cause and fix."""
+
+
+@dataclass(frozen=True)
+class Config:
+    file: Path
+    settings: BenchFile
+    """Merged, with absolute paths."""
+    own: BenchFile
+    """What this file alone says."""
+    verification: Path
+    digest: str
+    faults: Mapping[Fault, Path]
+    """Rules that the merged settings break, each with the file that broke it. A child may still mend them."""
+    rejected: frozenset[str]
+    """Keys that were reported as faulty, here or in a parent, and now hold a stand-in."""
+
+    def doubts(self, key: str) -> bool:
+        """Whether a further error about `key` could be only an echo of one already reported."""
+        return any(rejected.startswith(key) or key.startswith(rejected) for rejected in self.rejected)
+
+
+class ConfigReader:
+    def __init__(self, hasher: Hasher, problems: Problems) -> None:
+        self._hasher = hasher
+        self._problems = problems
+        self._configs: dict[Path, Config] = {}
+
+    @property
+    def configs(self) -> list[Config]:
+        """Every file read so far, parents included."""
+        return list(self._configs.values())
+
+    def read(self, file: Path, *, default_parent: Config | None = None, content: bytes | None = None) -> Config:
+        return self._read(file, default_parent, content, ())
+
+    def _read(self, file: Path, parent: Config | None, content: bytes | None, children: tuple[Path, ...]) -> Config:
+        if file in self._configs:
+            return self._configs[file]
+        content, own = self._parse(file, content)
+        rejected = own.rejected
+        if own.settings.inherit_from:
+            parent = self._parent(own.settings.inherit_from, (*children, file))
+        if (own.settings.inherit_from and not parent) or "inherit_from" in rejected:
+            rejected |= {_EVERY_KEY}
+
+        settings = merge(parent.settings, own.settings, own.written) if parent else own.settings
+        environment = settings.environment.model_copy(update={"dockerfile": _dockerfile(file, settings, own)})
+        settings = settings.model_copy(update={"environment": environment})
+        verification = self._verification(file, own, parent)
+        inherited_faults = parent.faults if parent else {}
+        self._configs[file] = Config(
+            file=file,
+            settings=settings,
+            own=own.settings,
+            verification=verification,
+            digest=self._digest(file, settings, verification, content, parent),
+            faults={fault: inherited_faults.get(fault, file) for fault in _faults(settings)},
+            rejected=rejected | (parent.rejected if parent else frozenset()),
+        )
+        return self._configs[file]
+
+    def _parse(self, file: Path, content: bytes | None) -> tuple[bytes, Validated[BenchFile]]:
+        try:
+            content = file.read_bytes() if content is None else content
+            return content, validate(BenchFile, parse_mapping(decode(content)), file, self._problems)
+        except OSError as error:
+            self._problems.unreadable(file, error)
+        except DocumentError as error:
+            self._problems.error(file, "", str(error))
+        return b"", Validated(BenchFile(), {}, frozenset({_EVERY_KEY}))
+
+    def _parent(self, target: Path, chain: tuple[Path, ...]) -> Config | None:
+        file = target if os.path.isfile(target) else bench_file(target.parent if target.name in BENCH_FILES else target)
+        if file is None:
+            message = f"there is no bench file at {shown(target)}; give a path from this file's folder"
+        elif any(os.path.samefile(file, child) for child in chain):
+            circle = " -> ".join(map(shown, (*chain, file)))
+            message = f"the files inherit in a circle ({circle}); remove one `inherit_from`"
+        elif len(chain) >= _LONGEST_CHAIN:
+            message = f"the chain is longer than {_LONGEST_CHAIN} files; inherit from an earlier one"
+        else:
+            return self._read(file, None, None, chain)
+        self._problems.error(chain[-1], "inherit_from", message)
+        return None
+
+    def _verification(self, file: Path, own: Validated[BenchFile], parent: Config | None) -> Path:
+        if named := own.settings.verifier.verification:
+            if not os.path.isdir(named):
+                self._problems.warn(
+                    file,
+                    "verifier.verification",
+                    f"{shown(named)} is not a folder, so no files are shared; check the path",
+                )
+            return named
+        beside = file.parent / "verification"
+        if parent is None or _declares(own.written, "verifier", "verification") or os.path.isdir(beside):
+            return beside
+        return parent.verification
+
+    def _digest(
+        self, file: Path, settings: BenchFile, verification: Path, content: bytes, parent: Config | None
+    ) -> str:
+        folders = [verification]
+        for key, dockerfile in _dockerfiles(settings):
+            if not os.path.isfile(dockerfile):
+                continue
+            folders.append(dockerfile.parent)
+            if parent is None and dockerfile.parent in file.parents:
+                self._problems.warn(
+                    file,
+                    key,
+                    "the build context holds the whole bench, so the image may copy its tests, and runs stored there "
+                    "change the digest and defeat a resume; move the Dockerfile to a folder of its own",
+                )
+        hashes = [self._hasher.tree(folder).digest for folder in folders]
+        return short_digest([*hashes, sha256(content), parent.digest if parent else ""])
+
+
+def setup_faults(key: str, setup: SetupSection) -> Iterator[Fault]:
+    sources: dict[str, Path] = {}
+    for source, name in setup.files:
+        if not os.path.isfile(source):
+            yield f"{key}.files", f"{shown(source)} is not a file; list each file, by its path from this file's folder"
+        if sources.setdefault(name, source) != source:
+            yield f"{key}.files", f"two files would land at /lemans/setup/{name}; rename one with [local, remote]"
+
+
+def _declares(written: dict[Any, Any], section: str, key: str) -> bool:
+    """A `~` for the whole section declares each of its keys."""
+    return section in written and (written[section] is None or key in written[section])
+
+
+def _dockerfile(file: Path, merged: BenchFile, own: Validated[BenchFile]) -> Path | None:
+    """The Dockerfile beside a bench file needs no key, and beats an inherited one."""
+    dockerfile, beside = merged.environment.dockerfile, file.parent / "environment" / DOCKERFILE
+    if _declares(own.written, "environment", "dockerfile"):
+        applies = not dockerfile and not merged.environment.image
+    else:
+        applies = bool(dockerfile) or not own.settings.environment.image
+    return beside if applies and os.path.isfile(beside) else dockerfile
+
+
+def _dockerfiles(settings: BenchFile) -> Iterator[tuple[str, Path]]:
+    if settings.environment.dockerfile:
+        yield "environment.dockerfile", settings.environment.dockerfile
+    for name, profile in settings.environment.profiles.items():
+        if profile.dockerfile:
+            yield f"environment.profiles.{name}.dockerfile", profile.dockerfile
+
+
+def _faults(settings: BenchFile) -> Iterator[Fault]:
+    environment, agent, verifier = settings.environment, settings.agent, settings.verifier
+    yield from setup_faults("setup", settings.setup)
+    yield from setup_faults("verifier.setup", verifier.setup)
+    for key, dockerfile in _dockerfiles(settings):
+        if not os.path.isfile(dockerfile):
+            yield key, f"{shown(dockerfile)} is not a file; give the Dockerfile's path from this file's folder"
+    for name, profile in environment.profiles.items():
+        if bool(profile.image) == bool(profile.dockerfile):
+            yield f"environment.profiles.{name}", "needs exactly one of `image` and `dockerfile`; set the other to `~`"
+    for key, network in (
+        ("environment.network", environment.network),
+        ("agent.environment.network", agent.environment.network),
+        ("verifier.environment.network", verifier.environment.network),
+    ):
+        if network.mode == "allowlist" and not network.hosts:
+            yield key, "an allowlist needs hosts; list them under `hosts`, or write `mode: none`"
+        if network.mode != "allowlist" and network.hosts:
+            yield key, f"`hosts` has no meaning with mode `{network.mode}`; write `mode: allowlist` or `hosts: ~`"
+    for model, prices in agent.prices.items():
+        if prices.input is None or prices.output is None:
+            yield (
+                f"agent.prices.{model}",
+                "a price is missing; give `input` and `output`, in dollars per million tokens",
+            )
+    if not agent.name:
+        yield "agent.name", "the agent is not named; add a line such as `name: miniswen` under `agent`"
+    if PurePosixPath(environment.workdir).is_relative_to(verifier.logs_dir):
+        yield "verifier.logs_dir", "it holds the workdir, and is emptied before grading; choose another folder"

@@ -1,0 +1,136 @@
+"""Hashes folders by the gem's formula, reading each file once."""
+
+import hashlib
+import os
+import stat
+import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pytest_lemans.bench.files import TaskFile
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION
+from pytest_lemans.bench.problems import Problems
+from pytest_lemans.bench.task import Image
+
+DIGEST_LENGTH = 16
+DOCKERFILE = "Dockerfile"
+
+_LITTER = frozenset({"__pycache__", ".DS_Store"})
+_PARSED_FILES = frozenset({INSTRUCTION, *BENCH_FILES})
+# The folders of a task that also need a hash of their own.
+_HASHED_APART = ("environment", "verification")
+_CHUNK = 1 << 20
+
+
+@dataclass
+class Tree:
+    """The regular files below a folder."""
+
+    digest: str = ""
+    files: dict[str, TaskFile] = field(default_factory=dict)
+    contents: dict[str, bytes] = field(default_factory=dict)
+    """The very bytes that were hashed, for the files that the host parses."""
+    links: list[str] = field(default_factory=list)
+    """Links to a folder or to nothing, which are neither hashed nor uploaded."""
+
+    def below(self, folder: str) -> dict[str, TaskFile]:
+        prefix = folder + "/"
+        inside = ((name[len(prefix) :], file) for name, file in self.files.items() if name.startswith(prefix))
+        return {name: replace(file, name=name) for name, file in inside}
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def short_digest(parts: Iterable[str]) -> str:
+    return sha256("".join(parts).encode())[:DIGEST_LENGTH]
+
+
+class Hasher:
+    """Remembers what it has hashed, so that a folder or file that tasks share costs one reading."""
+
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._trees: dict[Path, Tree] = {}
+        self._files: dict[Path, TaskFile] = {}
+
+    def tree(self, directory: Path) -> Tree:
+        """A missing folder is an empty one."""
+        if directory not in self._trees:
+            self._trees[directory] = self._scan(directory)
+        return self._trees[directory]
+
+    def file(self, source: Path, name: str) -> TaskFile:
+        """Raises OSError."""
+        if source not in self._files:
+            self._files[source] = _read(source, name, [], None)
+        return replace(self._files[source], name=name)
+
+    def image(self, reference: str | None, dockerfile: Path | None) -> Image | None:
+        if dockerfile is None:
+            return Image(sha256(reference.encode()), reference=reference) if reference else None
+        digest = self.tree(dockerfile.parent).digest
+        if dockerfile.name != DOCKERFILE:
+            # Two Dockerfiles in one folder are two images, and an image is cached by its digest.
+            digest = sha256(digest.encode() + os.fsencode(dockerfile.name))
+        return Image(digest, dockerfile=dockerfile)
+
+    def _scan(self, directory: Path) -> Tree:
+        tree, whole = Tree(), hashlib.sha256()
+        parts: dict[str, hashlib._Hash] = {}
+        for name in self._walk(str(directory), "", tree.links):
+            source, hashes = directory / name, [(whole, name)]
+            folder, _, rest = name.partition("/")
+            if rest and folder in _HASHED_APART:
+                hashes.append((parts.setdefault(folder, hashlib.sha256()), rest))
+            chunks: list[bytes] | None = [] if name in _PARSED_FILES else None
+            try:
+                tree.files[name] = self._files[source] = _read(source, name, hashes, chunks)
+            except OSError as error:
+                self._problems.unreadable(source, error)
+                continue
+            if chunks is not None:
+                tree.contents[name] = b"".join(chunks)
+        tree.digest = whole.hexdigest()
+        for folder, part in parts.items():
+            links = [link.partition("/")[2] for link in tree.links if link.startswith(folder + "/")]
+            self._trees.setdefault(directory / folder, Tree(part.hexdigest(), tree.below(folder), links=links))
+        return tree
+
+    def _walk(self, directory: str, prefix: str, links: list[str]) -> Iterator[str]:
+        try:
+            with os.scandir(directory) as listing:
+                entries = sorted(listing, key=lambda entry: os.fsencode(entry.name))
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            self._problems.unreadable(Path(directory), error)
+            return
+        for entry in entries:
+            if entry.name in _LITTER:
+                continue
+            if entry.is_symlink() and not os.path.isfile(entry.path):
+                links.append(prefix + entry.name)
+            elif entry.is_dir():
+                yield from self._walk(entry.path, f"{prefix}{entry.name}/", links)
+            elif entry.is_file():
+                yield prefix + entry.name
+
+
+def _read(source: Path, name: str, trees: "list[tuple[hashlib._Hash, str]]", chunks: list[bytes] | None) -> TaskFile:
+    """Feeds the file to each tree's hash, under its path in that tree, and to `chunks`."""
+    own = hashlib.sha256()
+    with open(source, "rb", buffering=0) as stream:
+        status = os.fstat(stream.fileno())
+        for tree, path in trees:
+            encoded = os.fsencode(path)
+            tree.update(struct.pack(">QQ", len(encoded), status.st_size) + encoded)
+        while chunk := stream.read(min(status.st_size + 1, _CHUNK)):
+            own.update(chunk)
+            for tree, _ in trees:
+                tree.update(chunk)
+            if chunks is not None:
+                chunks.append(chunk)
+    return TaskFile(name, source, own.hexdigest(), executable=bool(status.st_mode & stat.S_IXUSR))

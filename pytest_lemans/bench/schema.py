@@ -1,0 +1,241 @@
+"""The keys of `bench.yml` and of an instruction's frontmatter.
+
+A model describes one file, which may hold only part of a section. Rules that span keys are checked after the files
+are merged, in `config.py`.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, model_validator
+
+from pytest_lemans.bench import values
+from pytest_lemans.bench.task import Isolation, NetworkMode
+from pytest_lemans.bench.values import (
+    AbsolutePath,
+    Command,
+    Count,
+    Dollars,
+    Duration,
+    HostPath,
+    InnerPaths,
+    Metadata,
+    Name,
+    Names,
+    Size,
+    Text,
+    Texts,
+)
+
+
+def _without_nulls(written: object) -> object:
+    return {key: value for key, value in written.items() if value is not None} if isinstance(written, dict) else written
+
+
+class Section(BaseModel):
+    """A mapping in which `~` means the default."""
+
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+    never_null: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, written: object) -> object:
+        if not isinstance(written, dict):
+            return written
+        return {key: value for key, value in written.items() if value is not None or key in cls.never_null}
+
+
+class SetupFile(NamedTuple):
+    source: Path
+    name: str
+
+
+def _parse_setup_file(written: object, info: ValidationInfo) -> SetupFile:
+    if isinstance(written, list) and len(written) == 2:
+        return SetupFile(values.parse_host_path(written[0], info), values.parse_inner_path(written[1]))
+    if not isinstance(written, str):
+        raise ValueError(f"{values.describe(written)} is not a setup file; write a path, or a pair [local, remote]")
+    source = values.parse_host_path(written, info)
+    try:
+        return SetupFile(source, values.parse_inner_path(written))
+    except ValueError:
+        raise ValueError(
+            f"{values.describe(written)} would land outside /lemans/setup; write a pair [local, remote] to name it"
+        ) from None
+
+
+class SetupSection(Section):
+    files: Annotated[
+        tuple[Annotated[SetupFile, PlainValidator(_parse_setup_file, json_schema_input_type=str | list[str])], ...],
+        BeforeValidator(values.as_list),
+    ] = ()
+    """Files to put in /lemans/setup: each a relative path, or a pair [local, remote]."""
+    commands: Texts = ()
+    """Shell commands, run in order once the files are in place."""
+
+
+def _bare_commands(written: object) -> object:
+    return written if isinstance(written, dict) else {"commands": written}
+
+
+SetupBlock = Annotated[
+    SetupSection, BeforeValidator(_bare_commands, json_schema_input_type=SetupSection | list[str] | str)
+]
+
+
+class NetworkSection(Section):
+    mode: NetworkMode = "public"
+    """What the sandbox may reach."""
+    hosts: Names = ()
+    """Domains, IP addresses or CIDR ranges. Required with `allowlist`, and an error with any other mode."""
+
+
+class PhaseSection(Section):
+    network: NetworkSection = NetworkSection()
+    """The network while the agent works."""
+
+
+class GradingPhaseSection(Section):
+    network: NetworkSection = NetworkSection(mode="none")
+    """The network during grading."""
+
+
+class ProfileSection(Section):
+    image: Name | None = None
+    """A registry reference."""
+    dockerfile: HostPath | None = None
+    """A Dockerfile, whose folder is the build context."""
+
+
+class ResourcesSection(Section):
+    cpus: Count = 2
+    """Processor cores."""
+    memory: Size = 2048
+    """Memory, such as 2GB. A bare number is megabytes."""
+    storage: Size = 5120
+    """Disk space, such as 5GB. A bare number is megabytes."""
+
+
+class EnvironmentSection(Section):
+    backend: Name | None = None
+    """Where sandboxes run. The default depends on whether the task has an image."""
+    image: Name | None = None
+    """A registry reference."""
+    dockerfile: HostPath | None = None
+    """A Dockerfile, whose folder is the build context. Beats `image`. Default: environment/Dockerfile."""
+    profiles: Annotated[dict[Name, ProfileSection], BeforeValidator(_without_nulls)] = {}
+    """Named images that a task picks in its frontmatter. Each has exactly one of `image` and `dockerfile`."""
+    workdir: AbsolutePath = "/app"
+    """The folder that the agent works in."""
+    resources: ResourcesSection = ResourcesSection()
+    """The size of one sandbox."""
+    build_timeout: Duration = 600
+    """Time for the image build, and for each setup command on its own."""
+    sandbox_ttl: Duration | None = None
+    """How long a sandbox may live. Default: the sum of the timeouts plus ten minutes, and at least an hour."""
+    network: NetworkSection = NetworkSection()
+    """The network during setup."""
+    setup: Texts = ()
+    """An older place for setup commands. They run before those of the top-level `setup`."""
+
+
+class PricesSection(Section):
+    input: Dollars | None = None
+    """Dollars per million input tokens. Required."""
+    output: Dollars | None = None
+    """Dollars per million output tokens. Required."""
+    cached_input: Dollars | None = None
+    """Dollars per million cached input tokens. Default: the input price."""
+
+
+class AgentSection(Section):
+    never_null = ("max_output_tokens",)
+
+    name: Name | None = None
+    """The agent to run. Required."""
+    model: Names = ()
+    """A model, or a list that runs every task once per model. A name may end in #effort."""
+    timeout: Duration = 1800
+    """Time for the agent, per step."""
+    step_limit: Count = 100
+    """Model turns per step. 0 turns the limit off."""
+    cost_limit: Dollars | None = None
+    """US dollars that one trial may spend."""
+    exec_timeout: Duration = 300
+    """Time for one command of the agent."""
+    max_output_tokens: Count = 0
+    """Output tokens per model call. 0 leaves it to the provider."""
+    prices: Annotated[dict[Name, PricesSection], BeforeValidator(_without_nulls)] = {}
+    """Prices by model name. An entry without #effort covers every effort."""
+    environment: PhaseSection = PhaseSection()
+    """The sandbox while the agent works."""
+
+
+class VerifierSection(Section):
+    timeout: Duration = 600
+    """Time for the test command, and for each verifier setup command on its own."""
+    setup: SetupBlock = SetupSection()
+    """Runs before each grading."""
+    preverify: Command = None
+    """A shell command that must succeed before `command` runs."""
+    command: Command = None
+    """The shell command that grades. Default: the first of verify, verification_test.py or .rb, and test.sh."""
+    restore: InnerPaths = ()
+    """Paths below the workdir that are put back as setup left them, before grading."""
+    logs_dir: AbsolutePath = "/logs/verifier"
+    """The folder that graders know as $LOGS."""
+    verification: HostPath | None = None
+    """A folder of grading files that all tasks share. Default: verification."""
+    isolation: Isolation = "shared"
+    """Grade in the agent's sandbox (`shared`), or in a new one that gets only its workdir (`fresh`)."""
+    keep_processes: bool = False
+    """Leave the agent's processes running during grading. Needs `shared` isolation."""
+    environment: GradingPhaseSection = GradingPhaseSection()
+    """The sandbox during grading."""
+
+
+class BenchFile(Section):
+    version: Any = None
+    """Not checked. Editing it changes the profile digest, so a resume runs every trial again."""
+    inherit_from: HostPath | None = None
+    """A bench file, or its folder, whose settings this file starts from."""
+    tasks: HostPath | None = None
+    """The folder of tasks. Not inherited. Default: tasks."""
+    setup: SetupBlock = SetupSection()
+    """Runs before the agent."""
+    environment: EnvironmentSection = EnvironmentSection()
+    """The sandbox."""
+    agent: AgentSection = AgentSection(name="miniswen", model=["openrouter/z-ai/glm-5.2"])
+    """The agent, its models and its limits."""
+    verifier: VerifierSection = VerifierSection()
+    """Grading."""
+
+
+class TaskVerifierSection(Section):
+    setup: SetupBlock = SetupSection()
+    """Runs before each grading, after the bench's."""
+
+
+class Frontmatter(Section):
+    name: Name | None = None
+    """The task's name in ids, filters and results. Default: its folder's name."""
+    description: Text = ""
+    """A summary for people. The agent does not see it."""
+    difficulty: Text = "easy"
+    """Any word."""
+    tags: Texts = ()
+    """Labels to select by. Copied to results."""
+    metadata: Metadata = {}
+    """Anything else. Copied to results."""
+    environment: Name | None = None
+    """The name of an entry in the bench's `environment.profiles`."""
+    multistep: bool = False
+    """Split the text into steps at `---` lines."""
+    setup: SetupBlock = SetupSection()
+    """Runs before the agent, after the bench's."""
+    restore: InnerPaths | None = None
+    """Replaces the bench's `verifier.restore`. An empty list turns restoring off."""
+    verifier: TaskVerifierSection = TaskVerifierSection()
+    """Additions to the bench's grading."""

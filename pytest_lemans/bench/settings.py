@@ -1,0 +1,75 @@
+"""The settings that a result stores, and their digest."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pytest_lemans.bench.digests import short_digest
+from pytest_lemans.bench.files import TaskFile
+from pytest_lemans.bench.task import AgentSettings, EnvironmentSettings, Task
+
+# Every field of the settings is stored unless it is listed here, so a new one cannot be forgotten.
+_LEFT_OUT = {
+    (TaskFile, "source"),  # a host path
+    (EnvironmentSettings, "sandbox_ttl"),  # can void a trial, but never change a grade
+    (EnvironmentSettings, "image"),  # stored as its digest
+    (AgentSettings, "prices"),  # stored for the trial's model only
+}
+
+
+def stored_settings(task: Task, model: str | None) -> dict[str, Any]:
+    """Every effective setting that can change a grade, as plain JSON values that are the same on any machine."""
+    return _settings(task, model, with_defaults=True)
+
+
+def settings_digest(task: Task, model: str | None) -> str:
+    """Covers only what differs from the defaults, so that a setting added by an upgrade does not defeat a resume.
+
+    A default must therefore never change.
+    """
+    return _digest(_settings(task, model, with_defaults=False))
+
+
+def _settings(task: Task, model: str | None, *, with_defaults: bool) -> dict[str, Any]:
+    # The local backend runs no image.
+    image = task.environment.image if task.environment.backend != "local" else None
+    derived = {
+        "environment": (task.environment, {"image": image.digest if image else None}),
+        "agent": (task.agent, {"model": model, "prices": task.agent.prices_of(model) if model else None}),
+        "verifier": (task.verifier, {"shared_tests": _shared_tests(task)}),
+    }
+    return {
+        name: _plain(section, with_defaults)
+        | {key: _plain(value, with_defaults) for key, value in extra.items() if with_defaults or value is not None}
+        for name, (section, extra) in derived.items()
+    }
+
+
+def _shared_tests(task: Task) -> str | None:
+    """The task digest misses tests from outside the task's folder, such as those behind a linked `tests`."""
+    files = [file for step in task.steps for file in step.tests if not file.source.is_relative_to(task.directory)]
+    return _digest([(file.name, file.sha256) for file in files]) if files else None
+
+
+def _plain(value: Any, with_defaults: bool) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {
+            field.name: _plain(getattr(value, field.name), with_defaults)
+            for field in dataclasses.fields(value)
+            if not any(isinstance(value, owner) and field.name == name for owner, name in _LEFT_OUT)
+            and (with_defaults or getattr(value, field.name) != _default(field))
+        }
+    if isinstance(value, Mapping):
+        return {key: _plain(item, with_defaults) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item, with_defaults) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _default(field: "dataclasses.Field[Any]") -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _digest(value: Any) -> str:
+    return short_digest([json.dumps(value, sort_keys=True, separators=(",", ":"))])

@@ -1,0 +1,164 @@
+"""The kinds of value that settings take. Each parser's ValueError gives the cause and the fix."""
+
+import json
+import math
+import os
+import posixpath
+import re
+from decimal import ROUND_HALF_UP, Decimal
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ValidationInfo
+
+from pytest_lemans.text import one_line
+
+_NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
+_SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600), "d": Decimal(86400)}
+_DURATION_PART = re.compile(rf"({_NUMBER}) *(ms|s|m|h|d) *")
+_DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+")
+_MEGABYTES = {"m": 1, "g": 1024, "t": 1024 * 1024}
+_SIZE = re.compile(rf"({_NUMBER}) *(?:([mgt])(?:i?b|i)?)?", re.IGNORECASE)
+_LARGEST = 1e15
+
+
+def describe(value: object) -> str:
+    """A value as an error message quotes it."""
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list):
+        return "a list"
+    return one_line(json.dumps(value, default=str, ensure_ascii=False), 60)
+
+
+def parse_duration(value: object) -> float:
+    """Seconds."""
+    if _is_amount(value) or (isinstance(value, str) and re.fullmatch(_NUMBER, value.strip())):
+        return float(str(value))
+    if isinstance(value, str) and _DURATION.fullmatch(value.strip()):
+        return float(sum(Decimal(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(value)))
+    raise ValueError(f"{describe(value)} is not a duration; write seconds, or a time such as 45s, 10m or 1h30m")
+
+
+def parse_size(value: object) -> int:
+    """Whole megabytes, with halves rounded up."""
+    if _is_amount(value):
+        megabytes = Decimal(str(value))
+    elif isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        megabytes = Decimal(match[1]) * _MEGABYTES[(match[2] or "m").lower()]
+    else:
+        raise ValueError(f"{describe(value)} is not a size; write megabytes, or a size such as 512MB or 2GB")
+    return int(megabytes.to_integral_value(ROUND_HALF_UP))
+
+
+def parse_count(value: object) -> int:
+    if _is_amount(value) or (isinstance(value, str) and re.fullmatch(r"\+?[0-9]{1,15}", value.strip())):
+        return int(Decimal(str(value)))
+    raise ValueError(f"{describe(value)} is not a count; write a whole number, 0 or more")
+
+
+def parse_dollars(value: object) -> float:
+    try:
+        amount = float(value) if isinstance(value, str) else value
+    except ValueError:
+        amount = None
+    if _is_amount(amount):
+        return float(str(amount))
+    raise ValueError(f"{describe(value)} is not an amount of dollars; write a plain number, 0 or more, such as 2.5")
+
+
+def parse_text(value: object) -> str:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if not isinstance(value, str | int | float):
+        raise ValueError(f"expected text, found {describe(value)}; write one value, in quotes if it holds `: `")
+    if "\0" in str(value):
+        raise ValueError("the text holds a NUL character; remove it")
+    return str(value)
+
+
+def parse_name(value: object) -> str:
+    name = parse_text(value).strip()
+    if not name or "\n" in name:
+        raise ValueError(f"{describe(value)} is not a name; write some text on one line")
+    return name
+
+
+def parse_command(value: object) -> str | None:
+    """A blank command is none: bash would take it for a success."""
+    if isinstance(value, bool):
+        raise ValueError(f"{describe(value)} is not a shell command; write `~` for none, or put the command in quotes")
+    command = parse_text(value)
+    return command if command.strip() else None
+
+
+def parse_host_path(value: object, info: ValidationInfo) -> Path:
+    """Starts at the directory of the file that declares it, which is the validation context."""
+    return Path(os.path.normpath(os.path.join(str(info.context), parse_name(value))))
+
+
+def parse_absolute_path(value: object) -> str:
+    path = parse_name(value)
+    if not path.startswith("/"):
+        raise ValueError(f"{describe(value)} is not an absolute path; start it with `/`")
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def parse_inner_path(value: object) -> str:
+    """A path that stays strictly below the folder it starts in."""
+    path = parse_name(value)
+    if path.startswith("/") or ".." in path.split("/") or posixpath.normpath(path) == ".":
+        raise ValueError(
+            f"{describe(value)} is not below its folder; write a relative path other than `.`, without `..`"
+        )
+    return posixpath.normpath(path)
+
+
+def parse_metadata(value: object) -> Any:
+    if not isinstance(value, dict):
+        raise ValueError(f"expected a mapping, found {describe(value)}; write `key: value` lines below it")
+    try:
+        return _json_value(value)
+    except RecursionError:
+        raise ValueError("the value contains itself; remove the alias that points back at it") from None
+
+
+def as_list(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _LARGEST
+
+
+def _json_value(value: object) -> Any:
+    if isinstance(value, dict):
+        return {_json_key(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_value(item) for item in value]
+    if isinstance(value, set):
+        return sorted(map(_json_key, value))
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _json_key(key: object) -> str:
+    plain = _json_value(key)
+    return plain if isinstance(plain, str) else json.dumps(plain)
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
+Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=float | str)]
+Count = Annotated[int, BeforeValidator(parse_count, json_schema_input_type=float | str)]
+Dollars = Annotated[float, BeforeValidator(parse_dollars, json_schema_input_type=float | str)]
+Text = Annotated[str, BeforeValidator(parse_text)]
+Name = Annotated[str, BeforeValidator(parse_name)]
+Command = Annotated[str | None, BeforeValidator(parse_command)]
+HostPath = Annotated[Path, BeforeValidator(parse_host_path)]
+AbsolutePath = Annotated[str, BeforeValidator(parse_absolute_path)]
+InnerPath = Annotated[str, BeforeValidator(parse_inner_path)]
+Metadata = Annotated[dict[str, Any], BeforeValidator(parse_metadata)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+Names = Annotated[tuple[Name, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+InnerPaths = Annotated[tuple[InnerPath, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
