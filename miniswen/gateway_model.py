@@ -1,0 +1,30 @@
+"""The `Model` that calls a gateway, which holds the key, retries and meters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from miniswen.protocols import ContextOverflow, CostLimit, Ending, Failure, Reply, Spend
+from miniswen.unix_http import post
+
+# Only a guard against a gateway that hangs: a working one gives up on the provider sooner.
+_TIMEOUT = 3600
+_ENDINGS: dict[str, type[Ending]] = {"context_overflow": ContextOverflow, "cost_limit": CostLimit}
+
+
+class GatewayModel:
+    def __init__(self, socket: str, token: str) -> None:
+        self._socket = socket
+        self._token = token
+
+    def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> Reply:
+        request = {"messages": messages, "tools": tools}
+        try:
+            status, body = post(self._socket, "/v1/chat/completions", request, timeout=_TIMEOUT, token=self._token)
+        except OSError as error:
+            raise Failure(f"the model gateway does not answer ({error})") from error
+        if status != 200:
+            raise _ENDINGS.get(body["error"]["type"], Failure)(body["error"]["message"])
+        spend = Spend(**body.pop("spend"))
+        return Reply(body, spend)

@@ -1,0 +1,92 @@
+"""Everything that the model is told."""
+
+SUBMIT_MARKER = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+
+SYSTEM = "You are an assistant who gets work done by operating a computer."
+
+INSTANCE = f"""\
+# Task
+
+{{instruction}}
+
+# How to work
+
+Your only tool is `bash`. Use it to read files, change them and run programs.
+
+- In every reply, say briefly what you are thinking, then call `bash` at least once.
+- Each command gets a new shell that starts in the working directory. A `cd` or a variable lasts only for \
+that command, so write `cd src && DEBUG=1 make` when you need them.
+- Nobody is there to answer a prompt, so avoid editors and other interactive programs.
+
+This order usually works well:
+
+1. Explore: find and read the code that matters.
+2. Reproduce the problem, or write a small check for what is asked.
+3. Make the change.
+4. Run your check again.
+5. Try the edge cases.
+6. Submit.
+
+# Submitting
+
+When you are done, run this command, with nothing before or after it:
+
+    echo {SUBMIT_MARKER}
+
+Submitting is final: you can run nothing afterwards.
+
+# This machine
+
+{{system}}
+
+# Examples
+
+Create a file:
+
+```bash
+cat > notes.txt <<'END'
+first line
+second line
+END
+```
+
+Edit a file (on macOS, write `sed -i ''` in place of `sed -i`):
+
+```bash
+sed -i 's/second/last/' notes.txt
+```
+
+View lines 20 to 40 of a file, numbered:
+
+```bash
+cat -n main.py | sed -n '20,40p'
+```
+"""
+
+FORMAT_ERROR = f"""\
+Nothing was run: {{fault}}.
+
+Call the `bash` tool at least once in every reply, with arguments such as {{{{"command": "ls"}}}}.
+If you are done, call it with the command `echo {SUBMIT_MARKER}` and nothing else."""
+
+CUT_SHORT = """\
+Nothing was run: your reply ended before it held a complete tool call.
+
+Reply again, more briefly, with exactly one call to the `bash` tool."""
+
+LONG_OUTPUT = "The middle of this output was left out. Narrow the command, or send it to a file and read that in parts."
+
+TIMED_OUT = "\n[The command ran out of time and was killed.]"
+
+BASH_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "bash",
+        "description": "Run a command in a new bash shell, and get its exit code and output.",
+        "parameters": {
+            "type": "object",
+            "properties": {"command": {"type": "string", "description": "The command to run."}},
+            "required": ["command"],
+        },
+    },
+}

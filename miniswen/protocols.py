@@ -1,0 +1,91 @@
+"""The two things that the loop needs, and the ways in which it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+Message = dict[str, Any]
+"""One entry of the history, as the result file stores it."""
+
+
+@dataclass(frozen=True)
+class Spend:
+    """What one reply cost. None means unknown, never free."""
+
+    input_tokens: int | None = None
+    """Cached tokens included."""
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    thinking_tokens: int | None = None
+    cost_usd: float | None = None
+    cost_source: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    completion: dict[str, Any]
+    """In the chat completions format."""
+    spend: Spend
+
+
+class Model(Protocol):
+    def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> Reply:
+        """Both arguments are in the chat completions format. Raises an `Ending` when there is no reply."""
+
+
+@dataclass(frozen=True)
+class Output:
+    exit_code: int
+    text: str
+    timed_out: bool = False
+
+
+class Shell(Protocol):
+    def run(self, command: str, timeout: float, environment: dict[str, str]) -> Output:
+        """Run `command` in a new bash in the workdir. Raises `Failure` only if the shell itself is broken."""
+
+
+class Ending(Exception):
+    """Ends a run with `status`. Its text, if any, says why."""
+
+    status: str
+
+
+class Submitted(Ending):
+    status = "submitted"
+
+    def __init__(self, submission: str) -> None:
+        super().__init__()
+        self.submission = submission
+
+
+class StepLimit(Ending):
+    status = "step_limit"
+
+
+class TimeLimit(Ending):
+    status = "time_limit"
+
+
+class CostLimit(Ending):
+    status = "cost_limit"
+
+
+class ContextOverflow(Ending):
+    status = "context_overflow"
+
+
+class TooManyFormatErrors(Ending):
+    status = "format_error"
+
+
+class Refused(Ending):
+    status = "content_filter"
+
+
+class Failure(Ending):
+    """The model or the shell broke, through no fault of the agent's."""
+
+    status = "error"

@@ -1,0 +1,1 @@
+"""Calls model providers through litellm, which is imported only on first use."""

@@ -1,0 +1,59 @@
+"""Tries a call again while its provider is in trouble, and counts the time that this takes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import Awaitable, Callable
+
+from miniswen.protocols import Reply
+from miniswen.provider.errors import ProviderError
+
+_RETRIES = 9
+_WINDOW = 600
+
+
+class Retrier:
+    """Serves one call at a time. Build it inside the event loop."""
+
+    def __init__(self) -> None:
+        self._lost = 0.0
+        self._losing_since: float | None = None
+        self._stopped = asyncio.Event()
+
+    @property
+    def waited(self) -> float:
+        """Seconds spent on failed attempts and the pauses after them, a pause in progress included."""
+        return self._lost + (0 if self._losing_since is None else time.monotonic() - self._losing_since)
+
+    def stop(self) -> None:
+        """End a pause at once and retry no more. An attempt in flight goes on."""
+        self._stopped.set()
+
+    async def call(self, attempt: Callable[[], Awaitable[Reply]], wanted: Callable[[], bool]) -> Reply:
+        """`wanted` says whether anyone still waits for the reply."""
+        deadline = time.monotonic() + _WINDOW
+        retries = 0
+        while True:
+            started = time.monotonic()
+            try:
+                return await attempt()
+            except ProviderError as error:
+                if error.kind != "transient":
+                    raise
+                pause = 2**retries * random.uniform(1, 1.1) if error.retry_after is None else error.retry_after
+                hopeless = retries == _RETRIES or time.monotonic() + pause > deadline
+                await self._pause(0 if hopeless else pause, since=started)
+                if hopeless or self._stopped.is_set() or not wanted():
+                    raise ProviderError(f"gave up at attempt {retries + 1}: {error}", "transient") from error
+            retries += 1
+
+    async def _pause(self, seconds: float, since: float) -> None:
+        self._losing_since = since
+        try:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._stopped.wait(), seconds)
+        finally:
+            self._lost, self._losing_since = self.waited, None

@@ -1,0 +1,36 @@
+"""How a run ended, and the file that records it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from miniswen import __version__
+from miniswen.history import History
+
+
+@dataclass(frozen=True)
+class Result:
+    status: str
+    history: History
+    submission: str | None = None
+    detail: str | None = None
+
+    def to_json(self) -> str:
+        history = self.history
+        record = {
+            "status": self.status,
+            "submission": self.submission,
+            "messages": history.messages,
+            "steps": history.steps,
+            "cost_source": history.cost_source,
+            "input_tokens": history.tokens("prompt_tokens"),
+            "output_tokens": history.tokens("completion_tokens"),
+            "cached_tokens": history.tokens("cached_tokens"),
+            "thinking_tokens": history.tokens("thinking_tokens"),
+            "cost_usd": history.cost_usd,
+            "error": self.detail if self.status == "error" else None,
+            "cache_id": None,
+            "version": __version__,
+        }
+        return json.dumps(record, indent=2) + "\n"

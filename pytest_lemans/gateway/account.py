@@ -1,0 +1,102 @@
+"""The gateway's side of a grant: its limit, its calls and their spend."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from miniswen.protocols import Reply, Spend
+from miniswen.provider.endpoint import Endpoint
+from miniswen.provider.errors import ProviderError
+from miniswen.provider.retries import Retrier
+from pytest_lemans.gateway.refusal import Refusal
+from pytest_lemans.results import ledger
+from pytest_lemans.results.model import CostSource
+
+
+class Account:
+    def __init__(self, endpoint: Endpoint, *, cost_limit: float | None, ledger_file: Path, step: int) -> None:
+        self.model = endpoint.model
+        self.fatal: str | None = None
+        self._endpoint = endpoint
+        self._cost_limit = cost_limit
+        self._ledger_file = ledger_file
+        self._step = step
+        self._costs: list[float] = []
+        self._uncounted = False
+        self._closed = False
+        self._retrier = Retrier()
+        # Calls take turns, so that no more than one can pass the cost limit.
+        self._turn = asyncio.Lock()
+        self._attempt_in_flight = False
+
+    @property
+    def waited(self) -> float:
+        return self._retrier.waited
+
+    async def complete(self, request: dict[str, Any], wanted: Callable[[], bool]) -> Reply:
+        async with self._turn:
+            self._admit()
+            try:
+                reply = await self._retrier.call(lambda: self._attempt(request), wanted)
+            except ProviderError as error:
+                raise self._refusal(error) from error
+            self._record(reply.spend)
+            return reply
+
+    async def close(self) -> None:
+        """Admit no more calls, and wait for the one in flight."""
+        self._closed = True
+        self._retrier.stop()
+        async with self._turn:
+            pass
+
+    def write_off(self) -> None:
+        """Record that a call in flight will never be heard from. It may well be billed."""
+        if self._attempt_in_flight:
+            self._record(Spend())
+
+    def _admit(self) -> None:
+        if self._closed:
+            raise Refusal("invalid_token", "this token has been revoked")
+        if self._uncounted:
+            raise Refusal("accounting", "the cost of an earlier call could not be counted")
+        if self._cost_limit is not None and math.fsum(self._costs) >= self._cost_limit:
+            raise Refusal("cost_limit", f"the cost limit of ${self._cost_limit:g} is spent")
+
+    async def _attempt(self, request: dict[str, Any]) -> Reply:
+        self._attempt_in_flight = True
+        try:
+            return await self._endpoint.complete(request)
+        finally:
+            self._attempt_in_flight = False
+
+    def _record(self, spend: Spend) -> None:
+        entry = ledger.Spend(
+            step=self._step,
+            time=datetime.now(UTC),
+            input_tokens=spend.input_tokens,
+            output_tokens=spend.output_tokens,
+            cached_tokens=spend.cached_tokens,
+            cost_usd=spend.cost_usd,
+            cost_source=CostSource(**spend.cost_source) if spend.cost_source else None,
+        )
+        try:
+            ledger.append_spend(self._ledger_file, entry)
+        except OSError as error:
+            self._uncounted = True
+            raise Refusal("accounting", f"cannot record a call that cost ${spend.cost_usd}: {error}") from error
+        if spend.cost_usd is None:
+            self._uncounted = True
+        else:
+            self._costs.append(spend.cost_usd)
+
+    def _refusal(self, error: ProviderError) -> Refusal:
+        if error.kind == "context_overflow":
+            return Refusal("context_overflow", f"the conversation outgrew the model's context window: {error}")
+        if error.kind == "fatal":
+            self.fatal = f"model {self.model} cannot be used; check its name, its key and the account: {error}"
+            return Refusal("provider", self.fatal)
+        return Refusal("provider", f"the call to {self.model} failed: {error}")

@@ -1,0 +1,90 @@
+"""How the harness talks to the gateway. It imports neither litellm nor aiohttp."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from miniswen.unix_http import post
+from pytest_lemans.bench.task import Prices
+from pytest_lemans.errors import ConfigError, GatewayError
+from pytest_lemans.gateway.address import CONTROL_SOCKET, LOG, MODEL_SOCKET
+from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.text import one_line
+
+# Both only guard against a gateway that hangs. The first covers its start-up; the second, the slowest model call.
+_CONTROL_TIMEOUT = 300
+_CLOSE_TIMEOUT = 3600
+
+
+@dataclass(frozen=True)
+class GrantReport:
+    waited: float
+    fatal: str | None
+    """A fault that every other trial of this model would meet too, such as a bad key."""
+
+
+class GatewayClient:
+    def __init__(self, address: str) -> None:
+        self.address = address
+
+    def check(self, model: str, prices: Prices | None) -> None:
+        """Wait for start-up. Raise `ConfigError` for an unknown provider, a missing key or an unpriced model."""
+        _control(self.address, "/check", model=model, prices=prices and asdict(prices))
+
+    def grant(
+        self,
+        *,
+        model: str,
+        prices: Prices | None,
+        cost_limit: float | None,
+        max_output_tokens: int,
+        ledger: Path,
+        step: int,
+    ) -> "Grant":
+        """Each billed call is appended to `ledger` before its reply is sent. Raises what `check` would."""
+        reply = _control(
+            self.address,
+            "/grant",
+            model=model,
+            prices=prices and asdict(prices),
+            cost_limit=cost_limit,
+            max_output_tokens=max_output_tokens,
+            ledger=str(ledger.absolute()),
+            step=step,
+        )
+        return Grant(self.address, reply["token"])
+
+
+class Grant:
+    """Access to one model, within a cost limit, until it is closed."""
+
+    def __init__(self, address: str, token: str) -> None:
+        self.socket = str(Path(address, MODEL_SOCKET))
+        self.token = token
+        self._address = address
+
+    def waited(self) -> float:
+        """Seconds lost to failed calls and the pauses after them, a pause in progress included."""
+        return float(_control(self._address, "/waited", token=self.token)["waited"])
+
+    def close(self) -> GrantReport:
+        """Revoke the token, and wait until the spend of a call in flight is in the ledger. May be called twice."""
+        return GrantReport(**_control(self._address, "/close", timeout=_CLOSE_TIMEOUT, token=self.token))
+
+
+def _control(address: str, route: str, *, timeout: float = _CONTROL_TIMEOUT, **body: Any) -> Any:
+    try:
+        status, reply = post(str(Path(address, CONTROL_SOCKET)), route, body, timeout=timeout)
+    except OSError as error:
+        raise GatewayError(f"the model gateway does not answer ({error}){_last_words(address)}") from error
+    if status == 200:
+        return reply
+    raise (ConfigError if reply["error"]["type"] == "config" else GatewayError)(reply["error"]["message"])
+
+
+def _last_words(address: str) -> str:
+    try:
+        lines = Path(address, LOG).read_text(errors="replace").strip().splitlines()
+    except OSError:
+        return ""
+    return f"; its last output: {one_line(Redactor.from_environment().text(lines[-1]))}" if lines else ""

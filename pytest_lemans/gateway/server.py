@@ -1,0 +1,113 @@
+"""The gateway's two HTTP interfaces: one for the harness, one for whoever holds a token."""
+
+import asyncio
+import secrets
+import socket
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from miniswen.provider.endpoint import Endpoint
+from miniswen.provider.errors import UnusableModel
+from miniswen.provider.pricing import Prices
+from pytest_lemans.gateway.account import Account
+from pytest_lemans.gateway.chat import read_request
+from pytest_lemans.gateway.refusal import Refusal
+from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.text import one_line
+
+_LARGEST_REQUEST = 64 * 2**20
+_LONGEST_MESSAGE = 600
+
+
+class Gateway:
+    def __init__(self) -> None:
+        self._accounts: dict[str, Account] = {}
+        self._redactor = Redactor.from_environment()
+
+    async def listen(self, control: socket.socket, model: socket.socket) -> None:
+        await self._serve(
+            control, {"/check": self._check, "/grant": self._grant, "/waited": self._waited, "/close": self._close}
+        )
+        await self._serve(model, {"/v1/chat/completions": self._chat})
+
+    async def drain(self, seconds: float) -> None:
+        """Close every grant. A call that is still in flight after `seconds` is recorded with an unknown cost."""
+        closing = [asyncio.create_task(account.close()) for account in self._accounts.values()]
+        if closing:
+            await asyncio.wait(closing, timeout=seconds)
+        for account in self._accounts.values():
+            with suppress(Refusal):
+                account.write_off()
+
+    async def _serve(self, listener: socket.socket, routes: dict[str, Handler]) -> None:
+        @web.middleware
+        async def explain_failures(request: web.Request, handler: Handler) -> web.StreamResponse:
+            try:
+                return await handler(request)
+            except Exception as error:
+                refusal = _as_refusal(error)
+                body = {"error": {"type": refusal.reason, "message": self._safe(str(refusal))}}
+                return web.json_response(body, status=refusal.status)
+
+        application = web.Application(middlewares=[explain_failures], client_max_size=_LARGEST_REQUEST)
+        application.add_routes(web.post(path, handler) for path, handler in routes.items())
+        # A call whose client has gone is billed all the same, so its handler must run to the end.
+        runner = web.AppRunner(application, access_log=None, handler_cancellation=False)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+
+    async def _check(self, request: web.Request) -> web.Response:
+        _endpoint(await request.json())
+        return web.json_response({})
+
+    async def _grant(self, request: web.Request) -> web.Response:
+        body = await request.json()
+        token = secrets.token_urlsafe(32)
+        self._accounts[token] = Account(
+            _endpoint(body), cost_limit=body["cost_limit"], ledger_file=Path(body["ledger"]), step=body["step"]
+        )
+        return web.json_response({"token": token})
+
+    async def _waited(self, request: web.Request) -> web.Response:
+        return web.json_response({"waited": self._account((await request.json())["token"]).waited})
+
+    async def _close(self, request: web.Request) -> web.Response:
+        account = self._account((await request.json())["token"])
+        await account.close()
+        return web.json_response({"waited": account.waited, "fatal": account.fatal and self._safe(account.fatal)})
+
+    async def _chat(self, request: web.Request) -> web.Response:
+        account = self._account(request.headers.get("Authorization", "").removeprefix("Bearer "))
+        fields = read_request(await request.read(), account.model)
+        reply = await account.complete(fields, wanted=lambda: request.transport is not None)
+        return web.json_response({**reply.completion, "spend": asdict(reply.spend)})
+
+    def _account(self, token: str) -> Account:
+        if token not in self._accounts:
+            raise Refusal("invalid_token", "this is not a token of this run")
+        return self._accounts[token]
+
+    def _safe(self, message: str) -> str:
+        """Providers quote keys in their errors. Redacting comes first, as a cut could leave half a key."""
+        return one_line(" ".join(self._redactor.text(message).split()), _LONGEST_MESSAGE)
+
+
+def _endpoint(body: dict[str, Any]) -> Endpoint:
+    return Endpoint(body["model"], body["prices"] and Prices(**body["prices"]), body.get("max_output_tokens", 0))
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, UnusableModel):
+        return Refusal("config", str(error))
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        return Refusal("context_overflow", f"the conversation is larger than {_LARGEST_REQUEST // 2**20} MiB")
+    if isinstance(error, web.HTTPException):
+        return Refusal("invalid_request", f"the gateway does not serve this: {error.reason}")
+    return Refusal("internal", f"the gateway failed: {type(error).__name__}: {error}")
