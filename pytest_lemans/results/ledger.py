@@ -18,10 +18,14 @@ class Spend(Record):
 
     step: int
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    turns: int = 1
+    """More than one only where an agent reports its own spend, all at once."""
     input_tokens: int = 0
     """Cached tokens included."""
     output_tokens: int = 0
     cached_tokens: int = 0
+    steps: int = 1
+    """Model turns. An agent that does its own metering reports many in one line."""
     cost_usd: float | None = None
     """None means unknown, never free."""
     cost_source: CostSource | None = None
@@ -48,13 +52,13 @@ def read_spend(path: Path) -> list[Spend]:
 
 
 def usage_of(spends: Iterable[Spend]) -> Usage:
-    """Each call is one model turn. No calls cost 0."""
+    """No calls cost 0."""
     calls = (
         Usage(
             input_tokens=spend.input_tokens,
             output_tokens=spend.output_tokens,
             cached_tokens=spend.cached_tokens,
-            steps=1,
+            steps=spend.turns,
             cost_usd=spend.cost_usd,
             cost_source=spend.cost_source,
         )

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from datetime import UTC, datetime
 from typing import TypeVar
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
@@ -94,7 +93,8 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
 
 def _store(record: TrialRecord, response: AgentResponse) -> None:
     if usage := response.usage:
-        append_spend(record.ledger, Spend(step=1, time=datetime.now(UTC), **usage.model_dump(exclude_none=True)))
+        figures = usage.model_dump(exclude_none=True, exclude={"steps"})
+        append_spend(record.ledger, Spend(step=1, turns=usage.steps or 0, **figures))
     if response.trajectory is not None:
         record.directory.write_json("trajectory.json", {**response.trajectory, "session_id": record.result.trial})
     if response.raw_result is not None:

@@ -36,7 +36,7 @@ def running(*commands):
     """An agent that runs `commands` in the workdir, and keeps their results in `results`."""
 
     class Scripted(Agent):
-        results = []  # noqa: RUF012
+        results = []
 
         def run(self, context):
             for command in commands:

@@ -1,0 +1,139 @@
+import json
+
+import pytest
+
+from tests.support.benches import adding
+from tests.support.trials import run_task
+
+CART = "def total(prices):\n    return sum(prices)\n"
+
+
+def graded(tmp_path, tests, workdir=None, extra=None, **sections):
+    files = {"verification_test.py": tests, "environment.patch": adding(workdir or {"cart.py": CART}), **(extra or {})}
+    trial = run_task(tmp_path, files, by="nop", **sections)
+    assert trial.result.scored, trial.result.outcome
+    return trial.result, json.loads((trial.directory.path / "checks.json").read_text())
+
+
+def test_optional_checks_earn_credit_and_features(tmp_path):
+    result, checks = graded(
+        tmp_path,
+        """
+import pytest
+import cart
+BASE_CREDIT = 0.6
+
+@pytest.mark.feature("sums")
+@pytest.mark.parametrize("prices", [[], [0]])
+def test_total(prices):
+    assert cart.total(prices) == 0
+
+class TestExtras:
+    @pytest.mark.feature("hints")
+    @pytest.mark.allow_failure(points=2)
+    def test_hint(self):
+        cart.hint()
+
+    @pytest.mark.allow_failure
+    def test_floats(self):
+        assert cart.total([0.5]) == 0.5
+""",
+    )
+    assert (result.reward, result.credit, result.features) == (1, 0.73, {"hints": False, "sums": True})
+    assert checks["checks"] == {
+        "TestExtras::test_floats": "pass",
+        "TestExtras::test_hint": "fail (allowed)",
+        "test_total[prices0]": "pass",
+        "test_total[prices1]": "pass",
+    }
+    assert checks["failures"] == []
+    assert "no attribute 'hint'" in checks["allowed_failures"]["TestExtras::test_hint"]
+    assert checks["grading"] == {
+        "base_credit": 0.6,
+        "points": {"TestExtras::test_floats": 1, "TestExtras::test_hint": 2},
+    }
+
+
+def test_every_way_not_to_pass_is_a_failure(tmp_path):
+    result, checks = graded(
+        tmp_path,
+        """
+import os, sys, unittest
+import pytest
+
+@pytest.fixture
+def leaky():
+    yield
+    raise OSError
+
+def test_passes(): pass
+def test_fails(): assert 1 == 2
+def test_raises(): raise KeyError
+def test_skips(): pytest.skip()
+def test_expects_to_fail(): pytest.xfail()
+def test_teardown(leaky): pass
+@pytest.mark.allow_failure
+def test_optional_skips(): pytest.skip()
+@pytest.mark.allow_failure
+def test_optional_exits(): sys.exit(0)
+class TestParts(unittest.TestCase):
+    def test_part(self):
+        with self.subTest():
+            self.assertEqual(1, 2)
+def test_leaves(): os._exit(0)
+def test_never_reached(): pass
+""",
+    )
+    assert result.reward == 0
+    assert checks["checks"] == {
+        "TestParts::test_part": "fail",
+        "test_expects_to_fail": "skip",
+        "test_fails": "fail",
+        "test_leaves": "error",
+        "test_never_reached": "error",
+        "test_optional_exits": "error",
+        "test_optional_skips": "skip",
+        "test_passes": "pass",
+        "test_raises": "error",
+        "test_skips": "skip",
+        "test_teardown": "error",
+    }
+    assert checks["failures"] == sorted(set(checks["checks"]) - {"test_passes"})
+
+
+@pytest.mark.parametrize(
+    "cart",
+    [
+        "def total(:",
+        "import os; os._exit(0)",
+        "import sys; sys.exit(0)",
+        "import pytest; pytest.exit('done', returncode=0)",
+        "import pytest; pytest.skip(allow_module_level=True)",
+    ],
+)
+def test_code_that_ends_the_run_on_import_scores_0(tmp_path, cart):
+    result, checks = graded(tmp_path, "import cart\ndef test_nothing(): pass\n", {"cart.py": cart})
+    assert (result.reward, checks["failures"]) == (0, ["verification_test.py"])
+
+
+def test_the_tasks_own_conftest_helpers_and_configuration_are_used(tmp_path):
+    extra = {
+        "tests/conftest.py": "import pytest, cart\n@pytest.fixture\ndef total(): return cart.total\n",
+        "tests/prices.py": "PRICES = [1, 2]\n",
+        "tests/pytest.ini": "[pytest]\npython_functions = check_*\n",
+    }
+    tests = "from prices import PRICES\ndef check_total(total): assert total(PRICES) == 3\n"
+    result, checks = graded(tmp_path, tests, extra=extra)
+    assert (result.reward, checks["checks"]) == (1, {"check_total": "pass"})
+
+
+def test_the_workdir_comes_after_the_standard_library_and_before_installed_packages(tmp_path):
+    tests = "import statistics, yaml\ndef test_order(): assert statistics.mean([1, 3]) == yaml.MINE\n"
+    result, _ = graded(tmp_path, tests, {"statistics.py": "raise SystemExit\n", "yaml.py": "MINE = 2\n"})
+    assert result.reward == 1
+
+
+def test_a_command_of_the_bench_can_call_the_pytest_grader(tmp_path):
+    tests = "import os\ndef test_mode(): assert os.environ['MODE'] == 'strict'\n"
+    result, checks = graded(tmp_path, tests, verifier={"command": "MODE=strict /tests/lemans-pytest -v"})
+    assert (result.reward, checks["checks"]) == (1, {"test_mode": "pass"})
