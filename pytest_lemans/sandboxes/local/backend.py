@@ -48,7 +48,7 @@ def _try_out(spec: SandboxSpec) -> None:
         sandbox = LocalSandbox(spec)
         try:
             folders = shlex.join(str(path.resolve()) for path in (*package_directories(), *spec.host_paths))
-            result = sandbox.exec(f'for folder in {folders}; do cd "$folder" && ls >/dev/null || exit; done')
+            result = sandbox.exec(f'for folder in {folders}; do ls "$folder/." >/dev/null || exit; done')
         finally:
             sandbox.stop()
     except SandboxError as error:

@@ -2,7 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pytest_lemans.errors import ConfigError
@@ -31,25 +33,23 @@ def find_bwrap() -> str:
     return os.path.abspath(_require(shutil.which("bwrap"), "bubblewrap (bwrap)", "bubblewrap"))
 
 
-def prepare(layout: Layout, scratch: Path, control: int) -> list[str]:
-    """Fill `scratch`, and return the command that runs the server on the socket `control`."""
-    bwrap = find_bwrap()
-    bash = _require(find_tool("bash"), "bash", "bash")
-    server = ["--", str(RUNTIME / "bin/python"), "-I", "-S", str(RUNTIME / "server.py"), str(control), bash]
-    as_root = os.geteuid() == 0
-    _make_writable_folders(layout, scratch / "writable", UNPRIVILEGED_ID if as_root else -1)
-    own = _make_read_only_files(scratch / "read-only")
-    if not as_root:
-        return [bwrap, *_CONFINEMENT, *_mount_arguments(layout, scratch, own, ""), *_DEVICES, *server]
-    # Root without capabilities still owns /etc/shadow and the kernel's settings, so the real uid must change. That
-    # uid cannot reach a Python in root's home, so a first bubblewrap assembles the files while it is still root.
-    setpriv = _require(find_tool("setpriv"), "setpriv when run as root", "util-linux")
-    return [
-        *(bwrap, "--dev-bind", "/", "/", "--tmpfs", "/tmp", "--tmpfs", _STAGE),
-        *_mount_arguments(layout, scratch, own, _STAGE),
-        *("--", setpriv, f"--reuid={UNPRIVILEGED_ID}", f"--regid={UNPRIVILEGED_ID}", "--clear-groups"),
-        *(bwrap, *_CONFINEMENT, "--bind", _STAGE, "/", *_DEVICES, *server),
-    ]
+@contextmanager
+def server_command(layout: Layout, scratch: Path, control: int) -> Iterator[tuple[list[str], list[int]]]:
+    """Fill `scratch`. Yield the command that runs the server on the socket `control`, and the descriptors it needs."""
+    _make_writable_folders(layout, scratch / "writable", UNPRIVILEGED_ID if os.geteuid() == 0 else -1)
+    with ExitStack() as stack:
+        # Copying a small file in is far cheaper than mounting it.
+        files = {
+            path: stack.enter_context(open(path, "rb")).fileno()
+            for path, kind in layout.mounts.items()
+            if kind is Mount.SHOWN and path.is_relative_to("/etc") and path.is_file()
+        }
+        for path, text in made_up_files().items():
+            file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+            file.write(os.fsencode(text))
+            file.seek(0)
+            files[path] = file.fileno()
+        yield _command(layout, scratch, files, control), [control, *files.values()]
 
 
 def explain_failure(message: str) -> str:
@@ -67,6 +67,23 @@ def explain_failure(message: str) -> str:
     )
 
 
+def _command(layout: Layout, scratch: Path, files: Mapping[Path, int], control: int) -> list[str]:
+    bwrap = find_bwrap()
+    bash = _require(find_tool("bash"), "bash", "bash")
+    server = ["--", str(RUNTIME / "bin/python"), "-I", "-S", str(RUNTIME / "server.py"), str(control), bash]
+    if os.geteuid() != 0:
+        return [bwrap, *_CONFINEMENT, *_mount_arguments(layout, scratch, files, ""), *_DEVICES, *server]
+    # Root without capabilities still owns /etc/shadow and the kernel's settings, so the real uid must change. That
+    # uid cannot reach a Python in root's home, so a first bubblewrap assembles the files while it is still root.
+    setpriv = _require(find_tool("setpriv"), "setpriv when run as root", "util-linux")
+    return [
+        *(bwrap, "--dev-bind", "/", "/", "--tmpfs", "/tmp", "--tmpfs", _STAGE),
+        *_mount_arguments(layout, scratch, files, _STAGE),
+        *("--", setpriv, f"--reuid={UNPRIVILEGED_ID}", f"--regid={UNPRIVILEGED_ID}", "--clear-groups"),
+        *(bwrap, *_CONFINEMENT, "--bind", _STAGE, "/", *_DEVICES, *server),
+    ]
+
+
 def _require(found: str | None, what: str, package: str) -> str:
     if found:
         return found
@@ -82,21 +99,7 @@ def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
         os.chown(folder, owner, owner)
 
 
-def _make_read_only_files(base: Path) -> list[Path]:
-    """Return the paths to mount from `base`. Modes are set outright, since the umask may shut others out."""
-    files, links = made_up_files(), made_up_links()
-    for parent in sorted({parent for path in (*files, *links) for parent in path.parents}):
-        os.mkdir(f"{base}{parent}")
-        os.chmod(f"{base}{parent}", 0o755)
-    for path, text in files.items():
-        Path(f"{base}{path}").write_text(text, encoding="utf-8")
-        os.chmod(f"{base}{path}", 0o644)
-    for path, target in links.items():
-        os.symlink(target, f"{base}{path}")
-    return [RUNTIME, *(path for path in files if not path.is_relative_to(RUNTIME))]
-
-
-def _mount_arguments(layout: Layout, scratch: Path, own: Sequence[Path], stage: str) -> list[str]:
+def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], stage: str) -> list[str]:
     steps: dict[Path, tuple[str, ...]] = {Path("/proc"): ("--dir",), Path("/dev"): ("--dir",)}
     for path, kind in layout.mounts.items():
         steps[path] = {
@@ -104,8 +107,8 @@ def _mount_arguments(layout: Layout, scratch: Path, own: Sequence[Path], stage: 
             Mount.EMPTY: ("--tmpfs",),
             Mount.WRITABLE: ("--bind", f"{scratch}/writable{path}"),
         }[kind]
-    steps.update({path: ("--symlink", target) for path, target in layout.links.items()})
-    steps.update({path: ("--ro-bind", f"{scratch}/read-only{path}") for path in own})
+    steps.update({path: ("--symlink", target) for path, target in (layout.links | made_up_links()).items()})
+    steps.update({path: ("--perms", "0644", "--file", str(descriptor)) for path, descriptor in files.items()})
     # Left to itself, bubblewrap would create these with mode 0700.
     for parent in {parent for path in steps for parent in path.parents}:
         steps.setdefault(parent, ("--perms", "0755", "--dir"))

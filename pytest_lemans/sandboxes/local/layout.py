@@ -1,8 +1,9 @@
 """Decides what lies at each path of a sandbox. Host folders keep their own paths."""
 
+import functools
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -41,9 +42,9 @@ def plan_layout(spec: SandboxSpec) -> Layout:
     hidden = {path.resolve() for path in (*spec.hidden_paths, *private_paths())}
     for path in spec.host_paths:
         _check_host_path(path, hidden)
-    links: dict[Path, str] = {}
-    borrowed = (*system_paths(), *python_paths(), *(path.absolute() for path in spec.host_paths))
-    shown = {_resolve(path, links) for path in borrowed} - hidden
+    always_shown, their_links = _resolve_system()
+    links = dict(their_links)
+    shown = (always_shown | {_resolve(path.absolute(), links) for path in spec.host_paths}) - hidden
 
     mounts = {ROOT: Mount.EMPTY}
     # The temporary folder holds the other sandboxes.
@@ -71,6 +72,12 @@ def _enclosing(path: Path, mounts: dict[Path, Mount]) -> tuple[Path, Mount]:
     """The nearest mount above `path`."""
     parent = next((parent for parent in path.parents if parent in mounts), ROOT)
     return parent, mounts[parent]
+
+
+@functools.cache
+def _resolve_system() -> tuple[frozenset[Path], Mapping[Path, str]]:
+    links: dict[Path, str] = {}
+    return frozenset(_resolve(path, links) for path in (*system_paths(), *python_paths())), links
 
 
 def _resolve(path: Path, links: dict[Path, str]) -> Path:

@@ -13,7 +13,7 @@ from typing import IO
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError, TransferError
-from pytest_lemans.sandboxes.local.bubblewrap import prepare
+from pytest_lemans.sandboxes.local.bubblewrap import server_command
 from pytest_lemans.sandboxes.local.connection import Connection
 from pytest_lemans.sandboxes.local.layout import plan_layout
 from pytest_lemans.sandboxes.local.scratch import create_scratch, remove_tree
@@ -110,15 +110,17 @@ class LocalSandbox:
 
     def _launch(self) -> None:
         control = self._connection.server_end.fileno()
-        command = prepare(self._layout, self._scratch, control)
         # No --die-with-parent, which fires when the starting thread ends: the server watches its socket instead.
-        with open(self._scratch / "log", "wb") as log:
+        with (
+            server_command(self._layout, self._scratch, control) as (command, descriptors),
+            open(self._scratch / "log", "wb") as log,
+        ):
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[control],
+                pass_fds=descriptors,
                 env={},
                 cwd="/",
                 start_new_session=True,

@@ -7,7 +7,7 @@ import pwd
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -96,7 +96,8 @@ def base_environment(host_paths: Iterable[Path]) -> dict[str, str]:
     }
 
 
-def made_up_files() -> dict[Path, str]:
+@functools.cache
+def made_up_files() -> Mapping[Path, str]:
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(RUNTIME)}))
     return {
         **{Path("/etc", name): text for name, text in _MADE_UP_ETC.items()},
@@ -106,8 +107,8 @@ def made_up_files() -> dict[Path, str]:
     }
 
 
-def made_up_links() -> dict[Path, Path]:
-    return {RUNTIME / "bin" / name: _interpreter() for name in ("python", "python3")}
+def made_up_links() -> dict[Path, str]:
+    return {RUNTIME / "bin" / name: str(_interpreter()) for name in ("python", "python3")}
 
 
 @functools.cache

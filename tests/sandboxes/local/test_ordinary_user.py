@@ -1,0 +1,31 @@
+"""Root and an ordinary user start a sandbox differently, so root runs this package's tests again as a user."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+USER_ID = 54321
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="the other tests already run as an ordinary user")
+def test_everything_holds_for_an_ordinary_user(pytestconfig):
+    # A mount namespace lets that user reach a Python or a checkout in root's home, and changes nothing on the host.
+    needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, pytestconfig.rootpath)]
+    locked = {parent for path in needed for parent in path.parents if not parent.stat().st_mode & 0o001}
+    command = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--perms", "1777", "--tmpfs", "/tmp"]
+    for folder in sorted(locked):
+        command += ["--tmpfs", folder]
+    for path in sorted(needed):
+        for parent in reversed(path.parents[:-1]):
+            command += ["--perms", "0755", "--dir", parent]
+        command += ["--ro-bind", path, path]
+    command += ["setpriv", f"--reuid={USER_ID}", f"--regid={USER_ID}", "--clear-groups"]
+    command += [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/sandboxes/local"]
+    command += ["tests/sandboxes/test_contract.py"]
+    environment = {"PATH": os.environ["PATH"], "HOME": "/tmp", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    run = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "already run as an ordinary user" in run.stdout
