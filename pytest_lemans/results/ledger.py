@@ -24,8 +24,6 @@ class Spend(Record):
     """Cached tokens included."""
     output_tokens: int = 0
     cached_tokens: int = 0
-    steps: int = 1
-    """Model turns. An agent that does its own metering reports many in one line."""
     cost_usd: float | None = None
     """None means unknown, never free."""
     cost_source: CostSource | None = None

@@ -61,7 +61,7 @@ class TrialDirectory:
 
     def load(self) -> Result:
         """Raises OSError or ValueError. A trial that has not ended gets the spend of its ledger."""
-        result = Result.from_json(_read_result(os.path.join(self.path, RESULT)))
+        result = Result.from_json(_read_result(f"{self.path}/{RESULT}"))
         if result.outcome.name == "pending" and (spends := read_spend(self.path / LEDGER)):
             result.usage = usage_of(spends)
         return result
@@ -112,7 +112,7 @@ class Store:
             return TrialDirectory(path)
 
     def read(self) -> Listing:
-        """Everything at once. For a store of unknown size use `scan`."""
+        """Everything at once, at about 10 kB a trial. For a store of unknown size use `scan`."""
         listing = Listing([], [])
         for found in self.scan():
             if isinstance(found, StoredTrial):

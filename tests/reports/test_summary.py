@@ -1,0 +1,71 @@
+from pytest_lemans.reports.summary import summary_lines
+from tests.support.rows import row
+
+
+def test_the_gems_line_and_the_rate_both_ways():
+    grades = {"a": [1, 1], "b": [1, 0], "c": [0, 0], "d": [1, None]}
+    rows = [row(task, reward, 0.1505, credit=reward and 0.84) for task in grades for reward in grades[task]]
+    assert summary_lines(rows, unreadable=2) == [
+        "8 trials: 7 scored, 1 invalid, 4 solved (57%) · credit 0.53 · $1.2040 · pass@k 3/4 tasks (75%)"
+        " · 2 unreadable result(s) skipped",
+        "with invalid trials counted as 0: 4/8 solved (50%)",
+    ]
+
+
+def test_equal_attempts_name_k():
+    assert summary_lines([row(reward=0), row(reward=0.5), row()]) == [
+        "3 trials: 3 scored, 0 invalid, 1 solved (33%) · $0.0000 · pass@3 1/1 tasks (100%)"
+    ]
+
+
+def test_nothing_scored_has_no_rate():
+    assert summary_lines([]) == ["0 trials: 0 scored, 0 invalid, 0 solved · $0.0000"]
+    assert summary_lines([row(reward=None)])[0] == "1 trials: 0 scored, 1 invalid, 0 solved · $0.0000"
+
+
+def test_each_model_has_a_line():
+    assert summary_lines([row(model="x/long-name", cost=1), row(reward=None, model="x/b", cost=2)]) == [
+        "b          1 trials: 0 scored, 1 invalid, 0 solved · $2.0000",
+        "long-name  1 trials: 1 scored, 0 invalid, 1 solved (100%) · $1.0000",
+        "total      2 trials: 1 scored, 1 invalid, 1 solved (100%) · $3.0000",
+        "b          with invalid trials counted as 0: 0/1 solved (0%)",
+        "total      with invalid trials counted as 0: 1/2 solved (50%)",
+    ]
+
+
+def test_agents_and_models_of_one_short_name_are_not_pooled():
+    def labels(*rows):
+        lines = summary_lines(rows)
+        assert "pass@" not in lines[-1]
+        return [line.partition("  ")[0] for line in lines]
+
+    assert labels(row(agent="oracle"), row(agent="nop")) == ["nop", "oracle", "total"]
+    assert labels(row(model="a/m"), row(model="b/m"), row(model="b/n")) == ["a/m", "b/m", "n", "total"]
+    assert labels(row(), row(agent="nop", model=None)) == ["miniswen m", "nop", "total"]
+
+
+def test_a_superseded_try_costs_money_but_is_not_a_trial():
+    assert summary_lines([row(cost=1)], superseded=[row(reward=None, cost=0.5)]) == [
+        "1 trials: 1 scored, 0 invalid, 1 solved (100%) · $1.5000",
+        "the cost includes 1 invalid try since replaced",
+    ]
+
+
+def test_unknown_spend_is_never_shown_as_nothing():
+    assert summary_lines([row(cost=None)]) == [
+        "1 trials: 1 scored, 0 invalid, 1 solved (100%) · cost unknown",
+        "warning: the spend of 1 trial is unknown, and not in the cost",
+    ]
+    assert summary_lines([row(cost=2)], superseded=[row(reward=None, cost=None)])[0].endswith("$2.0000 + unknown")
+
+
+def test_mixed_digests_are_warned_of():
+    def warnings(*rows):
+        return [line for line in summary_lines(rows) if line.startswith("warning")]
+
+    for digest in ("task_digest", "profile_digest", "settings_digest"):
+        (warning,) = warnings(row("edited", **{digest: "1"}), row("edited", **{digest: "2"}), row("other"))
+        assert digest in warning
+        assert warning.endswith(": edited")
+        assert not warnings(row("a", **{digest: "1"}), row("b", **{digest: "2"}), row("b"))
+    assert not warnings(row(model="a", settings_digest="1"), row(model="b", settings_digest="2"))
