@@ -108,7 +108,8 @@ def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], s
             Mount.WRITABLE: ("--bind", f"{scratch}/writable{path}"),
         }[kind]
     steps.update({path: ("--symlink", target) for path, target in (layout.links | made_up_links()).items()})
-    steps.update({path: ("--perms", "0644", "--file", str(descriptor)) for path, descriptor in files.items()})
+    for path, descriptor in files.items():
+        steps[path] = ("--perms", "0755" if path.parent.name == "bin" else "0644", "--file", str(descriptor))
     # Left to itself, bubblewrap would create these with mode 0700.
     for parent in {parent for path in steps for parent in path.parents}:
         steps.setdefault(parent, ("--perms", "0755", "--dir"))

@@ -104,6 +104,10 @@ def made_up_files() -> Mapping[Path, str]:
         RUNTIME / "server.py": Path(__file__).with_name("server.py").read_text(encoding="utf-8"),
         RUNTIME / "pyvenv.cfg": f"home = {_interpreter().parent}\ninclude-system-site-packages = false\n",
         site_packages / "harness.pth": "".join(f"{directory}\n" for directory in package_directories()),
+        # pytest loads every installed plugin, and after an editable install this one's source is out of sight.
+        site_packages / "pytest_lemans/__init__.py": "",
+        site_packages / "pytest_lemans/plugin.py": "",
+        RUNTIME / "bin/pytest": f"#!{RUNTIME}/bin/python\nimport pytest\nraise SystemExit(pytest.main())\n",
     }
 
 

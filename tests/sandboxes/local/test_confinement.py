@@ -127,3 +127,8 @@ def test_a_grader_can_nest_a_sandbox(sandbox):
     nested = "bwrap --unshare-user --unshare-pid --ro-bind / / --tmpfs /tests --proc /proc --dev /dev"
     script = "import os; print(os.getpid(), os.listdir('/tests'))"
     assert output_of(sandbox, f'touch /tests/a; {nested} python -c "{script}"') == "2 []\n"
+
+
+@pytest.mark.parametrize("command", ["pytest", "python -m pytest"])
+def test_a_task_can_run_pytest_although_the_plugins_source_is_hidden(sandbox, command):
+    assert "1 passed" in output_of(sandbox, f"echo 'def test_a(): assert True' >test_a.py; {command}")
