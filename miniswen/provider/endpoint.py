@@ -42,7 +42,7 @@ class Endpoint:
         try:
             # litellm's own timeout is for each read, so a reply that trickles would outlast it.
             response = await asyncio.wait_for(litellm().acompletion(**arguments), _CALL_TIMEOUT)
-        except asyncio.TimeoutError as error:  # noqa: UP041 - not the built-in one before Python 3.11
+        except asyncio.TimeoutError as error:
             raise ProviderError(f"no reply in {_CALL_TIMEOUT} seconds", "transient") from error
         except Exception as error:
             raise classify(error) from error

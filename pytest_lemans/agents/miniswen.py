@@ -1,15 +1,12 @@
 """miniswen on the host. Only its commands enter the sandbox, which therefore needs no network and no key."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from miniswen.atif import trajectory
 from miniswen.gateway_model import GatewayModel
 from miniswen.loop import Limits, Loop
 from miniswen.protocols import Failure, Output
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings
-from pytest_lemans.errors import ConfigError, GatewayError, SandboxError
+from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.results.model import OutcomeName
 
 _OUTCOMES: dict[str, OutcomeName] = {
@@ -38,9 +35,7 @@ class MiniswenAgent(Agent):
         settings = self._settings
         limits = Limits(settings.step_limit, settings.timeout, context.cost_limit, settings.exec_timeout)
         model = GatewayModel(context.grant.socket, context.grant.token)
-        # The clock asks the gateway how long it has waited, so it can fail too.
-        elapsed = _ending_the_loop_on_failure()(context.elapsed)
-        loop = Loop(model, _SandboxShell(context), limits, elapsed=elapsed, journal=context.journal)
+        loop = Loop(model, _SandboxShell(context), limits, elapsed=context.elapsed, journal=context.journal)
         result = loop.run(context.step.instruction)
         return AgentResponse(
             outcome="accounting_error" if result.history.cost_usd is None else _OUTCOMES[result.status],
@@ -62,16 +57,8 @@ class _SandboxShell:
         self._workdir = context.task.environment.workdir
 
     def run(self, command: str, timeout: float, environment: dict[str, str]) -> Output:
-        with _ending_the_loop_on_failure():
+        try:
             result = self._sandbox.exec(command, timeout=timeout, env=environment, cwd=self._workdir)
+        except SandboxError as error:
+            raise Failure(f"the sandbox failed: {error}") from error
         return Output(result.exit_code, result.output, result.timed_out)
-
-
-@contextmanager
-def _ending_the_loop_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except SandboxError as error:
-        raise Failure(f"the sandbox failed: {error}") from error
-    except GatewayError as error:
-        raise Failure(str(error)) from error

@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +75,9 @@ class Account:
     def _record(self, spend: Spend) -> None:
         entry = ledger.Spend(
             step=self._step,
-            time=datetime.now(UTC),
-            input_tokens=spend.input_tokens,
-            output_tokens=spend.output_tokens,
-            cached_tokens=spend.cached_tokens,
+            input_tokens=spend.input_tokens or 0,
+            output_tokens=spend.output_tokens or 0,
+            cached_tokens=spend.cached_tokens or 0,
             cost_usd=spend.cost_usd,
             cost_source=CostSource(**spend.cost_source) if spend.cost_source else None,
         )

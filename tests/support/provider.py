@@ -21,7 +21,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
 
-KEY = "sk-scripted-4f1c9a7be2d05863"
+# Not shaped like a real key, so that it is our filter, not litellm's, which must hide it.
+KEY = "scripted-4f1c9a7be2d05863"
 PRICES = {"input": 2.0, "output": 10.0, "cached_input": 0.5}
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
 COST_PER_REPLY = 0.003

@@ -1,0 +1,209 @@
+"""Whole trials of miniswen: the local sandbox, the gateway, litellm and a scripted provider."""
+
+import json
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.trial.procedure import run_trial
+from tests.support.benches import stored_results, write_bench
+from tests.support.provider import (
+    COST_PER_REPLY,
+    KEY,
+    PRICES,
+    USAGE,
+    Reply,
+    bash,
+    failure,
+    reply,
+    shared_gateway,
+    shared_provider,
+    submit,
+)
+from tests.support.trials import request_for
+
+SOLVE = "echo hello > greeting.txt"
+script = shared_provider().script
+
+
+@pytest.fixture
+def request_of(tmp_path):
+    def request_of(model, gateway=None, **settings):
+        agent = {"name": "miniswen", "model": model, "prices": {model: PRICES}, **settings}
+        bench = write_bench(tmp_path / "bench", agent=agent)
+        return request_for(bench, tmp_path / "runs", gateway=gateway or shared_gateway())
+
+    return request_of
+
+
+def stored(trial, name):
+    return json.loads((trial.directory.path / name).read_text())
+
+
+def journal(directory):
+    return [json.loads(line) for line in (directory.path / "agent.history.jsonl").read_text().splitlines()]
+
+
+def observation(request):
+    return json.loads(request["messages"][-1]["content"])
+
+
+def test_it_solves_a_task_and_the_stored_cost_is_tokens_times_price(request_of):
+    cached = {**USAGE, "prompt_tokens_details": {"cached_tokens": 900}}
+    scripted = script(bash(f"{SOLVE}; pwd"), submit(usage=cached))
+
+    trial = run_trial(request_of(scripted.model))
+
+    usage = trial.result.usage
+    assert (trial.result.outcome.name, trial.result.reward) == ("completed", 1)
+    assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.steps) == (2000, 900, 200, 2)
+    assert usage.cost_usd == pytest.approx((1100 * 2.0 + 900 * 0.5 + 200 * 10.0) / 1e6)
+    assert stored(trial, "trajectory.json")["final_metrics"]["total_cost_usd"] == pytest.approx(usage.cost_usd)
+    assert stored(trial, "agent.result.json")["messages"] == journal(trial.directory)
+    assert "Write hello into greeting.txt." in scripted.requests[0]["messages"][1]["content"]
+    assert [tool["function"]["name"] for tool in scripted.requests[0]["tools"]] == ["bash"]
+    assert observation(scripted.requests[1]) == {"returncode": 0, "output": "/app\n"}
+
+
+def test_each_turn_is_on_disk_before_the_next_call(request_of):
+    directories, roles = [], []
+
+    def look_at_the_disk(request):
+        roles.extend(message["role"] for message in journal(directories[0]))
+        return submit()
+
+    run_trial(request_of(script(bash(SOLVE), look_at_the_disk).model), on_start=directories.append)
+
+    assert roles == ["system", "user", "assistant", "tool"]
+
+
+def test_sleeping_past_the_limit_after_solving_is_a_solved_timeout(request_of):
+    trial = run_trial(request_of(script(bash(SOLVE, "echo started; sleep 999")).model, timeout=5))
+
+    assert (trial.result.outcome.name, trial.result.solved) == ("agent_timeout", True)
+    assert trial.result.usage.cost_usd == COST_PER_REPLY
+    atif = stored(trial, "trajectory.json")
+    assert atif["extra"]["status"] == "time_limit"
+    assert "started" in atif["steps"][-1]["observation"]["results"][-1]["content"]
+
+
+def test_a_command_that_times_out_does_not_end_the_run(request_of):
+    scripted = script(bash("sleep 999"), submit())
+
+    trial = run_trial(request_of(scripted.model, exec_timeout=2))
+
+    assert trial.result.outcome.name == "completed"
+    assert observation(scripted.requests[1])["returncode"] == 124
+    assert "ran out of time" in observation(scripted.requests[1])["output"]
+
+
+def test_a_rate_limit_longer_than_the_time_limit_costs_no_time(request_of):
+    scripted = script(bash(SOLVE), submit()).inject(failure(429, retry_after=5.5))
+
+    trial = run_trial(request_of(scripted.model, timeout=5))
+
+    assert (trial.result.outcome.name, trial.result.solved) == ("completed", True)
+
+
+@pytest.mark.parametrize(
+    ("then", "settings", "outcome", "detail", "cost"),
+    [
+        (bash("true"), {"step_limit": 2}, "step_limit_reached", "", 0.006),
+        (bash("true"), {"cost_limit": 0.007}, "cost_ceiling_reached", "", 0.009),
+        (reply("No call."), {}, "completed", "3 malformed replies", 0.012),
+        (reply(None, refusal="No."), {}, "completed", "refusal", 0.012),
+        (failure(400, "The maximum context length is 9 tokens."), {}, "completed", "context window", 0.003),
+        (failure(503, "Down."), {}, "agent_error", "Down.", 0.003),
+        (Reply({**submit().body, "choices": []}), {}, "agent_error", "empty completion", 0.006),
+        (reply("", usage={**USAGE, "completion_tokens": 0}), {}, "agent_error", "empty completion", 0.005),
+        (submit(usage=None), {}, "accounting_error", "no token usage", None),
+    ],
+    ids=["steps", "cost", "format", "refusal", "overflow", "outage", "no-choice", "no-tokens", "no-usage"],
+)
+def test_how_a_run_ends_after_a_first_turn_that_solves(request_of, then, settings, outcome, detail, cost):
+    trial = run_trial(request_of(script(bash(SOLVE), then).model, **settings))
+
+    assert trial.result.outcome.name == outcome
+    assert detail in (trial.result.outcome.detail or "")
+    assert trial.result.reward == (None if outcome.endswith("_error") else 1)
+    assert trial.result.usage.cost_usd == pytest.approx(cost)
+    assert stored(trial, "trajectory.json")["steps"][2]["tool_calls"][0]["arguments"] == {"command": SOLVE}
+
+
+def test_a_dead_sandbox_is_invalid_and_the_model_is_not_called_again(request_of):
+    sandboxes = []
+
+    class Watched(LocalBackend):
+        def start(self, spec):
+            sandboxes.append(super().start(spec))
+            return sandboxes[-1]
+
+    def after_the_sandbox_dies(request):
+        sandboxes[0].stop()
+        return bash("true")
+
+    scripted = script(bash(SOLVE), after_the_sandbox_dies, submit())
+
+    trial = run_trial(replace(request_of(scripted.model), backend=Watched()))
+
+    assert (trial.result.outcome.name, trial.result.reward) == ("agent_error", None)
+    assert "the sandbox failed" in trial.result.outcome.detail
+    assert len(scripted.requests) == stored(trial, "agent.result.json")["steps"] == 2
+    assert trial.result.usage.cost_usd == 2 * COST_PER_REPLY
+
+
+def test_a_dead_gateway_is_invalid_and_keeps_the_history_and_the_spend(request_of):
+    gateway = GatewayProcess.start(shared_provider().gateway_environment())
+
+    def crash(request):
+        os.kill(gateway.pid, signal.SIGKILL)
+        return submit()
+
+    try:
+        trial = run_trial(request_of(script(bash(SOLVE), crash).model, GatewayClient(gateway.address)))
+    finally:
+        gateway.stop()
+
+    assert (trial.result.outcome.name, trial.result.reward) == ("agent_error", None)
+    assert "gateway does not answer" in trial.result.outcome.detail
+    assert trial.result.usage.cost_usd == COST_PER_REPLY
+    assert stored(trial, "agent.result.json")["steps"] == 1
+
+
+def test_an_unknown_model_stops_the_run(request_of, tmp_path):
+    with pytest.raises(ConfigError, match="The model without-a-script does not exist"):
+        run_trial(request_of("openai/without-a-script"))
+
+    [result] = stored_results(tmp_path / "runs")
+    assert (result["outcome"]["name"], result["usage"]["cost_usd"]) == ("agent_error", 0)
+
+
+def test_no_key_is_in_the_sandbox_or_in_any_stored_file(request_of, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    look = f"env; cat /proc/*/environ; test -e {shared_gateway().address} || echo no gateway in sight"
+    scripted = script(bash(look), failure(400, f"Bad request with {KEY}"))
+
+    trial = run_trial(request_of(scripted.model))
+
+    shown = scripted.requests[1]["messages"][-1]["content"]
+    assert "PAGER=cat" in shown
+    assert "no gateway in sight" in shown
+    assert KEY not in shown
+    assert "Bad request with <filtered>" in trial.result.outcome.detail
+    assert [path for path in trial.directory.path.rglob("*") if path.is_file() and KEY in path.read_text()] == []
+
+
+def test_reasoning_goes_back_to_the_model_unchanged(request_of):
+    details = [{"type": "reasoning.encrypted", "data": "opaque", "index": 0}]
+    scripted = script(bash(SOLVE, reasoning="Plan.", reasoning_details=details), submit(), model="openrouter/lab/m")
+
+    trial = run_trial(request_of(scripted.model))
+
+    assert scripted.requests[1]["messages"][2]["reasoning_details"] == details
+    assert stored(trial, "trajectory.json")["steps"][2]["reasoning_content"] == "Plan."
