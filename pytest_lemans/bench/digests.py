@@ -122,15 +122,20 @@ class Hasher:
 def _read(source: Path, name: str, trees: "list[tuple[hashlib._Hash, str]]", chunks: list[bytes] | None) -> TaskFile:
     """Feeds the file to each tree's hash, under its path in that tree, and to `chunks`."""
     own = hashlib.sha256()
-    with open(source, "rb", buffering=0) as stream:
-        status = os.fstat(stream.fileno())
+    descriptor = os.open(source, os.O_RDONLY)
+    try:
+        status = os.fstat(descriptor)
         for tree, path in trees:
             encoded = os.fsencode(path)
             tree.update(struct.pack(">QQ", len(encoded), status.st_size) + encoded)
-        while chunk := stream.read(min(status.st_size + 1, _CHUNK)):
+        left = status.st_size
+        while left and (chunk := os.read(descriptor, min(left, _CHUNK))):
+            left -= len(chunk)
             own.update(chunk)
             for tree, _ in trees:
                 tree.update(chunk)
             if chunks is not None:
                 chunks.append(chunk)
+    finally:
+        os.close(descriptor)
     return TaskFile(name, source, own.hexdigest(), executable=bool(status.st_mode & stat.S_IXUSR))

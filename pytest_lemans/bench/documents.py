@@ -17,7 +17,7 @@ class DocumentError(Exception):
 class _Loader(_SafeLoader):  # type: ignore[misc]
     """Leaves dates, and a lone `=`, as they were written."""
 
-    yaml_implicit_resolvers = {  # noqa: RUF012
+    yaml_implicit_resolvers = {
         first: [resolver for resolver in resolvers if resolver[0] not in _KEPT_AS_TEXT]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
@@ -26,7 +26,7 @@ class _Loader(_SafeLoader):  # type: ignore[misc]
 def decode(content: bytes) -> str:
     """The text of any file that the host parses, without a byte order mark and with LF line ends."""
     try:
-        return content.decode("utf-8-sig").replace("\r\n", "\n")
+        return content.decode().removeprefix("\ufeff").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise DocumentError(f"line {line} is not UTF-8 text; save the file as UTF-8") from error

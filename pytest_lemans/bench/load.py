@@ -34,8 +34,8 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
     problems.raise_errors()
 
     sources = {folder, *reader.linked_folders, *filter(os.path.islink, directories)}
-    for each in configs.configs:
-        sources |= {each.file.parent, each.verification}
+    inherited = {path for each in configs.configs for path in (each.file.parent, each.verification)}
+    sources |= inherited.difference(directories)
     return Bench(
         directory=file.parent,
         tasks=tasks,

@@ -14,7 +14,8 @@ def merge(parent: S, child: S, written: dict[Any, Any]) -> S:
     `written` is the child as its file has it. Only that tells a key left out from a `~`, for which the child already
     holds the default, and a bare `setup` list from a mapping.
     """
-    declared = written.keys() & type(child).model_fields.keys()
+    # `version` may hold anything, and is never read.
+    declared = (written.keys() & type(child).model_fields.keys()) - {"version"}
     changes = {key: _merge_value(getattr(parent, key), getattr(child, key), written[key]) for key in declared}
     return parent.model_copy(update=changes)
 
@@ -24,18 +25,16 @@ def _merge_value(inherited: Any, own: Any, written: object) -> Any:
         return own
     if isinstance(own, Section):
         return merge(inherited, own, written)
-    if isinstance(own, dict) and isinstance(inherited, dict):
-        return _merge_entries(inherited, own, written)
-    return own
+    return _merge_entries(inherited, own, written)
 
 
 def _merge_entries(inherited: dict[Any, Any], own: dict[Any, Any], written: dict[Any, Any]) -> dict[Any, Any]:
     """Entries with free names, such as profiles. `~` removes one."""
     entries = dict(inherited)
     for key, value in written.items():
-        name = key if key in own or value is None else parse_name(key)
         if value is None:
-            entries.pop(name, None)
+            entries.pop(str(key), None)
         else:
+            name = parse_name(key)
             entries[name] = _merge_value(entries[name], own[name], value) if name in entries else own[name]
     return entries

@@ -7,7 +7,7 @@ are merged, in `config.py`.
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationInfo, model_validator
 
 from pytest_lemans.bench import values
 from pytest_lemans.bench.task import Isolation, NetworkMode

@@ -10,11 +10,11 @@ from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import AgentSettings, EnvironmentSettings, Task
 
 # Every field of the settings is stored unless it is listed here, so a new one cannot be forgotten.
-_LEFT_OUT = {
-    (TaskFile, "source"),  # a host path
-    (EnvironmentSettings, "sandbox_ttl"),  # can void a trial, but never change a grade
-    (EnvironmentSettings, "image"),  # stored as its digest
-    (AgentSettings, "prices"),  # stored for the trial's model only
+_LEFT_OUT: dict[str, type] = {
+    "source": TaskFile,  # a host path
+    "sandbox_ttl": EnvironmentSettings,  # can void a trial, but never change a grade
+    "image": EnvironmentSettings,  # stored as its digest
+    "prices": AgentSettings,  # stored for the trial's model only
 }
 
 
@@ -34,7 +34,7 @@ def settings_digest(task: Task, model: str | None) -> str:
 def _settings(task: Task, model: str | None, *, with_defaults: bool) -> dict[str, Any]:
     # The local backend runs no image.
     image = task.environment.image if task.environment.backend != "local" else None
-    derived = {
+    derived: dict[str, tuple[object, dict[str, object]]] = {
         "environment": (task.environment, {"image": image.digest if image else None}),
         "agent": (task.agent, {"model": model, "prices": task.agent.prices_of(model) if model else None}),
         "verifier": (task.verifier, {"shared_tests": _shared_tests(task)}),
@@ -57,7 +57,7 @@ def _plain(value: Any, with_defaults: bool) -> Any:
         return {
             field.name: _plain(getattr(value, field.name), with_defaults)
             for field in dataclasses.fields(value)
-            if not any(isinstance(value, owner) and field.name == name for owner, name in _LEFT_OUT)
+            if not isinstance(value, _LEFT_OUT.get(field.name, ()))
             and (with_defaults or getattr(value, field.name) != _default(field))
         }
     if isinstance(value, Mapping):

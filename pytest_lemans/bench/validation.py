@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.schema import Section
-from pytest_lemans.bench.values import describe, parse_text
+from pytest_lemans.bench.values import describe, parse_name
 
 S = TypeVar("S", bound=Section)
 
@@ -72,7 +72,7 @@ def _without(written: Any, keys: Sequence[Any]) -> Any:
         return written
     if rest:
         return {**written, first: _without(written[first], rest)}
-    return {key: value for key, value in written.items() if key != first}
+    return {key: value for key, value in written.items() if key is not first}
 
 
 def _message(error: Mapping[str, Any]) -> str:
@@ -81,7 +81,7 @@ def _message(error: Mapping[str, Any]) -> str:
         case "value_error":
             return str(error["ctx"]["error"])
         case "literal_error":
-            return f"{found} is not a choice here; write " + error["ctx"]["expected"].replace("'", "`")
+            return f"{found} is not a choice here; write " + str(error["ctx"]["expected"]).replace("'", "`")
         case "bool_type" | "bool_parsing":
             return f"{found} is not a switch; write `true` or `false`"
         case "model_type" | "dict_type":
@@ -99,10 +99,10 @@ def _unknown_keys(section: Section, written: Any, prefix: str = "") -> Iterator[
             yield prefix, str(key), type(section)
         elif isinstance(setting := getattr(section, key), Section):
             yield from _unknown_keys(setting, value, f"{prefix}{key}.")
-        elif isinstance(setting, dict) and value and any(isinstance(entry, Section) for entry in setting.values()):
+        elif isinstance(setting, dict) and any(isinstance(entry, Section) for entry in setting.values()):
             for name, entry in value.items():
                 if entry is not None:
-                    yield from _unknown_keys(setting[parse_text(name).strip()], entry, f"{prefix}{key}.{name}.")
+                    yield from _unknown_keys(setting[parse_name(name)], entry, f"{prefix}{key}.{name}.")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,7 +112,8 @@ def _advice(model: type[Section], section: type[Section], prefix: str, key: str)
     if not difflib.get_close_matches(key, siblings, n=1, cutoff=0.8):
         elsewhere = [path for path in _known_keys(model) if f".{path}".endswith(f".{key}")]
         if elsewhere:
-            return f"did you mean `{difflib.get_close_matches(prefix + key, elsewhere, n=1, cutoff=0)[0]}`?"
+            nearest = max(elsewhere, key=lambda path: (path.startswith(prefix), -len(path)))
+            return f"did you mean `{nearest}`?"
     return suggest(key, siblings)
 
 
