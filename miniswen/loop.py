@@ -97,8 +97,8 @@ class Loop:
         if reply.spend.cost_usd is None:
             missing = "reported no token usage" if reply.spend.input_tokens is None else "has no known price"
             raise Failure(f"a reply {missing}, so its cost is unknown")
-        if turn.empty:
-            raise Failure("the provider sent an empty completion")
+        if turn.provider_fault:
+            raise Failure(turn.provider_fault)
         return turn
 
     def _correct(self, turn: Turn) -> None:

@@ -17,8 +17,8 @@ class Turn:
     fault: str | None = None
     """Why none of its calls may run."""
     refused: bool = False
-    empty: bool = False
-    """The provider generated nothing at all, which is not the model's doing."""
+    provider_fault: str | None = None
+    """What is wrong with it that is not the model's doing."""
 
     @property
     def correction(self) -> str:
@@ -60,9 +60,12 @@ def read_turn(reply: Reply) -> Turn:
     }
     refused = choice.get("finish_reason") == "content_filter" or bool(extras.get("refusal"))
     calls = [{"id": call.get("id"), **(call.get("function") or {})} for call in said.get("tool_calls") or ()]
+    if (choice.get("provider_specific_fields") or {}).get("native_finish_reason") == "error":
+        return Turn(message, provider_fault="the provider failed in the middle of a reply")
+    if not said or not (calls or refused or message["content"] or reply.spend.output_tokens):
+        return Turn(message, provider_fault="the provider sent an empty completion")
     if not calls:
-        empty = not said or not (refused or message["content"] or reply.spend.output_tokens)
-        return Turn(message, "the reply held no tool call", refused, empty)
+        return Turn(message, "the reply held no tool call", refused)
     try:
         return Turn({**message, "tool_calls": [_checked(call) for call in calls]})
     except _BadCall as fault:

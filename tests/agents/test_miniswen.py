@@ -122,9 +122,10 @@ def test_a_rate_limit_longer_than_the_time_limit_costs_no_time(request_of):
         (failure(503, "Down."), {}, "agent_error", "Down.", 0.003),
         (Reply({**submit().body, "choices": []}), {}, "agent_error", "empty completion", 0.006),
         (reply("", usage={**USAGE, "completion_tokens": 0}), {}, "agent_error", "empty completion", 0.005),
+        (reply("Half a", finish_reason="error"), {}, "agent_error", "middle of a reply", 0.006),
         (submit(usage=None), {}, "accounting_error", "no token usage", None),
     ],
-    ids=["steps", "cost", "format", "refusal", "overflow", "outage", "no-choice", "no-tokens", "no-usage"],
+    ids=["steps", "cost", "format", "refusal", "overflow", "outage", "no-choice", "no-tokens", "half", "no-usage"],
 )
 def test_how_a_run_ends_after_a_first_turn_that_solves(request_of, then, settings, outcome, detail, cost):
     trial = run_trial(request_of(script(bash(SOLVE), then).model, **settings))
