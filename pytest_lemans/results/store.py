@@ -25,6 +25,8 @@ _TRASH = "_trash"
 _TRIAL_ID = re.compile(r"__[A-Za-z0-9]{7}\Z")
 _LONGEST_NAME = 100
 _LARGEST_RESULT = 16 * 1024 * 1024
+# A model call in flight can reach the ledger after such a result was written.
+_CUT_SHORT = frozenset({"pending", "cancelled", "harness_crash"})
 
 # The harness's own names, times and figures. A variable such as CACHE_KEY can hold one of them by chance,
 # and filtering it there would make the result unreadable or hide it from a resume.
@@ -60,9 +62,9 @@ class TrialDirectory:
         write_atomically(self._file(RESULT), json_text(_filtered(result.stored(), Redactor.from_environment())))
 
     def load(self) -> Result:
-        """Raises OSError or ValueError. A trial that has not ended gets the spend of its ledger."""
+        """Raises OSError or ValueError. A trial that was cut short gets the spend of its ledger."""
         result = Result.from_json(_read_result(f"{self.path}/{RESULT}"))
-        if result.outcome.name == "pending" and (spends := read_spend(self.path / LEDGER)):
+        if result.outcome.name in _CUT_SHORT and (spends := read_spend(self.path / LEDGER)):
             result.usage = usage_of(spends)
         return result
 

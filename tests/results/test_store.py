@@ -125,8 +125,9 @@ def test_a_stray_file_hides_no_trial(tmp_path):
     assert [entry.path for entry in Store(tmp_path).read().unreadable] == [tmp_path / "result.json"]
 
 
-def test_a_trial_that_was_killed_has_the_spend_of_its_ledger(tmp_path):
-    directory = save(tmp_path / "t__abcdefg", "pending")
+@pytest.mark.parametrize("outcome", ["pending", "cancelled", "harness_crash"])
+def test_a_trial_that_was_cut_short_has_the_spend_of_its_ledger(tmp_path, outcome):
+    directory = save(tmp_path / "t__abcdefg", outcome)
     for _ in range(2):
         append_spend(directory.path / LEDGER, Spend(step=1, input_tokens=7, cost_usd=0.25))
     (trial,) = Store(tmp_path).scan()
