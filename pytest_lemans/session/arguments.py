@@ -1,0 +1,154 @@
+"""Reads from the command line whether a bench is asked for, and keeps its paths out of sealed folders."""
+
+import glob
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from pytest_lemans.bench.locate import INSTRUCTION, bench_file, find_bench, is_task_directory
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.session.guard import is_sealed, sealed_folder_of
+from pytest_lemans.session.options import absolute, ini_directory, ini_value
+
+
+class BenchRequest(NamedTuple):
+    path: Path
+    by_flag: bool = False
+    by_ini: bool = False
+
+
+def conftest_anchors(early_config: pytest.Config) -> list[str]:
+    """Where pytest may look for its first conftest.py files. It also looks in each one's `test*` folders."""
+    given = list(early_config.known_args_namespace.file_or_dir or ())
+    start = early_config.invocation_params.dir
+    paths = [path for argument in given or _testpaths(early_config) if (path := _existing(early_config, argument))]
+    paths = paths or [start]
+    anchors = [_safe_anchor(path) for path in paths]
+    if flag := early_config.known_args_namespace.lemans_bench:
+        anchors.append(_bench_anchor(absolute(start, flag)))
+    elif not given and (named := _ini_bench(early_config)):
+        anchors.append(_bench_anchor(named))
+    return given if anchors == paths else [str(anchor) for anchor in anchors]
+
+
+def keep_out_of_sealed_folders(config: pytest.Config) -> None:
+    """Refuse an argument inside a sealed folder. Drop one that is only a default."""
+    for argument in list(config.args):
+        path = _existing(config, argument)
+        sealed = path and sealed_folder_of(path)
+        if not path or not sealed:
+            continue
+        if not has_path_arguments(config):
+            config.args.remove(argument)
+        elif not _names_trials(path):
+            advice = f"To run the task: pytest {sealed}" if is_task_directory(sealed) else "Name a bench or a task."
+            raise ConfigError(f"{argument} belongs to a sandbox, so it is never run on the host. {advice}")
+
+
+def requested_bench(config: pytest.Config) -> BenchRequest | None:
+    flag = config.getoption("lemans_bench")
+    if flag == "":
+        raise ConfigError("--lemans-bench is empty: give it the bench's folder")
+    if flag:
+        return BenchRequest(absolute(config.invocation_params.dir, flag), by_flag=True)
+    named = _ini_bench(config)
+    if not has_path_arguments(config):
+        return BenchRequest(named, by_ini=True) if named else None
+
+    paths = [path for argument in config.args if (path := _existing(config, argument))]
+    benches = {bench.resolve(): bench for bench in (_bench_of(path, named) for path in paths if _names_trials(path))}
+    if len(benches) > 1:
+        raise ConfigError(f"a run takes one bench, but the paths name {' and '.join(map(str, benches))}")
+    for real, bench in benches.items():
+        return BenchRequest(bench, by_ini=named is not None and named.resolve() == real)
+    if named and any(named.is_relative_to(path) for path in paths):
+        return BenchRequest(named, by_ini=True)
+    return None
+
+
+def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: list[Path]) -> None:
+    """Point pytest's arguments at the folders of `tasks`, which may lie outside the bench's own."""
+    folders = [str(folder) for folder in dict.fromkeys(task.parent for task in tasks)]
+    if not has_path_arguments(config):
+        config.args[:] = folders if request.by_flag else config.args + folders
+        return
+    bench = bench.resolve()
+    real_tasks = {task.resolve() for task in tasks}
+    aimed = []
+    for argument in config.args:
+        path = _existing(config, argument)
+        if path is None:
+            if request.by_flag:
+                raise ConfigError(f"file or directory not found: {argument}")
+            aimed.append(argument)
+        elif (real := path.resolve()) == bench_file(bench):
+            aimed += folders
+        elif bench.is_relative_to(real):
+            aimed += folders if request.by_flag else [argument, *folders]
+        elif real in real_tasks or real.parent in real_tasks or any(task.parent == real for task in real_tasks):
+            aimed.append(argument)
+        elif request.by_flag and _names_trials(path):
+            raise ConfigError(f"{argument} is not part of the bench that --lemans-bench names, {bench}")
+        elif not request.by_flag:
+            aimed.append(argument)
+    config.args[:] = dict.fromkeys(aimed or folders)
+
+
+def has_path_arguments(config: pytest.Config) -> bool:
+    return bool(config.getoption("file_or_dir"))
+
+
+def _names_trials(path: Path) -> bool:
+    """Whether `path` is a bench, its file, its folder of tasks, a task or a task's instruction."""
+    if sealed := sealed_folder_of(path):
+        return is_task_directory(sealed) and path in (sealed, sealed / INSTRUCTION)
+    if not path.is_dir():
+        return path == bench_file(path.parent)
+    return bool(bench_file(path) or (find_bench(path) and any(map(is_task_directory, path.iterdir()))))
+
+
+def _bench_of(path: Path, named: Path | None) -> Path:
+    """A bench can keep its tasks elsewhere, even in another bench. The ini key's bench has the first claim."""
+    bench = find_bench(path)
+    task = sealed_folder_of(path)
+    if task and named and named != bench:
+        from pytest_lemans.bench.load import load_bench
+
+        if any(own.directory.resolve() == task.resolve() for own in load_bench(named).tasks):
+            return named
+    if bench is None:
+        raise ConfigError(f"there is no bench.yml above {path}: name its bench with --lemans-bench")
+    return bench
+
+
+def _ini_bench(config: pytest.Config) -> Path | None:
+    named = ini_value(config, "bench")
+    if not named:
+        return None
+    path = absolute(ini_directory(config), named)
+    return path.parent if path.is_file() else path
+
+
+def _existing(config: pytest.Config, argument: str) -> Path | None:
+    path = absolute(config.invocation_params.dir, str(argument).partition("::")[0])
+    return path if os.path.exists(path) else None
+
+
+def _testpaths(config: pytest.Config) -> list[str]:
+    if config.invocation_params.dir != config.rootpath:
+        return []
+    return [path for pattern in config.getini("testpaths") for path in sorted(glob.iglob(pattern, recursive=True))]
+
+
+def _safe_anchor(path: Path) -> Path:
+    if sealed_folder_of(path) or (path.is_dir() and any(map(is_sealed, path.glob("test*")))):
+        return _bench_anchor(path)
+    return path
+
+
+def _bench_anchor(path: Path) -> Path:
+    """A file, since pytest looks in no folder beside one."""
+    bench = find_bench(path)
+    return (bench and bench_file(bench)) or Path(os.devnull)

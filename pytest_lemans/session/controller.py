@@ -1,0 +1,205 @@
+"""The one process that leads a run: it checks, supervises, settles what was abandoned and sums up."""
+
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_lemans.bench.revision import bench_revision
+from pytest_lemans.errors import LemansError
+from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.reports.run_files import write_run_files
+from pytest_lemans.results.store import Store
+from pytest_lemans.session import display, readiness
+from pytest_lemans.session.books import Books
+from pytest_lemans.session.grid import Cell
+from pytest_lemans.session.interrupts import Interrupts
+from pytest_lemans.session.outcome import RunOutcome
+from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.resume import Resumption, find_stored
+from pytest_lemans.session.runner import Runner
+from pytest_lemans.session.status import FATAL, WORD
+from pytest_lemans.session.workers import Workers
+from pytest_lemans.text import printable
+
+if TYPE_CHECKING:
+    from pytest_lemans.gateway.process import GatewayProcess
+
+_GATED_EXIT_CODES = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+
+
+class Controller:
+    """Another plugin finds it at `config.stash[CONTROLLER]`, and reads `plan`, `selected` and `outcome`."""
+
+    def __init__(self, config: pytest.Config, plan: Plan, runner: Runner, interrupts: Interrupts) -> None:
+        self.plan = plan
+        self.selected: list[Cell] = []
+        self.outcome = RunOutcome()
+        self._config = config
+        self._runner = runner
+        self._interrupts = interrupts
+        self._session: pytest.Session
+        self._workers: Workers | None = None
+        self._gateway: GatewayProcess | None = None
+        self._resumption = Resumption()
+        self._books = Books(config, plan, runner)
+        self._fatal: str | None = None
+        self._others_failed = False
+        self._closing_lines: list[str] = []
+        options = config.option
+        self._runs_trials = not (options.collectonly or getattr(options, "setuponly", False))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._session = session
+        plan = self.plan
+        if self._runs_trials:
+            plan.revision = bench_revision(plan.bench.directory)
+        if plan.options.resume:
+            self._resumption = find_stored(Store(plan.options.runs_directory), plan.cells.values())
+            plan.reused = self._resumption.scored
+        if distributor := self._config.pluginmanager.get_plugin("dsession"):
+            self._workers = Workers(self._config, distributor, plan, self)
+            self._config.pluginmanager.register(self._workers)
+            # Workers must be told its address before they say what is selected. It loads while they do.
+            if self._runs_trials and self._needing_a_model(list(plan.cells.values())):
+                self._start_gateway()
+
+    def pytest_report_header(self) -> list[str]:
+        return display.header(self.plan) + display.warnings(self.plan, self._resumption)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        try:
+            if not self._workers and (not session.testsfailed or self._config.option.continue_on_collection_errors):
+                self.begin([item.nodeid for item in session.items])
+            finished = yield
+            self._report_the_rest(interrupted=False)
+            return finished
+        except BaseException:
+            # After a second Ctrl-C there is no more waiting.
+            with suppress(KeyboardInterrupt):
+                if self._workers:
+                    self._workers.cancel()
+            self._report_the_rest(interrupted=True)
+            if self._fatal:
+                raise pytest.UsageError(self._fatal) from None
+            raise
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self._workers and self._workers.stopping)
+
+    def stop(self, reason: str) -> None:
+        if self._workers:
+            self._workers.stop(reason)
+        else:
+            self._session.shouldstop = reason
+
+    def begin(self, nodeids: Sequence[str]) -> None:
+        if not self._runs_trials:
+            return
+        plan = self.plan
+        selected = [plan.cells[nodeid] for nodeid in nodeids if nodeid in plan.cells]
+        to_run = [cell for cell in selected if cell.nodeid not in plan.reused]
+        with_model = self._needing_a_model(to_run)
+        try:
+            if with_model:
+                self._start_gateway()
+            else:
+                self._stop_gateway()
+            readiness.check_tasks(to_run, self._runner)
+            if plan.gateway_address:
+                readiness.check_models(with_model, GatewayClient(plan.gateway_address))
+            if to_run:
+                readiness.check_runs_directory(plan.options.runs_directory)
+        except LemansError as error:
+            raise pytest.UsageError(printable(str(error))) from None
+        self.selected = selected
+
+    def recover(self, nodeid: str, worker: str) -> bool:
+        assert self._workers
+        self._workers.excuse_crash()
+        again = self._books.settle_crash(self.plan.cells[nodeid], worker, may_retry=not self.stopping)
+        if self._session.shouldfail:
+            self.stop(str(self._session.shouldfail))
+        return again
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._others_failed |= report.failed
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._others_failed |= report.failed and not hasattr(report, WORD)
+        self._books.note(report)
+        if fatal := getattr(report, FATAL, None):
+            self._fatal = self._fatal or fatal
+            self.stop("stopping after a config error")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._interrupts.hold()
+        self._stop_gateway()
+        outcome = self.outcome = self._books.sum_up(self.selected, self._resumption)
+        options = self.plan.options
+        if outcome.trials:
+            self._write_files()
+        if not self._runs_trials or session.exitstatus not in _GATED_EXIT_CODES:
+            return
+        if options.fail_under is not None:
+            passed, reason = outcome.gate(options.fail_under, options.max_invalid)
+            verdict = "met" if passed else "not met"
+            self._closing_lines.append(f"--lemans-fail-under {options.fail_under:g} is {verdict}: {reason}")
+            failed = self._others_failed or not passed
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED if failed else pytest.ExitCode.OK
+        elif outcome.missing:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        lines = display.report(self.outcome) + self._closing_lines
+        if not terminalreporter.showheader or terminalreporter.no_header:
+            lines = display.warnings(self.plan, self._resumption) + lines
+        if lines:
+            terminalreporter.write_sep("=", "lemans")
+        for line in lines:
+            terminalreporter.write_line(line)
+
+    def pytest_unconfigure(self) -> None:
+        self._stop_gateway()
+
+    def _needing_a_model(self, cells: Sequence[Cell]) -> list[Cell]:
+        return [
+            cell
+            for cell in cells
+            if cell.model and cell.nodeid not in self.plan.reused and self._runner.needs_model(cell)
+        ]
+
+    def _start_gateway(self) -> None:
+        from pytest_lemans.gateway.process import GatewayProcess
+
+        if not self._gateway:
+            self._gateway = GatewayProcess.start()
+            self.plan.gateway_address = self._gateway.address
+
+    def _stop_gateway(self) -> None:
+        if self._gateway:
+            self._gateway.stop()
+        self._gateway = self.plan.gateway_address = None
+
+    def _report_the_rest(self, *, interrupted: bool) -> None:
+        self._interrupts.hold()
+        # Calls still in flight reach their ledgers before those are read.
+        self._stop_gateway()
+        self._books.close(self.selected, interrupted=interrupted)
+
+    def _write_files(self) -> None:
+        outcome, runs = self.outcome, self.plan.options.runs_directory
+        try:
+            write_run_files(runs, self.plan.run_id, outcome.rows, outcome.superseded, outcome.skipped + outcome.missing)
+        except OSError as error:
+            self._closing_lines.append(f"warning: the summary could not be written to {runs}: {error.strerror}")
+        else:
+            self._closing_lines.append(f"trials, summary.json, summary.md and report.csv are in {runs}")
+
+
+CONTROLLER = pytest.StashKey[Controller]()

@@ -1,0 +1,76 @@
+"""The trials of a run: one for each task, model and attempt."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+import pytest
+
+from pytest_lemans.bench.task import Bench, Task
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.results.model import short_model
+from pytest_lemans.session.guard import node_path
+from pytest_lemans.session.options import Options
+from pytest_lemans.text import one_line
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One pytest item. A retry or a resume gives it a further try, which replaces the one before."""
+
+    number: int
+    file_id: str
+    name: str
+    task: Task
+    model: str | None
+    attempt: int
+
+    @property
+    def nodeid(self) -> str:
+        return f"{self.file_id}::{self.name}"
+
+
+def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell]:
+    labels = _labels(bench.models) or {None: ""}
+    cells: list[Cell] = []
+    for task in _chosen_tasks(bench, options):
+        file_id = node_path(task.instruction_file, config)
+        for model, label in labels.items():
+            for attempt in range(1, options.attempts + 1):
+                name = f"{task.name}[{label or task.agent.name}-{attempt}]"
+                cells.append(Cell(len(cells), file_id, name, task, model, attempt))
+    return cells
+
+
+def listed(names: Iterable[str], most: int = 10) -> str:
+    distinct = sorted(set(names))
+    shown = ", ".join(one_line(name) for name in distinct[:most])
+    return shown if len(distinct) <= most else f"{shown} and {len(distinct) - most} more"
+
+
+def _labels(models: Sequence[str]) -> dict[str | None, str]:
+    uses = Counter(short_model(model) for model in set(models))
+    return {model: short_model(model) if uses[short_model(model)] == 1 else model for model in models}
+
+
+def _chosen_tasks(bench: Bench, options: Options) -> list[Task]:
+    _refuse_unknown("task", options.tasks, {task.name for task in bench.tasks}, bench)
+    tasks = [
+        task
+        for task in bench.tasks
+        if (not options.tasks or task.name in options.tasks)
+        and (not options.tags or not set(options.tags).isdisjoint(task.tags))
+    ]
+    if not tasks:
+        _refuse_unknown("tag", options.tags, {tag for task in bench.tasks for tag in task.tags}, bench)
+        raise ConfigError(f"none of the tasks {listed(options.tasks)} has one of the tags {listed(options.tags)}")
+    return tasks
+
+
+def _refuse_unknown(kind: str, wanted: Sequence[str], known: set[str], bench: Bench) -> None:
+    for name in wanted:
+        if name not in known:
+            nearest = get_close_matches(name, known, n=1)
+            advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Its {kind}s: {listed(known) or 'none'}"
+            raise ConfigError(f"{bench.directory} has no {kind} {name!r}. {advice}")

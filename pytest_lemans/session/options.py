@@ -1,0 +1,147 @@
+"""The plugin's options. Each is also an ini key, which its flag overrides."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import pytest
+
+from pytest_lemans.errors import ConfigError
+
+_Kind = Literal["string", "args", "int", "float", "bool"]
+
+_DECLARED: list[tuple[str, _Kind, str | None, str]] = [
+    ("bench", "string", "DIR", "Run this bench. The flag runs no other test; the ini key adds it to them."),
+    ("task", "args", "NAME", "Run only this task. Repeatable."),
+    ("tag", "args", "TAG", "Run only the tasks with this tag. Repeatable."),
+    ("agent", "string", "NAME", "Use this agent instead of the bench's."),
+    ("model", "args", "MODEL", "Use this model instead of the bench's. Repeatable."),
+    ("backend", "string", "NAME", "Use this sandbox backend instead of the bench's."),
+    ("max_output_tokens", "int", "N", "Cap each model reply. 0 leaves it to the provider."),
+    ("attempts", "int", "K", "Trials for each task and model. Default: 1."),
+    ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
+    ("resume", "bool", None, "Report a trial that is already scored instead of running it again."),
+    ("retries", "int", "N", "Run an invalid trial again, up to N times. Default: 0."),
+    ("fail_under", "float", "RATE", "Exit 0 when at least this share (0 to 1) of the scored trials passed."),
+    ("max_invalid", "float", "RATE", "The share of invalid trials that --lemans-fail-under allows. Default: 0."),
+    ("host_path", "args", "DIR", "Let tasks on the local backend read this host folder. Repeatable."),
+]
+_FLAG_SETTINGS: dict[_Kind, dict[str, Any]] = {
+    "string": {},
+    "args": {"action": "append"},
+    "int": {"type": int},
+    "float": {"type": float},
+    "bool": {"action": "store_true"},
+}
+
+
+class Options(NamedTuple):
+    tasks: tuple[str, ...]
+    tags: tuple[str, ...]
+    agent: str | None
+    models: tuple[str, ...]
+    backend: str | None
+    max_output_tokens: int | None
+    attempts: int
+    runs_directory: Path
+    resume: bool
+    retries: int
+    fail_under: float | None
+    max_invalid: float
+    host_paths: tuple[Path, ...]
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("lemans", "benchmarking coding agents")
+    for name, kind, metavar, description in _DECLARED:
+        settings = _FLAG_SETTINGS[kind] | ({"metavar": metavar} if metavar else {})
+        group.addoption(_flag(name), dest=f"lemans_{name}", default=None, help=description, **settings)
+        parser.addini(f"lemans_{name}", description, type=kind, default=None)
+
+
+def read(config: pytest.Config) -> Options:
+    def given(name: str) -> _Given:
+        return _given(config, name)
+
+    runs = given("runs_dir")
+    options = Options(
+        tasks=given("task").names(),
+        tags=given("tag").names(),
+        agent=given("agent").value,
+        models=given("model").names(),
+        backend=given("backend").value,
+        max_output_tokens=given("max_output_tokens").at_least(0),
+        attempts=given("attempts").at_least(1) or 1,
+        runs_directory=absolute(runs.base, runs.value) if runs.value else config.invocation_params.dir / "runs",
+        resume=bool(given("resume").value),
+        retries=given("retries").at_least(0) or 0,
+        fail_under=given("fail_under").rate(),
+        max_invalid=given("max_invalid").rate() or 0,
+        host_paths=given("host_path").folders(),
+    )
+    if config.getoption("lemans_max_invalid") is not None and options.fail_under is None:
+        raise ConfigError("--lemans-max-invalid only loosens --lemans-fail-under: give that too")
+    return options
+
+
+def absolute(base: Path, path: str) -> Path:
+    """Links are kept, as pytest keeps them. A shell leaves the `~` of `--flag=~/path` alone."""
+    return Path(os.path.normpath(base / os.path.expanduser(path)))
+
+
+def ini_directory(config: pytest.Config) -> Path:
+    return config.inipath.parent if config.inipath else config.invocation_params.dir
+
+
+def ini_value(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(f"lemans_{name}")
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{_ini_key(config, name)} cannot be read: {error}") from error
+
+
+class _Given(NamedTuple):
+    value: Any
+    source: str
+    base: Path
+    """Where a relative path starts."""
+
+    def names(self) -> tuple[str, ...]:
+        if any(not name.strip() for name in self.value or ()):
+            raise ConfigError(f"{self.source} is empty: give it a value, or leave it out")
+        return tuple(dict.fromkeys(self.value or ()))
+
+    def at_least(self, least: int) -> int | None:
+        if self.value is not None and self.value < least:
+            raise ConfigError(f"{self.source} must be {least} or more, not {self.value}")
+        return None if self.value is None else int(self.value)
+
+    def rate(self) -> float | None:
+        if self.value is not None and not 0 <= self.value <= 1:
+            raise ConfigError(f"{self.source} must be a rate from 0 to 1, such as 0.8, not {self.value:g}")
+        return None if self.value is None else float(self.value)
+
+    def folders(self) -> tuple[Path, ...]:
+        folders = tuple(absolute(self.base, name) for name in self.names())
+        for folder in folders:
+            if not os.path.isdir(folder):
+                raise ConfigError(f"{self.source} must name a folder, and {folder} is not one")
+        return folders
+
+
+def _given(config: pytest.Config, name: str) -> _Given:
+    value = config.getoption(f"lemans_{name}")
+    if value == "":
+        raise ConfigError(f"{_flag(name)} is empty: give it a value, or leave it out")
+    if value is not None:
+        return _Given(value, _flag(name), config.invocation_params.dir)
+    value = ini_value(config, name)
+    return _Given(None if value == "" else value, _ini_key(config, name), ini_directory(config))
+
+
+def _flag(name: str) -> str:
+    return f"--lemans-{name.replace('_', '-')}"
+
+
+def _ini_key(config: pytest.Config, name: str) -> str:
+    return f"{config.inipath}: lemans_{name}" if config.inipath else f"lemans_{name}"

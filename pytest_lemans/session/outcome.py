@@ -1,0 +1,36 @@
+"""What a run came to."""
+
+from dataclasses import dataclass, field
+
+from pytest_lemans.reports.figures import counted
+from pytest_lemans.reports.rows import Row
+from pytest_lemans.session.status import PASSING, Word
+
+
+@dataclass
+class RunOutcome:
+    trials: list[tuple[Word, Row]] = field(default_factory=list)
+    """One for each selected cell that has a result."""
+    superseded: list[Row] = field(default_factory=list)
+    skipped: int = 0
+    """Cells that a marker kept from running."""
+    missing: int = 0
+    """Cells that should have a result and have none."""
+    unreadable: int = 0
+
+    @property
+    def rows(self) -> list[Row]:
+        return [row for _, row in self.trials]
+
+    def gate(self, fail_under: float, max_invalid: float) -> tuple[bool, str]:
+        """Whether the run passes `--lemans-fail-under`, and why."""
+        invalid = sum(word == "INVALID" for word, _ in self.trials)
+        passed = sum(word in PASSING for word, _ in self.trials)
+        scored = len(self.trials) - invalid
+        if not scored:
+            return False, "no trial was scored"
+        if self.missing:
+            return False, f"no result for {counted(self.missing, 'trial')}"
+        if invalid / len(self.trials) > max_invalid:
+            return False, f"{invalid} of {len(self.trials)} trials invalid, above --lemans-max-invalid {max_invalid:g}"
+        return passed / scored >= fail_under, f"{passed} of {counted(scored, 'scored trial')} passed"

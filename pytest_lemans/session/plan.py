@@ -1,0 +1,31 @@
+"""What a run is to do. The controller makes it and hands each worker a copy, so that all agree."""
+
+from dataclasses import dataclass, field
+
+from pytest_lemans.bench.task import Bench
+from pytest_lemans.results.model import Result, Revision
+from pytest_lemans.results.store import TrialDirectory
+from pytest_lemans.session.grid import Cell
+from pytest_lemans.session.journal import Journal
+from pytest_lemans.session.options import Options
+
+
+@dataclass
+class Plan:
+    run_id: str
+    bench: Bench
+    options: Options
+    cells: dict[str, Cell]
+    """By node id. pytest's own selection, such as -k, narrows them further."""
+    journal: Journal
+    revision: Revision | None = None
+    reused: dict[str, TrialDirectory] = field(default_factory=dict)
+    """The scored trials that a resume found, by node id."""
+    gateway_address: str | None = None
+
+    def tries(self, cell: Cell) -> list[TrialDirectory]:
+        """The last one is the cell's result."""
+        return [self.reused[cell.nodeid]] if cell.nodeid in self.reused else self.journal.tries(cell)
+
+    def wants_another_try(self, cell: Cell, last: Result) -> bool:
+        return not last.scored and last.outcome.name != "cancelled" and len(self.tries(cell)) <= self.options.retries

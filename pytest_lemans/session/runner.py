@@ -1,0 +1,83 @@
+"""Turns a cell into a trial, in whichever process is to run it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import pytest
+
+from pytest_lemans.agents.protocol import Agent
+from pytest_lemans.agents.registry import builtin_agents
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.sandboxes.protocol import Backend
+from pytest_lemans.sandboxes.registry import builtin_backends
+from pytest_lemans.session.grid import Cell, listed
+from pytest_lemans.session.plan import Plan
+from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.request import RunContext, TrialRequest
+
+
+class Runner:
+    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+        self._hook = config.hook
+        self._plan = plan
+        self._built_backends: dict[str, Backend] = {}
+
+    def run(self, cell: Cell) -> StoredTrial:
+        """The cell's stored trial under a resume, or else its last try."""
+        plan = self._plan
+        if directory := plan.reused.get(cell.nodeid):
+            return StoredTrial(directory, directory.load())
+        while True:
+            trial = run_trial(self.request(cell), on_start=lambda directory: plan.journal.record(cell, directory))
+            if not plan.wants_another_try(cell, trial.result):
+                return trial
+
+    def needs_model(self, cell: Cell) -> bool:
+        agent = self._agents.get(cell.task.agent.name)
+        return agent is not None and agent.uses_model
+
+    def request(self, cell: Cell) -> TrialRequest:
+        plan, task = self._plan, cell.task
+        agent = self._known("agent", task.agent.name, self._agents, "agent.name")
+        if agent.uses_model and cell.model is None:
+            raise ConfigError(
+                f"the agent {task.agent.name} needs a model: "
+                f"set agent.model in the bench file of {plan.bench.directory}, or pass --lemans-model"
+            )
+        name = task.environment.backend
+        if name not in self._built_backends:
+            self._built_backends[name] = self._known("backend", name, self._backends, "environment.backend")()
+        runs = plan.options.runs_directory
+        context = RunContext(
+            run_id=plan.run_id,
+            runs_directory=runs,
+            revision=plan.revision,
+            gateway=GatewayClient(plan.gateway_address) if plan.gateway_address else None,
+            host_paths=plan.options.host_paths,
+            hidden_paths=(*plan.bench.source_directories, runs),
+        )
+        return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context)
+
+    @cached_property
+    def _agents(self) -> dict[str, type[Agent]]:
+        return _merged(builtin_agents(), self._hook.pytest_lemans_agents())
+
+    @cached_property
+    def _backends(self) -> dict[str, type[Backend]]:
+        return _merged(builtin_backends(), self._hook.pytest_lemans_backends())
+
+    def _known(self, kind: str, name: str, known: Mapping[str, Any], key: str) -> Any:
+        if name not in known:
+            raise ConfigError(
+                f"unknown {kind} {name!r}. Give --lemans-{kind}, or {key} in the bench file of "
+                f"{self._plan.bench.directory}, one of: {listed(known, most=50)}"
+            )
+        return known[name]
+
+
+def _merged(builtin: Mapping[str, Any], extensions: list[Mapping[str, Any]]) -> dict[str, Any]:
+    # pluggy lists the plugin registered last first.
+    return {name: value for mapping in (builtin, *reversed(extensions)) for name, value in mapping.items()}

@@ -1,0 +1,63 @@
+"""Sets a pytest session up to run a bench."""
+
+import secrets
+from contextlib import ExitStack
+
+import pytest
+
+from pytest_lemans.bench.load import load_bench
+from pytest_lemans.bench.task import Overrides
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.session import options
+from pytest_lemans.session.arguments import BenchRequest, aim_at
+from pytest_lemans.session.collection import TrialCollection
+from pytest_lemans.session.controller import CONTROLLER, Controller
+from pytest_lemans.session.grid import cells_of
+from pytest_lemans.session.interrupts import Interrupts
+from pytest_lemans.session.journal import Journal
+from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.runner import Runner
+from pytest_lemans.session.scheduling import PausingWorker
+from pytest_lemans.session.workers import plan_from_controller
+from pytest_lemans.text import one_line
+
+
+def start(config: pytest.Config, request: BenchRequest) -> None:
+    resources = ExitStack()
+    config.add_cleanup(resources.close)
+    handed_down = plan_from_controller(config)
+    plan = handed_down or _make_plan(config, request, resources)
+    if plan is None:
+        return
+
+    aim_at(config, request, plan.bench.directory, [task.directory for task in plan.bench.tasks])
+    for tag in sorted({tag for task in plan.bench.tasks for tag in task.tags}):
+        config.addinivalue_line("markers", f"{one_line(tag)}: a tag of the bench's tasks")
+    runner = Runner(config, plan)
+    interrupts = Interrupts(impatient=not handed_down)
+    resources.enter_context(interrupts.handled())
+    config.pluginmanager.register(TrialCollection(plan, runner, only_trials=request.by_flag))
+    if handed_down:
+        config.pluginmanager.register(PausingWorker())
+    else:
+        config.stash[CONTROLLER] = Controller(config, plan, runner, interrupts)
+        config.pluginmanager.register(config.stash[CONTROLLER])
+
+
+def _make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack) -> Plan | None:
+    chosen = options.read(config)
+    # An IDE's "Run All" must be free.
+    agent = "oracle" if request.by_ini and not chosen.agent and not chosen.models else chosen.agent
+    overrides = Overrides(
+        agent=agent, models=chosen.models, backend=chosen.backend, max_output_tokens=chosen.max_output_tokens
+    )
+    bench = load_bench(request.path, overrides)
+    if not bench.tasks:
+        if request.by_flag or request.by_ini:
+            raise ConfigError(f"{bench.directory} has no tasks: add one as tasks/NAME/instruction.md")
+        # Other tools have a bench.yml too.
+        return None
+    cells = {cell.nodeid: cell for cell in cells_of(bench, chosen, config)}
+    journal = Journal.open()
+    resources.callback(journal.discard)
+    return Plan(secrets.token_hex(8), bench, chosen, cells, journal)

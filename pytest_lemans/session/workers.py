@@ -1,0 +1,73 @@
+"""Everything that the run needs from xdist's insides, in one place."""
+
+import os
+import pickle
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.scheduling import Node, OneTrialAtATime, Supervisor
+
+_PLAN = "lemans_plan"
+
+
+def plan_from_controller(config: pytest.Config) -> Plan | None:
+    """None, unless this process is a worker."""
+    pickled = getattr(config, "workerinput", {}).get(_PLAN)
+    return pickle.loads(pickled) if pickled else None
+
+
+class Workers:
+    """The controller's plugin in a run with `-n`."""
+
+    def __init__(self, config: pytest.Config, distributor: Any, plan: Plan, supervisor: Supervisor) -> None:
+        self._config = config
+        self._distributor = distributor
+        self._plan = plan
+        self._supervisor = supervisor
+        self._count = 0
+        self._scheduler: OneTrialAtATime | None = None
+        # pytest takes the DIR of `--lemans-runs-dir DIR` into account for the rootdir once it exists.
+        # A worker that starts later would otherwise give its items other ids.
+        given = config.invocation_params
+        config.invocation_params = replace(given, args=(f"--rootdir={config.rootpath}", *given.args))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: Sequence[object]) -> None:
+        self._count = len(specs)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Node) -> None:
+        node.workerinput[_PLAN] = pickle.dumps(self._plan)
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_make_scheduler(self) -> OneTrialAtATime:
+        split_tests = self._config.getoption("dist") != "loadgroup"
+        self._scheduler = OneTrialAtATime(self._supervisor, self._plan.cells, self._count, split_tests=split_tests)
+        return self._scheduler
+
+    @property
+    def stopping(self) -> bool:
+        return bool(self._distributor.shouldstop)
+
+    def stop(self, reason: str) -> None:
+        """Start nothing more. Running trials finish."""
+        self._distributor.shouldstop = self._distributor.shouldstop or reason
+
+    def excuse_crash(self) -> None:
+        """xdist's default cap is against endless restarts. A trial's crashes end with its retries."""
+        if self._config.getoption("maxworkerrestart") is None and self._distributor._max_worker_restart is not None:
+            self._distributor._max_worker_restart += 1
+
+    def cancel(self) -> None:
+        """Interrupt the busy workers, and wait until all have gone."""
+        for node in self._scheduler.busy_nodes if self._scheduler else ():
+            if node.gateway.spec.popen:
+                with suppress(ProcessLookupError):
+                    os.kill(node.gateway._rinfo().pid, signal.SIGTERM)
+        self._distributor.nodemanager.teardown_nodes()
