@@ -1,0 +1,168 @@
+"""bin/ and .ci/run, in a copy of the project. The installers are stand-ins, so nothing is installed or fetched."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.benches import stored_results
+
+ROOT = Path(__file__).resolve().parents[1]
+BASIC_TOOLS = ("dirname", "cat", "sed", "cksum", "git", "bash")
+PACKAGES = """\
+# a comment
+demo  git       git
+demo  sandboxer sandboxer-package  brew=  dnf=other-name
+test  browser   browser-package
+"""
+
+
+class Checkout:
+    """Has a .venv that is not up to date, on a Linux machine where the user is not root."""
+
+    def __init__(self, path):
+        self.path = path
+        for name in ("bin", ".ci", "example_bench"):
+            shutil.copytree(ROOT / name, path / name)
+        (path / "requirements.lock").write_text("uv==1\n")
+        (path / "pyproject.toml").write_text("")
+        (path / "bin/system-packages").write_text("")
+        self.program(".venv/bin/python", "")
+        self.recorder(".venv/bin/uv")
+        self.program("machine/uname", "echo Linux")
+        self.program("machine/id", "echo 1000")
+        for tool in BASIC_TOOLS:
+            (path / "machine" / tool).symlink_to(shutil.which(tool))
+
+    def program(self, name, script):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"#!/bin/sh\n{script}\n")
+        file.chmod(0o755)
+
+    def recorder(self, name, status=0):
+        self.program(name, f'echo "{Path(name).name} $*" >> {shlex.quote(str(self.path / "calls"))}; exit {status}')
+
+    def run(self, script, *arguments, then_path=()):
+        """Sets `calls` to what the stand-ins were asked to do."""
+        log = self.path / "calls"
+        log.write_text("")
+        environment = {"PATH": os.pathsep.join([str(self.path / "machine"), *then_path])}
+        done = subprocess.run(
+            [self.path / script, *arguments], cwd=self.path.parent, env=environment, capture_output=True, text=True
+        )
+        self.calls = log.read_text().splitlines()
+        return done
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    return Checkout(tmp_path / "my checkout")
+
+
+@pytest.fixture
+def lacking(checkout):
+    (checkout.path / "bin/system-packages").write_text(PACKAGES)
+    return checkout
+
+
+@pytest.fixture
+def runnable(checkout):
+    checkout.program(".venv/bin/pytest", f'exec {shlex.quote(sys.executable)} -m pytest "$@"')
+    return checkout
+
+
+def test_setup_installs_once_and_again_when_the_lock_changes(checkout):
+    assert checkout.run("bin/setup").returncode == 0
+    assert checkout.calls == [
+        "uv pip install --quiet --compile-bytecode --python .venv/bin/python -r requirements.lock -e ."
+    ]
+    done = checkout.run("bin/setup")
+    assert (done.returncode, done.stderr, checkout.calls) == (0, "", [])
+    (checkout.path / "requirements.lock").write_text("uv==2\n")
+    checkout.run("bin/setup")
+    assert len(checkout.calls) == 1
+
+
+def test_a_failed_install_is_tried_again(checkout):
+    checkout.recorder(".venv/bin/uv", status=2)
+    assert [checkout.run("bin/setup").returncode for _ in range(2)] == [2, 2]
+
+
+def test_setup_says_when_python_is_too_old(checkout):
+    shutil.rmtree(checkout.path / ".venv")
+    checkout.program("machine/python3", "exit 1")
+    done = checkout.run("bin/setup")
+    assert done.returncode == 1
+    assert "Python 3.11 or newer is needed" in done.stderr
+
+
+def test_root_gets_what_is_missing_and_the_demo_does_not_wait_for_the_tests_needs(lacking):
+    lacking.program("machine/id", "echo 0")
+    lacking.recorder("machine/apt-get")
+    assert lacking.run("bin/setup").returncode == 0
+    assert lacking.calls[:2] == ["apt-get update -qq", "apt-get install -y sandboxer-package"]
+    lacking.run("bin/setup", "test")
+    assert lacking.calls[-1] == "apt-get install -y sandboxer-package browser-package"
+
+
+@pytest.mark.parametrize("needs_password", [True, False])
+def test_sudo_is_used_only_if_it_needs_no_password(lacking, needs_password):
+    command = "sudo dnf install -y other-name"
+    lacking.recorder("machine/dnf")
+    lacking.recorder("machine/sudo", status=int(needs_password))
+    done = lacking.run("bin/setup")
+    assert done.returncode == int(needs_password)
+    assert (command in done.stderr, command in lacking.calls) == (needs_password, not needs_password)
+
+
+def test_on_macos_setup_leaves_out_linux_programs_and_the_demo_says_what_to_do(lacking):
+    lacking.program("machine/uname", "echo Darwin")
+    lacking.recorder("machine/brew")
+    assert lacking.run("bin/setup", "test").returncode == 0
+    assert lacking.calls[0] == "brew install browser-package"
+    done = lacking.run("bin/demo")
+    assert done.returncode == 1
+    assert "Linux virtual machine" in done.stderr
+
+
+def test_the_demo_proves_every_example_task(runnable):
+    done = runnable.run("bin/demo", then_path=os.get_exec_path())
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = stored_results(runnable.path / "runs" / "demo")
+    tasks = os.listdir(ROOT / "example_bench" / "tasks")
+    assert sorted((result["task"], result["agent"], result["credit"]) for result in results) == [
+        (task, agent, credit) for task in sorted(tasks) for agent, credit in (("nop", 0), ("oracle", 1))
+    ]
+    assert f"{len(tasks)} solved (100%)" in done.stdout
+    last_line = done.stdout.splitlines()[-1].strip()
+    assert f"--lemans-model {results[0]['model']}" in last_line
+    assert last_line in (ROOT / "README.md").read_text()
+
+
+def test_the_demo_prints_the_fix_where_bubblewrap_cannot_start(runnable):
+    runnable.program("machine/bwrap", "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
+    done = runnable.run("bin/demo", then_path=os.get_exec_path())
+    assert done.returncode == pytest.ExitCode.USAGE_ERROR
+    assert (done.stdout + done.stderr).count("apparmor_restrict_unprivileged_userns=0") == 1
+    assert "real model" not in done.stdout
+
+
+def test_the_users_arguments_come_last_and_so_win(checkout):
+    checkout.recorder(".venv/bin/pytest", status=5)
+    for script in ("bin/test", "bin/demo"):
+        assert checkout.run(script, "-n", "0").returncode == 5
+        assert checkout.calls[-1].endswith(" -n 0")
+
+
+@pytest.mark.parametrize("failing", [None, "ruff", "mypy", "lint-imports", "pytest"])
+def test_ci_runs_every_check_and_fails_if_one_does(checkout, failing):
+    tools = {"ruff", "mypy", "lint-imports", "pytest"}
+    for tool in tools:
+        checkout.recorder(f".venv/bin/{tool}", status=int(tool == failing))
+    assert checkout.run(".ci/run").returncode == int(failing is not None)
+    assert {call.split()[0] for call in checkout.calls} >= tools
