@@ -8,7 +8,6 @@ from typing import Literal
 import pytest
 
 from pytest_lemans.reports.rows import Row
-from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.session.grid import Cell
@@ -117,13 +116,12 @@ class Books:
 
 
 def _count_late_spend(directory: TrialDirectory) -> None:
-    """A model call that was in flight when its trial died is billed after the result was stored."""
+    """A model call that was in flight when its trial died is billed after the result was stored.
+
+    `load` adds it from the ledger. Saving puts it where every reader of result.json sees it.
+    """
     result = directory.load()
-    if result.outcome.name not in ("harness_crash", "cancelled"):
-        return
-    spent = usage_of(read_spend(directory.path / LEDGER))
-    if (spent.steps or 0) > ((result.usage and result.usage.steps) or 0):
-        result.usage = spent
+    if result.outcome.name in ("harness_crash", "cancelled"):
         directory.save(result)
 
 

@@ -96,7 +96,7 @@ def ini_directory(config: pytest.Config) -> Path:
 def ini_value(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(f"lemans_{name}")
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, pytest.UsageError) as error:
         raise ConfigError(f"{_ini_key(config, name)} cannot be read: {error}") from error
 
 

@@ -1,0 +1,15 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.session.project")
+
+
+@pytest.fixture
+def project(pytester):
+    from tests.session.project import Project
+
+    return Project(pytester)
+
+
+@pytest.fixture(params=["-n0", "-n2"])
+def workers(request):
+    return request.param

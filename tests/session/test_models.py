@@ -1,0 +1,87 @@
+"""Runs that start a gateway, against the scripted provider on loopback."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.session.project import BENCH, assert_refused
+from tests.support.provider import COST_PER_REPLY, PRICES, Held, bash, shared_provider, submit, wait_until
+
+WATCHER = """
+import os
+import pytest
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    from pytest_lemans.session.controller import CONTROLLER
+
+    if controller := session.config.stash.get(CONTROLLER, None):
+        print("gateway:", bool(controller.plan.gateway_address))
+    else:
+        open("worker.pid", "w").write(str(os.getpid()))
+    return (yield)
+"""
+
+
+@pytest.fixture
+def bench_for(project, monkeypatch):
+    for name, value in shared_provider().environment.items():
+        monkeypatch.setenv(name, value)
+    project.write({"conftest.py": WATCHER})
+    return lambda model: project.bench(agent={"name": "miniswen", "model": model, "prices": {model: PRICES}})
+
+
+def test_workers_share_one_gateway_which_starts_only_when_it_is_needed(project, bench_for):
+    script = shared_provider().script(bash("echo hello > greeting.txt"), submit())
+    bench_for(script.model)
+    arguments = (BENCH, "-n2", "--lemans-attempts=2", "--lemans-resume")
+
+    result = project.run(*arguments)
+
+    result.assert_outcomes(passed=2)
+    assert "gateway: True" in result.text
+    assert project.summary()["cost_usd"] == pytest.approx(4 * COST_PER_REPLY)
+    assert [(case["model"], case["tokens"]) for case in project.junit().values()] == [(script.model, "2200")] * 2
+
+    assert "gateway: False" in project.run(*arguments).text
+    assert "gateway: False" in project.run(BENCH, "-n1", "--lemans-agent=oracle").text
+    assert len(script.requests) == 4
+
+
+def test_a_missing_key_is_refused_before_any_trial(project, bench_for, monkeypatch):
+    bench_for("openrouter/some/model")
+    monkeypatch.delenv("OPENROUTER_API_KEY")
+
+    assert_refused(project.run(BENCH, "-n2"), "OPENROUTER_API_KEY")
+    assert not project.results()
+
+
+def test_each_price_of_a_model_is_checked(project, bench_for):
+    script = shared_provider().script(submit())
+    bench_for(script.model)
+    task = {"instruction.md": "Greet.", "tests/test.sh": "exit 1", "bench.yml": "agent: {prices: ~}"}
+    project.write({f"bench/tasks/unpriced/{name}": text for name, text in task.items()})
+
+    assert_refused(project.run(BENCH), "has no known price")
+    assert not script.requests
+
+
+def test_a_call_in_flight_when_its_worker_dies_is_counted(project, bench_for):
+    held = Held(submit())
+    bench_for(shared_provider().script(held).model)
+
+    with project.start(BENCH, "-n1") as process:
+        try:
+            assert held.arrived.wait(120)
+            os.kill(int((project.path / "worker.pid").read_text()), signal.SIGKILL)
+            [path] = project.path.glob("runs/*/*/result.json")
+            wait_until(lambda: json.loads(path.read_text())["outcome"]["name"] == "harness_crash")
+            held.release.set()
+            process.communicate(timeout=120)
+        finally:
+            process.kill()
+
+    assert project.results()[0]["usage"]["cost_usd"] == pytest.approx(COST_PER_REPLY)
+    assert project.summary()["cost_usd"] == pytest.approx(COST_PER_REPLY)

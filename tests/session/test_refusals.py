@@ -1,0 +1,72 @@
+import pytest
+
+from tests.session.project import BENCH, assert_refused
+from tests.support.benches import GREETING
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--lemans-agent=claud", "one of: miniswen, nop, oracle, scripted"),
+        ("--lemans-backend=dokcer", "one of: counting, "),
+        ("--lemans-agent=miniswen", "needs a model"),
+        ("--lemans-agent=oracle", "solution"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_any_trial(project, workers, argument, message):
+    project.scripted_bench({"a": "solve"})
+    project.write({"bench/tasks/z/instruction.md": "solve", "bench/tasks/z/tests/test.sh": "exit 1"})
+
+    result = project.run(BENCH, argument, workers)
+
+    assert result.ret == 4
+    [error] = filter(None, result.errlines)
+    assert message in error
+    assert not (project.path / "runs").exists()
+
+
+def test_a_task_that_is_not_selected_is_not_checked(project, workers):
+    project.bench({"sound": GREETING, "unsolvable": {"tests/test.sh": "exit 1"}})
+
+    assert project.run(BENCH, "-k", "sound", workers).ret == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--lemans-task=greting"], "Did you mean 'greeting'?"),
+        (["--lemans-tag=quick"], "has no tag 'quick'"),
+        (["--lemans-attempts=0"], "--lemans-attempts must be 1 or more"),
+        (["-o", "lemans_retries=many"], "pytest.ini: lemans_retries cannot be read"),
+        (["--lemans-fail-under=80"], "must be a rate from 0 to 1"),
+        (["--lemans-fail-under=nan"], "must be a rate from 0 to 1"),
+        (["--lemans-max-invalid=0.1"], "only loosens --lemans-fail-under"),
+        (["--lemans-model="], "--lemans-model is empty"),
+        (["--lemans-host-path=nowhere"], "must name a folder"),
+        (["--lemans-runs-dir=pytest.ini/runs"], "trials cannot be stored in"),
+        (["bench/tasks/greting"], "not found: bench/tasks/greting"),
+        (["--lemans-bench=nowhere", "-n2"], "ERROR: "),
+        (["bench/tasks/greeting/instruction.md::greeting[nop-1]", "-n2"], "not found"),
+    ],
+)
+def test_a_bad_option_is_one_usage_error(project, arguments, message):
+    project.bench()
+
+    assert_refused(project.run(BENCH, *arguments), message)
+    assert not project.results()
+
+
+def test_a_broken_bench_file(project, workers):
+    project.bench(agent={"timeout": "soon"})
+
+    assert_refused(project.run(BENCH, workers), "agent.timeout")
+
+
+def test_a_config_error_in_a_trial_stops_the_run_with_one_message(project, workers):
+    project.scripted_bench(dict.fromkeys("abcdef", "refuse"))
+
+    result = project.run(BENCH, workers, "--lemans-retries=3", "--lemans-fail-under=0")
+
+    assert_refused(result, "the key was refused")
+    assert 1 <= len(project.results()) <= 2
+    assert project.summary()["invalid"] == len(project.results())

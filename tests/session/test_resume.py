@@ -1,0 +1,90 @@
+import json
+
+from tests.session.project import BENCH, words
+
+RESUME = (BENCH, "--lemans-resume")
+
+
+def stored_files(project):
+    return {path: path.read_bytes() for path in project.path.glob("runs/*/*/*") if path.is_file()}
+
+
+def rewrite(project, result, **changes):
+    [path] = project.path.glob(f"runs/*/{result['trial']}/result.json")
+    path.write_text(json.dumps({key: value for key, value in (result | changes).items() if value is not None}))
+
+
+def test_resume_runs_only_what_is_missing_or_changed_and_deletes_nothing(project):
+    project.scripted_bench({"a": "idle solve"})
+    project.run(BENCH)
+    first = stored_files(project)
+
+    result = project.run(*RESUME, "--lemans-attempts=3", "-v")
+    assert words(result) == {"a[scripted-1]": "UNSOLVED", "a[scripted-2]": "SOLVED", "a[scripted-3]": "SOLVED"}
+    assert "with 1 of 3 trials already scored" in result.text
+    assert project.count("a") == 3
+    cases = project.junit()
+
+    project.run(*RESUME, "--lemans-attempts=3", "-n2").assert_outcomes(passed=2, failed=1)
+    assert project.count("a") == 3
+    assert project.junit() == cases
+
+    project.write({"bench/tasks/a/tests/test.sh": "exit 0"})
+    project.run(*RESUME, "--lemans-attempts=3").assert_outcomes(passed=3)
+    assert project.count("a") == 6
+    assert project.summary()["trials"] == 3
+
+    project.run(*RESUME, "--lemans-max-output-tokens=100")
+    assert project.count("a") == 7
+    assert first.items() <= stored_files(project).items()
+
+
+def test_the_gems_results_go_to_their_index_and_then_oldest_first_into_gaps(project):
+    project.scripted_bench({"a": "solve"})
+    project.run(BENCH, "--lemans-attempts=3")
+    oldest, middle, newest = project.results()
+    rewrite(project, oldest, index=None, settings_digest=None)
+    rewrite(project, middle, index=9, settings_digest=None)
+    rewrite(project, newest, index=1, settings_digest=None)
+
+    project.run(*RESUME, "--lemans-attempts=3", "--lemans-max-output-tokens=100")
+
+    assert [case["trial"] for case in project.junit().values()] == [newest["trial"], oldest["trial"], middle["trial"]]
+
+
+def test_a_killed_run_repeats_only_what_it_broke_and_keeps_its_spend(project):
+    project.scripted_bench({"a-done": "spend:1+solve", "b-torn": "solve", "c-killed": "spend:2+crash spend:4+solve"})
+    with project.start(BENCH) as process:
+        process.communicate(timeout=120)
+    assert process.returncode == -9
+    [torn] = project.path.glob("runs/*/b-torn__*/result.json")
+    torn.write_bytes(torn.read_bytes()[:200])
+
+    result = project.run(*RESUME)
+
+    result.assert_outcomes(passed=3)
+    assert [project.count(task) for task in ("a-done", "b-torn", "c-killed")] == [1, 2, 2]
+    assert f"{torn} is not a readable result" in result.text
+    summary = project.summary()
+    assert (summary["trials"], summary["cost_usd"], len(summary["superseded_trial_ids"])) == (3, 7, 1)
+
+
+def test_a_worker_that_crashes_during_a_resumed_run(project):
+    project.scripted_bench({"a": "solve", "b": "solve spend:2+crash solve", "c": "solve"})
+    arguments = ("--lemans-bench", "bench", "--lemans-runs-dir", "runs", "--lemans-resume")
+    project.run(*arguments)
+    before = {name: case["trial"] for name, case in project.junit().items()}
+
+    result = project.run(*arguments, "--lemans-attempts=2", "-n1")
+
+    result.assert_outcomes(passed=5, errors=1)
+    cases = project.junit()
+    assert {name: cases[name]["trial"] for name in before} == before
+    crashed = cases["b[scripted-2]"]
+    assert (crashed["verdict"], crashed["outcome"], crashed["cost_usd"]) == ("error", "harness_crash", "2.0")
+    assert [project.count(task) for task in "abc"] == [2, 2, 2]
+    assert "6 trials: 5 scored, 1 invalid" in result.text
+
+    project.run(*arguments, "--lemans-attempts=2").assert_outcomes(passed=6)
+    assert [project.count(task) for task in "abc"] == [2, 3, 2]
+    assert project.summary()["cost_usd"] == 2
