@@ -7,7 +7,7 @@ are merged, in `config.py`.
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainValidator, ValidationInfo, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, model_validator
 
 from pytest_lemans.bench import values
 from pytest_lemans.bench.task import Isolation, NetworkMode
@@ -35,7 +35,7 @@ def _without_nulls(written: object) -> object:
 class Section(BaseModel):
     """A mapping in which `~` means the default."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(defer_build=True, frozen=True)
 
     never_null: ClassVar[tuple[str, ...]] = ()
 
@@ -70,10 +70,8 @@ class SetupSection(Section):
     files: Annotated[
         tuple[Annotated[SetupFile, PlainValidator(_parse_setup_file, json_schema_input_type=str | list[str])], ...],
         BeforeValidator(values.as_list),
-    ] = ()
-    """Files to put in /lemans/setup: each a relative path, or a pair [local, remote]."""
-    commands: Texts = ()
-    """Shell commands, run in order once the files are in place."""
+    ] = Field(default=(), description="Files to put in /lemans/setup: each a relative path, or a pair [local, remote].")
+    commands: Texts = Field(default=(), description="Shell commands, run in order once the files are in place.")
 
 
 def _bare_commands(written: object) -> object:
@@ -86,156 +84,157 @@ SetupBlock = Annotated[
 
 
 class NetworkSection(Section):
-    mode: NetworkMode = "public"
-    """What the sandbox may reach."""
-    hosts: Names = ()
-    """Domains, IP addresses or CIDR ranges. Required with `allowlist`, and an error with any other mode."""
+    mode: NetworkMode = Field(default="public", description="What the sandbox may reach.")
+    hosts: Names = Field(
+        default=(),
+        description="Domains, IP addresses or CIDR ranges. Required with `allowlist`, and an error "
+        "with any other mode.",
+    )
 
 
 class PhaseSection(Section):
-    network: NetworkSection = NetworkSection()
-    """The network while the agent works."""
+    network: NetworkSection = Field(default=NetworkSection(), description="The network while the agent works.")
 
 
 class GradingPhaseSection(Section):
-    network: NetworkSection = NetworkSection(mode="none")
-    """The network during grading."""
+    network: NetworkSection = Field(default=NetworkSection(mode="none"), description="The network during grading.")
 
 
 class ProfileSection(Section):
-    image: Name | None = None
-    """A registry reference."""
-    dockerfile: HostPath | None = None
-    """A Dockerfile, whose folder is the build context."""
+    image: Name | None = Field(default=None, description="A registry reference.")
+    dockerfile: HostPath | None = Field(default=None, description="A Dockerfile, whose folder is the build context.")
 
 
 class ResourcesSection(Section):
-    cpus: Count = 2
-    """Processor cores."""
-    memory: Size = 2048
-    """Memory, such as 2GB. A bare number is megabytes."""
-    storage: Size = 5120
-    """Disk space, such as 5GB. A bare number is megabytes."""
+    cpus: Count = Field(default=2, description="Processor cores.")
+    memory: Size = Field(default=2048, description="Memory, such as 2GB. A bare number is megabytes.")
+    storage: Size = Field(default=5120, description="Disk space, such as 5GB. A bare number is megabytes.")
 
 
 class EnvironmentSection(Section):
-    backend: Name | None = None
-    """Where sandboxes run. The default depends on whether the task has an image."""
-    image: Name | None = None
-    """A registry reference."""
-    dockerfile: HostPath | None = None
-    """A Dockerfile, whose folder is the build context. Beats `image`. Default: environment/Dockerfile."""
-    profiles: Annotated[dict[Name, ProfileSection], BeforeValidator(_without_nulls)] = {}
-    """Named images that a task picks in its frontmatter. Each has exactly one of `image` and `dockerfile`."""
-    workdir: AbsolutePath = "/app"
-    """The folder that the agent works in."""
-    resources: ResourcesSection = ResourcesSection()
-    """The size of one sandbox."""
-    build_timeout: Duration = 600
-    """Time for the image build, and for each setup command on its own."""
-    sandbox_ttl: Duration | None = None
-    """How long a sandbox may live. Default: the sum of the timeouts plus ten minutes, and at least an hour."""
-    network: NetworkSection = NetworkSection()
-    """The network during setup."""
-    setup: Texts = ()
-    """An older place for setup commands. They run before those of the top-level `setup`."""
+    backend: Name | None = Field(
+        default=None, description="Where sandboxes run. The default depends on whether the task has an image."
+    )
+    image: Name | None = Field(default=None, description="A registry reference.")
+    dockerfile: HostPath | None = Field(
+        default=None,
+        description="A Dockerfile, whose folder is the build context. Beats `image`. Default: environment/Dockerfile.",
+    )
+    profiles: Annotated[dict[Name, ProfileSection], BeforeValidator(_without_nulls)] = Field(
+        default={},
+        description="Named images that a task picks in its frontmatter. Each has exactly one of "
+        "`image` and `dockerfile`.",
+    )
+    workdir: AbsolutePath = Field(default="/app", description="The folder that the agent works in.")
+    resources: ResourcesSection = Field(default=ResourcesSection(), description="The size of one sandbox.")
+    build_timeout: Duration = Field(
+        default=600, description="Time for the image build, and for each setup command on its own."
+    )
+    sandbox_ttl: Duration | None = Field(
+        default=None,
+        description="How long a sandbox may live. Default: the sum of the timeouts plus ten "
+        "minutes, and at least an hour.",
+    )
+    network: NetworkSection = Field(default=NetworkSection(), description="The network during setup.")
+    setup: Texts = Field(
+        default=(), description="An older place for setup commands. They run before those of the top-level `setup`."
+    )
 
 
 class PricesSection(Section):
-    input: Dollars | None = None
-    """Dollars per million input tokens. Required."""
-    output: Dollars | None = None
-    """Dollars per million output tokens. Required."""
-    cached_input: Dollars | None = None
-    """Dollars per million cached input tokens. Default: the input price."""
+    input: Dollars | None = Field(default=None, description="Dollars per million input tokens. Required.")
+    output: Dollars | None = Field(default=None, description="Dollars per million output tokens. Required.")
+    cached_input: Dollars | None = Field(
+        default=None, description="Dollars per million cached input tokens. Default: the input price."
+    )
 
 
 class AgentSection(Section):
     never_null = ("max_output_tokens",)
 
-    name: Name | None = None
-    """The agent to run. Required."""
-    model: Names = ()
-    """A model, or a list that runs every task once per model. A name may end in #effort."""
-    timeout: Duration = 1800
-    """Time for the agent, per step."""
-    step_limit: Count = 100
-    """Model turns per step. 0 turns the limit off."""
-    cost_limit: Dollars | None = None
-    """US dollars that one trial may spend."""
-    exec_timeout: Duration = 300
-    """Time for one command of the agent."""
-    max_output_tokens: Count = 0
-    """Output tokens per model call. 0 leaves it to the provider."""
-    prices: Annotated[dict[Name, PricesSection], BeforeValidator(_without_nulls)] = {}
-    """Prices by model name. An entry without #effort covers every effort."""
-    environment: PhaseSection = PhaseSection()
-    """The sandbox while the agent works."""
+    name: Name | None = Field(default=None, description="The agent to run. Required.")
+    model: Names = Field(
+        default=(), description="A model, or a list that runs every task once per model. A name may end in #effort."
+    )
+    timeout: Duration = Field(default=1800, description="Time for the agent, per step.")
+    step_limit: Count = Field(default=100, description="Model turns per step. 0 turns the limit off.")
+    cost_limit: Dollars | None = Field(default=None, description="US dollars that one trial may spend.")
+    exec_timeout: Duration = Field(default=300, description="Time for one command of the agent.")
+    max_output_tokens: Count = Field(
+        default=0, description="Output tokens per model call. 0 leaves it to the provider."
+    )
+    prices: Annotated[dict[Name, PricesSection], BeforeValidator(_without_nulls)] = Field(
+        default={}, description="Prices by model name. An entry without #effort covers every effort."
+    )
+    environment: PhaseSection = Field(default=PhaseSection(), description="The sandbox while the agent works.")
 
 
 class VerifierSection(Section):
-    timeout: Duration = 600
-    """Time for the test command, and for each verifier setup command on its own."""
-    setup: SetupBlock = SetupSection()
-    """Runs before each grading."""
-    preverify: Command = None
-    """A shell command that must succeed before `command` runs."""
-    command: Command = None
-    """The shell command that grades. Default: the first of verify, verification_test.py or .rb, and test.sh."""
-    restore: InnerPaths = ()
-    """Paths below the workdir that are put back as setup left them, before grading."""
-    logs_dir: AbsolutePath = "/logs/verifier"
-    """The folder that graders know as $LOGS."""
-    verification: HostPath | None = None
-    """A folder of grading files that all tasks share. Default: verification."""
-    isolation: Isolation = "shared"
-    """Grade in the agent's sandbox (`shared`), or in a new one that gets only its workdir (`fresh`)."""
-    keep_processes: bool = False
-    """Leave the agent's processes running during grading. Needs `shared` isolation."""
-    environment: GradingPhaseSection = GradingPhaseSection()
-    """The sandbox during grading."""
+    timeout: Duration = Field(
+        default=600, description="Time for the test command, and for each verifier setup command on its own."
+    )
+    setup: SetupBlock = Field(default=SetupSection(), description="Runs before each grading.")
+    preverify: Command = Field(default=None, description="A shell command that must succeed before `command` runs.")
+    command: Command = Field(
+        default=None,
+        description="The shell command that grades. Default: the first of verify, "
+        "verification_test.py or .rb, and test.sh.",
+    )
+    restore: InnerPaths = Field(
+        default=(), description="Paths below the workdir that are put back as setup left them, before grading."
+    )
+    logs_dir: AbsolutePath = Field(default="/logs/verifier", description="The folder that graders know as $LOGS.")
+    verification: HostPath | None = Field(
+        default=None, description="A folder of grading files that all tasks share. Default: verification."
+    )
+    isolation: Isolation = Field(
+        default="shared",
+        description="Grade in the agent's sandbox (`shared`), or in a new one that gets only its workdir (`fresh`).",
+    )
+    keep_processes: bool = Field(
+        default=False, description="Leave the agent's processes running during grading. Needs `shared` isolation."
+    )
+    environment: GradingPhaseSection = Field(default=GradingPhaseSection(), description="The sandbox during grading.")
 
 
 class BenchFile(Section):
-    version: Any = None
-    """Not checked. Editing it changes the profile digest, so a resume runs every trial again."""
-    inherit_from: HostPath | None = None
-    """A bench file, or its folder, whose settings this file starts from."""
-    tasks: HostPath | None = None
-    """The folder of tasks. Not inherited. Default: tasks."""
-    setup: SetupBlock = SetupSection()
-    """Runs before the agent."""
-    environment: EnvironmentSection = EnvironmentSection()
-    """The sandbox."""
-    agent: AgentSection = AgentSection(name="miniswen", model=["openrouter/z-ai/glm-5.2"])
-    """The agent, its models and its limits."""
-    verifier: VerifierSection = VerifierSection()
-    """Grading."""
+    version: Any = Field(
+        default=None,
+        description="Not checked. Editing it changes the profile digest, so a resume runs every trial again.",
+    )
+    inherit_from: HostPath | None = Field(
+        default=None, description="A bench file, or its folder, whose settings this file starts from."
+    )
+    tasks: HostPath | None = Field(default=None, description="The folder of tasks. Not inherited. Default: tasks.")
+    setup: SetupBlock = Field(default=SetupSection(), description="Runs before the agent.")
+    environment: EnvironmentSection = Field(default=EnvironmentSection(), description="The sandbox.")
+    agent: AgentSection = Field(
+        default=AgentSection(name="miniswen", model=["openrouter/z-ai/glm-5.2"]),
+        description="The agent, its models and its limits.",
+    )
+    verifier: VerifierSection = Field(default=VerifierSection(), description="Grading.")
 
 
 class TaskVerifierSection(Section):
-    setup: SetupBlock = SetupSection()
-    """Runs before each grading, after the bench's."""
+    setup: SetupBlock = Field(default=SetupSection(), description="Runs before each grading, after the bench's.")
 
 
 class Frontmatter(Section):
-    name: Name | None = None
-    """The task's name in ids, filters and results. Default: its folder's name."""
-    description: Text = ""
-    """A summary for people. The agent does not see it."""
-    difficulty: Text = "easy"
-    """Any word."""
-    tags: Texts = ()
-    """Labels to select by. Copied to results."""
-    metadata: Metadata = {}
-    """Anything else. Copied to results."""
-    environment: Name | None = None
-    """The name of an entry in the bench's `environment.profiles`."""
-    multistep: bool = False
-    """Split the text into steps at `---` lines."""
-    setup: SetupBlock = SetupSection()
-    """Runs before the agent, after the bench's."""
-    restore: InnerPaths | None = None
-    """Replaces the bench's `verifier.restore`. An empty list turns restoring off."""
-    verifier: TaskVerifierSection = TaskVerifierSection()
-    """Additions to the bench's grading."""
+    name: Name | None = Field(
+        default=None, description="The task's name in ids, filters and results. Default: its folder's name."
+    )
+    description: Text = Field(default="", description="A summary for people. The agent does not see it.")
+    difficulty: Text = Field(default="easy", description="Any word.")
+    tags: Texts = Field(default=(), description="Labels to select by. Copied to results.")
+    metadata: Metadata = Field(default={}, description="Anything else. Copied to results.")
+    environment: Name | None = Field(
+        default=None, description="The name of an entry in the bench's `environment.profiles`."
+    )
+    multistep: bool = Field(default=False, description="Split the text into steps at `---` lines.")
+    setup: SetupBlock = Field(default=SetupSection(), description="Runs before the agent, after the bench's.")
+    restore: InnerPaths | None = Field(
+        default=None, description="Replaces the bench's `verifier.restore`. An empty list turns restoring off."
+    )
+    verifier: TaskVerifierSection = Field(
+        default=TaskVerifierSection(), description="Additions to the bench's grading."
+    )

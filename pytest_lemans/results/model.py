@@ -40,7 +40,7 @@ def short_model(model: str | None) -> str:
 class Record(BaseModel):
     """Keeps the keys it does not know, so that rewriting a result loses nothing."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    model_config = ConfigDict(defer_build=True, extra="allow", allow_inf_nan=False)
     stores_nulls: ClassVar[bool] = False
 
     def stored(self) -> dict[str, Any]:

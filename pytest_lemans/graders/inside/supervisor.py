@@ -5,6 +5,7 @@ The child may load the agent's code, so how it exits and what it writes to $LOGS
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import shutil
@@ -37,8 +38,12 @@ def main(arguments: list[str]) -> int:
 
 def _run_child(arguments: list[str], journal: IO[str]) -> None:
     try:
+        # Collecting garbage while pytest loads only slows every grading down.
+        gc.disable()
         from .runner import run
 
+        gc.freeze()
+        gc.enable()
         run(os.path.join(os.environ["TESTS"], TEST_FILE), arguments, journal)
     except BaseException:
         traceback.print_exc()
