@@ -64,6 +64,7 @@ class EffectiveSettings:
         return EnvironmentSettings(
             backend=backend,
             image=image,
+            platform=section.platform,
             workdir=section.workdir,
             resources=Resources(section.resources.cpus, section.resources.memory, section.resources.storage),
             build_timeout=section.build_timeout,

@@ -22,6 +22,7 @@ from pytest_lemans.bench.values import (
     Metadata,
     Name,
     Names,
+    Platform,
     Size,
     Text,
     Texts,
@@ -124,6 +125,9 @@ class EnvironmentSection(Section):
         default={},
         description="Named images that a task picks in its frontmatter. Each has exactly one of "
         "`image` and `dockerfile`.",
+    )
+    platform: Platform | None = Field(
+        default=None, description="The system and CPU of the image, such as linux/amd64. Default: the engine's own."
     )
     workdir: AbsolutePath = Field(default="/app", description="The folder that the agent works in.")
     resources: ResourcesSection = Field(default=ResourcesSection(), description="The size of one sandbox.")

@@ -64,6 +64,8 @@ class EnvironmentSettings:
     network: Network = Network()
     setup: Setup = Setup()
     patch: TaskFile | None = None
+    platform: str | None = None
+    """Such as linux/amd64. Without it, the backend's own."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ _DURATION_PART = re.compile(rf"({_NUMBER}) *(ms|s|m|h|d) *")
 _DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+")
 _MEGABYTES = {"m": 1, "g": 1024, "t": 1024 * 1024}
 _SIZE = re.compile(rf"({_NUMBER}) *(?:([mgt])(?:i?b|i)?)?", re.IGNORECASE)
+_PLATFORM = re.compile(r"linux/[a-z0-9_]+(?:/[a-z0-9.]+)?")
 _LARGEST = 1e15
 
 
@@ -97,6 +98,13 @@ def parse_host_path(value: object, info: ValidationInfo) -> Path:
     return Path(os.path.normpath(os.path.join(str(info.context), parse_name(value))))
 
 
+def parse_platform(value: object) -> str:
+    platform = parse_name(value).lower()
+    if not _PLATFORM.fullmatch(platform):
+        raise ValueError(f"{describe(value)} is not a Linux platform; write one such as linux/amd64 or linux/arm64")
+    return platform
+
+
 def parse_absolute_path(value: object) -> str:
     path = parse_name(value)
     if not path.startswith("/"):
@@ -154,6 +162,7 @@ Count = Annotated[int, BeforeValidator(parse_count, json_schema_input_type=float
 Dollars = Annotated[float, BeforeValidator(parse_dollars, json_schema_input_type=float | str)]
 Text = Annotated[str, BeforeValidator(parse_text)]
 Name = Annotated[str, BeforeValidator(parse_name)]
+Platform = Annotated[str, BeforeValidator(parse_platform)]
 Command = Annotated[str | None, BeforeValidator(parse_command)]
 HostPath = Annotated[Path, BeforeValidator(parse_host_path)]
 AbsolutePath = Annotated[str, BeforeValidator(parse_absolute_path)]
