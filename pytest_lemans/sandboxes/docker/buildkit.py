@@ -1,0 +1,123 @@
+"""A program that builds with the engine's own BuildKit, for a `docker` command that has no buildx plugin."""
+
+import base64
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from docker.errors import NotFound
+from docker.utils import tar
+
+from pytest_lemans.errors import LemansError, SandboxError
+from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
+
+_FLAGS = re.IGNORECASE | re.MULTILINE
+_NEWER_SYNTAX = re.compile(
+    r"^\s*(?:#\s*syntax\s*=|RUN[\s\\]+--|(?:COPY|ADD)\s.*--(?!from|chown)\w|(?:RUN|COPY|ADD)\s.*<<-?[\"']?\w)"
+    r"|\b(?:TARGET|BUILD)(?:PLATFORM|OS|ARCH|VARIANT)\b",
+    _FLAGS,
+)
+_SOURCE = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|^#\s*syntax\s*=\s*|(?:--|,)from=)([^\s,]+)", _FLAGS)
+_STAGE = re.compile(r"^\s*FROM\s.*\sAS\s+(\S+)", _FLAGS)
+_ARGUMENT = re.compile(r"^\s*ARG\s+(\w+)=[\"']?([^\s\"']*)", _FLAGS)
+_VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
+# Field numbers in BuildKit's StatusResponse, Vertex and VertexLog messages.
+_STEPS, _LOGS, _STEP_NAME, _LOG_TEXT = 1, 3, 3, 4
+
+
+def is_needed(dockerfile: Path) -> bool:
+    """Whether the Dockerfile uses something that the classic builder lacks."""
+    return bool(_NEWER_SYNTAX.search(_text(dockerfile)))
+
+
+def base_images(dockerfile: Path) -> list[str]:
+    """The images that a build starts from or copies from."""
+    text = _text(dockerfile)
+    defaults = dict(reversed(_ARGUMENT.findall(text)))
+    stages = {"scratch", *map(str.lower, _STAGE.findall(text))}
+    names = (_VARIABLE.sub(lambda use: defaults.get(use[1] or use[2], use[0]), name) for name in _SOURCE.findall(text))
+    return [name for name in dict.fromkeys(names) if not (name.lower() in stages or name.isdigit() or "$" in name)]
+
+
+def main(dockerfile: Path, name: str, platform: str) -> None:
+    api = connect()
+    with engine_errors("talking to BuildKit"):
+        # BuildKit asks its client for registry logins, over a protocol that only buildx speaks.
+        for base in base_images(dockerfile):
+            try:
+                api.inspect_image(base)
+            except NotFound:
+                subprocess.run(["docker", "pull", f"--platform={platform}", "--", base])
+        with tar(str(dockerfile.parent), exclude=_ignored(dockerfile), dockerfile=(dockerfile.name, None)) as context:
+            response = api.post(
+                f"{api.base_url}/v{api.api_version}/build",
+                params={"version": "2", "t": name, "dockerfile": dockerfile.name, "platform": platform},
+                headers={"Content-Type": "application/x-tar"},
+                data=context,
+                stream=True,
+            )
+            if not response.ok:
+                raise SandboxError(response.text)
+            announced: set[bytes] = set()
+            for line in filter(None, response.iter_lines(chunk_size=None, delimiter=b"\r\n")):
+                _show(json.loads(line), announced)
+
+
+def _text(dockerfile: Path) -> str:
+    try:
+        return dockerfile.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise SandboxError(f"{dockerfile} cannot be read: {error.strerror}") from None
+
+
+def _ignored(dockerfile: Path) -> list[str]:
+    for file in (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), dockerfile.with_name(".dockerignore")):
+        if file.is_file():
+            return [line.strip() for line in _text(file).splitlines() if line.strip() and not line.startswith("#")]
+    return []
+
+
+def _show(event: dict[str, Any], announced: set[bytes]) -> None:
+    if "error" in event:
+        raise SandboxError(event["error"])
+    if event.get("id") != "moby.buildkit.trace":
+        return
+    status = base64.b64decode(event.get("aux") or "")
+    for step in _fields(status, _STEPS):
+        for title in set(_fields(step, _STEP_NAME)) - announced:
+            announced.add(title)
+            sys.stdout.buffer.write(title + b"\n")
+    for log in _fields(status, _LOGS):
+        sys.stdout.buffer.write(b"".join(_fields(log, _LOG_TEXT)))
+
+
+def _fields(message: bytes, wanted: int) -> Iterator[bytes]:
+    """The values of one string or message field of a protocol buffer. These hold no fixed-width fields."""
+    position = 0
+    while position < len(message):
+        key, position = _varint(message, position)
+        value, position = _varint(message, position)
+        if key & 7 == 2:
+            if key >> 3 == wanted:
+                yield message[position : position + value]
+            position += value
+
+
+def _varint(message: bytes, position: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(message[position : position + 10]):
+        value |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            return value, position + index + 1
+    return value, len(message)
+
+
+if __name__ == "__main__":
+    try:
+        main(Path(sys.argv[1]), sys.argv[2], sys.argv[3])
+    except LemansError as error:
+        sys.exit(f"\n{error}")
