@@ -13,6 +13,7 @@ from pytest_lemans.bench import values
 from pytest_lemans.bench.task import Isolation, NetworkMode
 from pytest_lemans.bench.values import (
     AbsolutePath,
+    AllowedHosts,
     Command,
     Count,
     Dollars,
@@ -86,9 +87,9 @@ SetupBlock = Annotated[
 
 class NetworkSection(Section):
     mode: NetworkMode = Field(default="public", description="What the sandbox may reach.")
-    hosts: Names = Field(
+    hosts: AllowedHosts = Field(
         default=(),
-        description="Domains, IP addresses or CIDR ranges. Required with `allowlist`, and an error "
+        description="Domains, `*.suffix`, IP addresses or CIDR ranges. Required with `allowlist`, and an error "
         "with any other mode.",
     )
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationInfo
 
+from pytest_lemans.bench.hosts import parse_host_entry
 from pytest_lemans.text import one_line
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
@@ -83,6 +84,12 @@ def parse_name(value: object) -> str:
     if not name or "\n" in name:
         raise ValueError(f"{describe(value)} is not a name; write some text on one line")
     return name
+
+
+def parse_allowed_host(value: object) -> str:
+    entry = parse_name(value)
+    parse_host_entry(entry)
+    return entry
 
 
 def parse_command(value: object) -> str | None:
@@ -163,6 +170,7 @@ Dollars = Annotated[float, BeforeValidator(parse_dollars, json_schema_input_type
 Text = Annotated[str, BeforeValidator(parse_text)]
 Name = Annotated[str, BeforeValidator(parse_name)]
 Platform = Annotated[str, BeforeValidator(parse_platform)]
+AllowedHost = Annotated[str, BeforeValidator(parse_allowed_host)]
 Command = Annotated[str | None, BeforeValidator(parse_command)]
 HostPath = Annotated[Path, BeforeValidator(parse_host_path)]
 AbsolutePath = Annotated[str, BeforeValidator(parse_absolute_path)]
@@ -170,4 +178,5 @@ InnerPath = Annotated[str, BeforeValidator(parse_inner_path)]
 Metadata = Annotated[dict[str, Any], BeforeValidator(parse_metadata)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+AllowedHosts = Annotated[tuple[AllowedHost, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
 InnerPaths = Annotated[tuple[InnerPath, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]

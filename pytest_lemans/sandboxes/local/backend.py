@@ -5,9 +5,10 @@ import sys
 
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.local.bubblewrap import explain_failure, find_bwrap
+from pytest_lemans.sandboxes.local.leftovers import scratch_folders
 from pytest_lemans.sandboxes.local.sandbox import LocalSandbox
 from pytest_lemans.sandboxes.local.system import package_directories
-from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
 from pytest_lemans.text import printable, tail
 
 _proven: set[object] = set()
@@ -15,31 +16,27 @@ _proven: set[object] = set()
 
 class LocalBackend:
     def check(self, spec: SandboxSpec) -> None:
-        _check_request(spec)
+        _check_system()
         setting = (find_bwrap(), spec.environment.workdir, spec.writable, spec.host_paths, spec.hidden_paths)
         if setting not in _proven:
             _try_out(spec)
             _proven.add(setting)
 
     def start(self, spec: SandboxSpec) -> Sandbox:
-        _check_request(spec)
+        _check_system()
         return LocalSandbox(spec)
 
+    def leftovers(self) -> list[Leftover]:
+        return scratch_folders()
 
-def _check_request(spec: SandboxSpec) -> None:
+
+def _check_system() -> None:
     system: str = sys.platform
     if system != "linux":
         raise ConfigError(
             f"The local backend needs Linux, and this machine runs {system}. "
             "Run the bench in a Linux virtual machine, or choose another backend with --lemans-backend."
         )
-    for policy in (spec.environment.network, *spec.policies):
-        if policy.mode != "none":
-            raise ConfigError(
-                f"The local backend has only the network mode none, and this task asks for {policy.mode}. "
-                "In bench.yml, set `network: {mode: none}` under environment, agent.environment and "
-                "verifier.environment."
-            )
 
 
 def _try_out(spec: SandboxSpec) -> None:

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from typing import IO
 
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.local.server import KILL, KILLED, READY
+from pytest_lemans.sandboxes.local.server import KILL, KILLED, LISTEN, READY
 from pytest_lemans.sandboxes.output import OutputBuffer
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
 
@@ -77,6 +77,19 @@ class Connection:
         if not reply.isdigit() or int(reply) > 255:
             raise SandboxError(f"The sandbox's command server sent {reply!r} in place of an exit code.")
         return ExecResult(int(reply), text, duration)
+
+    def open_port(self) -> socket.socket:
+        """A socket that listens on the sandbox's loopback. Raises OSError if the server is gone."""
+        channel, server_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with channel:
+            with server_channel, self._sending:
+                socket.send_fds(self._control, [LISTEN], [server_channel.fileno()])
+            channel.settimeout(_PATIENCE)
+            _, descriptors, _, _ = socket.recv_fds(channel, len(LISTEN), 1)
+        if not descriptors:
+            raise ConnectionError("its command server opened no port")
+        os.set_inheritable(descriptors[0], False)
+        return socket.socket(fileno=descriptors[0])
 
     def close(self) -> None:
         """Makes the server exit, and with it the sandbox."""

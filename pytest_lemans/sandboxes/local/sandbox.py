@@ -4,20 +4,23 @@ import os
 import posixpath
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.local.bubblewrap import server_command
 from pytest_lemans.sandboxes.local.connection import Connection
 from pytest_lemans.sandboxes.local.layout import plan_layout
+from pytest_lemans.sandboxes.local.listener import Listener
 from pytest_lemans.sandboxes.local.scratch import create_scratch, remove_tree
-from pytest_lemans.sandboxes.local.system import SYSTEM_PATH, base_environment
+from pytest_lemans.sandboxes.local.system import SYSTEM_PATH, USER, base_environment
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
 from pytest_lemans.text import printable, tail
 
@@ -45,6 +48,8 @@ class LocalSandbox:
     def __init__(self, spec: SandboxSpec) -> None:
         self._layout = plan_layout(spec)
         self._environment = base_environment(spec.host_paths)
+        self._proxy = EgressProxy(spec.environment.network)
+        self._listeners: list[Listener] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._server_pid: int | None = None
         self._stopping = threading.RLock()
@@ -57,6 +62,8 @@ class LocalSandbox:
         try:
             with self._failing_as("The sandbox did not start"):
                 self._launch()
+                # Set under every policy: a service started now may use a later one, and refusals get recorded.
+                self._environment |= proxy_variables(self._listen(self._proxy.serve), USER)
         except BaseException:
             self.stop()
             raise
@@ -95,15 +102,24 @@ class LocalSandbox:
                 archive.write(os.pread(file.fileno(), min(65536, size - offset), offset))
 
     def switch_network(self, policy: Network) -> None:
-        if policy.mode != "none":
-            raise SandboxError(f"The local backend cannot enforce the network mode {policy.mode}.")
         if self._stopped or self._process is None or self._process.poll() is not None:
             raise SandboxError("The sandbox is not running.")
+        self._proxy.switch(policy)
+
+    def refused_hosts(self) -> list[str]:
+        return self._proxy.refused_hosts()
+
+    def listen(self, serve: Callable[[socket.socket], None]) -> int:
+        with self._failing_as("The sandbox failed"):
+            return self._listen(serve)
 
     def stop(self) -> None:
         with self._stopping, suppress(OSError, subprocess.TimeoutExpired):
             self._stopped = True
             self._connection.close()
+            self._proxy.close()
+            while self._listeners:
+                self._listeners.pop().close()
             if self._process:
                 self._await_exit(self._process)
             remove_tree(self._scratch)
@@ -126,6 +142,15 @@ class LocalSandbox:
                 start_new_session=True,
             )
         self._server_pid = self._connection.await_server()
+
+    def _listen(self, serve: Callable[[socket.socket], None]) -> int:
+        listening = self._connection.open_port()
+        with self._stopping:
+            if self._stopped:
+                listening.close()
+                raise SandboxError("The sandbox was stopped.")
+            self._listeners.append(Listener(listening, serve))
+            return self._listeners[-1].port
 
     def _await_exit(self, process: subprocess.Popen[bytes]) -> None:
         """bubblewrap exits only once every process of the sandbox is gone."""

@@ -10,6 +10,8 @@ A request is one message with five descriptors:
 - the command's standard input;
 - a file that holds the marshalled environment and directory, whose length the message gives, and then the command.
 
+The message LISTEN carries only a channel, on which the server hands over a socket that listens on its loopback.
+
 Every sandbox pays for this file's imports, hence the bare `_signal` and `_socket`.
 """
 
@@ -25,6 +27,7 @@ import time
 READY = b"ready"
 KILL = b"kill"
 KILLED = b"killed"
+LISTEN = b"listen"
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
@@ -81,7 +84,11 @@ class Server:
         )
         if not message:
             os._exit(0)
-        channel, output, stdout, stdin, request = memoryview(ancillary[0][2]).cast("i")
+        descriptors = memoryview(ancillary[0][2]).cast("i")
+        if message == LISTEN:
+            _hand_over_listener(_socket.socket(fileno=descriptors[0]))
+            return
+        channel, output, stdout, stdin, request = descriptors
         pid = os.fork()
         if pid == 0:
             self._become_bash(stdin, stdout, request, int(message))
@@ -142,6 +149,21 @@ class Server:
     def _prctl(self, option: int, value: int) -> None:
         if self._libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
             raise OSError(ctypes.get_errno(), f"prctl {option} failed")
+
+
+def _hand_over_listener(channel: _socket.socket) -> None:
+    """A socket stays in the network namespace that made it, so nothing in the sandbox has to forward for it."""
+    listener = _socket.socket()
+    try:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(_socket.SOMAXCONN)
+        descriptor = listener.fileno().to_bytes(4, sys.byteorder)
+        channel.sendmsg([LISTEN], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, descriptor)])
+    except OSError:
+        return
+    finally:
+        listener.close()
+        channel.close()
 
 
 def _take_over_signals() -> int:

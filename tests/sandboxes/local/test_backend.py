@@ -1,12 +1,10 @@
-import dataclasses
 import os
 import sys
 from pathlib import Path
 
 import pytest
 
-from pytest_lemans.bench.task import EnvironmentSettings, Network
-from pytest_lemans.errors import ConfigError, SandboxError
+from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.local.backend import LocalBackend
 from tests.support.sandboxes import local_spec, output_of
 
@@ -40,17 +38,6 @@ def test_an_unreadable_host_path_is_refused(tmp_path):
     (tmp_path / "locked").mkdir(mode=0o100)
     with pytest.raises(ConfigError, match=r"(?s)locked.*chmod"):
         LocalBackend().check(local_spec(host_paths=(tmp_path / "locked",)))
-
-
-def test_only_the_network_mode_none_is_accepted(sandbox):
-    public = dataclasses.replace(local_spec(), environment=EnvironmentSettings("local"))
-    for spec in (public, local_spec(policies=(Network("none"), Network("allowlist", ("example.org",))))):
-        for call in (LocalBackend().check, LocalBackend().start):
-            with pytest.raises(ConfigError, match=r"bench\.yml, set `network: \{mode: none\}`"):
-                call(spec)
-    sandbox.switch_network(Network("none"))
-    with pytest.raises(SandboxError, match="public"):
-        sandbox.switch_network(Network("public"))
 
 
 def test_a_missing_bubblewrap_names_the_install_command(tmp_path, monkeypatch):

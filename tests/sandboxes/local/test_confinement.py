@@ -54,7 +54,8 @@ def test_no_host_variable_gets_in(start_local, monkeypatch):
     monkeypatch.setenv("SOME_API_KEY", "host-secret")
     sandbox = start_local()
     names = {line.partition("=")[0] for line in output_of(sandbox, "env").splitlines()}
-    assert names == {"PATH", "HOME", "USER", "LOGNAME", "LANG", "PWD", "SHLVL", "_"}
+    proxy = {"http_proxy", "https_proxy", "no_proxy", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"}
+    assert names == {"PATH", "HOME", "USER", "LOGNAME", "LANG", "PWD", "SHLVL", "_", *proxy}
     everything = sandbox.exec("cat /proc/*/environ /proc/*/cmdline").output
     assert "LOGNAME" in everything
     assert "host-secret" not in everything
