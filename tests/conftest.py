@@ -1,3 +1,8 @@
+import fcntl
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
@@ -5,3 +10,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(params=["local", "docker"])
+def on_backend(request):
+    """The `environment` section of a bench, once for each backend."""
+    if request.param == "local":
+        return {"backend": "local"}
+    from tests.support.docker import test_image
+
+    return {"backend": "docker", "image": test_image("full")}
+
+
+@pytest.fixture
+def alone_with_abandoned_sandboxes():
+    with open(Path(tempfile.gettempdir(), f"lemans-test-cleanup-{os.getuid()}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

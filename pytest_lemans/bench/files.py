@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_lemans.bench.encodings import as_script
 from pytest_lemans.errors import LemansError
 
 
@@ -28,4 +29,4 @@ class TaskFile:
             raise FileChangedError(f"{self.source} can no longer be read: {error.strerror}") from error
         if hashlib.sha256(content).hexdigest() != self.sha256:
             raise FileChangedError(f"{self.source} changed during the run; start it again with --lemans-resume")
-        return content
+        return as_script(self.name, content)

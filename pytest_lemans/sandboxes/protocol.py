@@ -3,7 +3,8 @@
 A failed command is a result. A failed sandbox is a `SandboxError`.
 """
 
-from collections.abc import Mapping
+import socket
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
@@ -45,6 +46,18 @@ class SandboxSpec:
     """Host folders that the user lets tasks read, on a backend that runs on the host's system."""
     hidden_paths: tuple[Path, ...] = ()
     """Host folders that stay invisible even below a folder that is shown."""
+    progress: Callable[[str], None] = lambda line: None
+    """Shows the user one line about something slow, such as a build."""
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """Something that a backend made for a sandbox, and that still exists."""
+
+    name: str
+    labels: Mapping[str, str]
+    remove: Callable[[], None]
+    """Does nothing if it has gone meanwhile. Raises `SandboxError` if it stays."""
 
 
 class Sandbox(Protocol):
@@ -82,6 +95,15 @@ class Sandbox(Protocol):
     def switch_network(self, policy: Network) -> None:
         """Enforce `policy` from now on, or raise."""
 
+    def refused_hosts(self) -> list[str]:
+        """The hosts that the network policy has refused so far, where the backend can tell. Works after `stop`."""
+
+    def listen(self, serve: Callable[[socket.socket], None]) -> int:
+        """Open a TCP port on the sandbox's own loopback, under any policy, until `stop`.
+
+        Each connection is handed to `serve` on the host, which must return at once and later close it.
+        """
+
     def stop(self) -> None:
         """Destroy the sandbox. It never raises, and may be called twice."""
 
@@ -97,3 +119,6 @@ class Backend(Protocol):
 
     def start(self, spec: SandboxSpec) -> Sandbox:
         """Start a sandbox whose workdir exists. A failed start leaves nothing behind."""
+
+    def leftovers(self) -> list[Leftover]:
+        """All that exists of this backend's sandboxes, running ones included, with their labels."""

@@ -45,6 +45,9 @@ class Books:
             # It died before it stored anything. That is a try too, or it could die for ever.
             plan.journal.record(cell, TrialRecord(self._runner.request(cell)).directory)
         trial = self._settled(cell, "harness_crash", f"the worker that ran this trial ({worker}) died")
+        if trial:
+            # What fails here is tried again, and reported, at the end of the run.
+            self._runner.sweep(trial.directory.id)
         if trial and may_retry and plan.wants_another_try(cell, trial.result):
             return True
         if trial:

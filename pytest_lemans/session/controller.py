@@ -21,7 +21,7 @@ from pytest_lemans.session.resume import Resumption, find_stored
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.session.status import FATAL, WORD
 from pytest_lemans.session.workers import Workers
-from pytest_lemans.text import printable
+from pytest_lemans.text import one_line, printable
 
 if TYPE_CHECKING:
     from pytest_lemans.gateway.process import GatewayProcess
@@ -191,6 +191,8 @@ class Controller:
         # Calls still in flight reach their ledgers before those are read.
         self._stop_gateway()
         self._books.close(self.selected, interrupted=interrupted)
+        for failure in self._runner.sweep() if self.selected else ():
+            self._closing_lines.append(f"warning: {one_line(failure, 500)}; run `lemans cleanup`")
 
     def _write_files(self) -> None:
         outcome, runs = self.outcome, self.plan.options.runs_directory

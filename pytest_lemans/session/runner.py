@@ -1,6 +1,6 @@
 """Turns a cell into a trial, in whichever process is to run it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -8,11 +8,13 @@ import pytest
 
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.agents.registry import builtin_agents
-from pytest_lemans.errors import ConfigError
+from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.sandboxes.labels import RUN, TRIAL
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.registry import builtin_backends
+from pytest_lemans.sandboxes.sweep import sweep
 from pytest_lemans.session.grid import Cell, listed
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.trial.procedure import run_trial
@@ -20,9 +22,10 @@ from pytest_lemans.trial.request import RunContext, TrialRequest
 
 
 class Runner:
-    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+    def __init__(self, config: pytest.Config, plan: Plan, progress: Callable[[str], None]) -> None:
         self._hook = config.hook
         self._plan = plan
+        self._progress = progress
         self._built_backends: dict[str, Backend] = {}
 
     def run(self, cell: Cell) -> StoredTrial:
@@ -34,6 +37,20 @@ class Runner:
             trial = run_trial(self.request(cell), on_start=lambda directory: plan.journal.record(cell, directory))
             if not plan.wants_another_try(cell, trial.result):
                 return trial
+
+    def sweep(self, trial: str | None = None) -> list[str]:
+        """Remove what is left of this run's sandboxes, or of one trial's. Returns what went wrong."""
+
+        def chosen(labels: Mapping[str, str]) -> bool:
+            return labels.get(RUN) == self._plan.run_id and trial in (None, labels.get(TRIAL))
+
+        failures = []
+        for name, backend in self._built_backends.items():
+            try:
+                failures += sweep(backend, chosen).failures
+            except LemansError as error:
+                failures.append(f"the sandboxes on {name} could not be listed: {error}")
+        return failures
 
     def needs_model(self, cell: Cell) -> bool:
         agent = self._agents.get(cell.task.agent.name)
@@ -58,6 +75,7 @@ class Runner:
             gateway=GatewayClient(plan.gateway_address) if plan.gateway_address else None,
             host_paths=plan.options.host_paths,
             hidden_paths=(*plan.bench.source_directories, runs),
+            progress=self._progress,
         )
         return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context)
 

@@ -1,7 +1,9 @@
 """Sets a pytest session up to run a bench."""
 
+import os
 import secrets
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -33,7 +35,7 @@ def start(config: pytest.Config, request: BenchRequest) -> None:
     aim_at(config, request, plan.bench.directory, [task.directory for task in plan.bench.tasks])
     for tag in sorted({tag for task in plan.bench.tasks for tag in task.tags}):
         config.addinivalue_line("markers", f"{one_line(tag)}: a tag of the bench's tasks")
-    runner = Runner(config, plan)
+    runner = Runner(config, plan, _progress_to_terminal(resources))
     interrupts = Interrupts(impatient=not handed_down)
     resources.enter_context(interrupts.handled())
     config.pluginmanager.register(TrialCollection(plan, runner, only_trials=request.by_flag))
@@ -42,6 +44,17 @@ def start(config: pytest.Config, request: BenchRequest) -> None:
     else:
         config.stash[CONTROLLER] = Controller(config, plan, runner, interrupts)
         config.pluginmanager.register(config.stash[CONTROLLER])
+
+
+def _progress_to_terminal(resources: ExitStack) -> Callable[[str], None]:
+    """Takes a copy of standard error now, since pytest captures it while a trial runs. Workers share it."""
+    terminal = resources.enter_context(open(os.dup(2), "wb", buffering=0))  # noqa: SIM115
+
+    def show(line: str) -> None:
+        with suppress(OSError, ValueError):
+            terminal.write(f"lemans: {one_line(line)}\n".encode())
+
+    return show
 
 
 def _make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack) -> Plan | None:

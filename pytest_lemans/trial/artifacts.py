@@ -7,7 +7,7 @@ from pytest_lemans.trial.record import TrialRecord
 
 _HARNESS_FILE = re.compile(
     r"(result|trajectory|agent\.result)(\.\w+)?\.json|agent(\.\d+)?\.patch|verifier(\.\w+)*\.log"
-    r"|(spend|agent\.history(\.\d+)?)\.jsonl",
+    r"|(spend|agent\.history(\.\d+)?)\.jsonl|refused_hosts\.txt",
     re.IGNORECASE,
 )
 _MAX_DEPTH = 16

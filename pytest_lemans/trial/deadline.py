@@ -1,8 +1,9 @@
 """The agent's time limit, enforced by the harness."""
 
 import contextlib
+import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import IO
 
 from pytest_lemans.bench.task import Network
@@ -68,6 +69,12 @@ class AgentSandbox:
 
     def switch_network(self, policy: Network) -> None:
         raise SandboxError("an agent cannot change its network; set agent.environment.network")
+
+    def refused_hosts(self) -> list[str]:
+        return self._sandbox.refused_hosts()
+
+    def listen(self, serve: Callable[[socket.socket], None]) -> int:
+        return self._open().listen(serve)
 
     def stop(self) -> None:
         self._stopped = True

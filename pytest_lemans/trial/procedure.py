@@ -44,8 +44,7 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
     with record.phase("environment_setup", "environment_error"):
         agent = request.agent(task.agent, request.model)
         kit = resources.enter_context(packed(task))
-        sandbox = resources.enter_context(provisioned(request, record.result.trial, kit))
-        record.result.image_id = sandbox.image_id
+        sandbox = resources.enter_context(provisioned(request, record, kit))
         protected = resources.enter_context(ProtectedPaths(task))
         protected.snapshot(sandbox)
         trees = Trees(sandbox, task.environment.workdir)

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pytest_lemans.sandboxes.commands import APPLY_PATCH, empty_directories, remove_directories, run_checked
+from pytest_lemans.sandboxes.labels import sandbox_labels
 from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.kit import ENVIRONMENT_PATCH, Kit
+from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.shell import STAGING, script
 
@@ -18,19 +20,21 @@ def sandbox_spec(request: TrialRequest, trial_id: str) -> SandboxSpec:
     task, run = request.task, request.run
     return SandboxSpec(
         environment=task.environment,
-        labels={"lemans.task": task.name, "lemans.trial": trial_id, "lemans.phase": "agent", "lemans.run": run.run_id},
+        labels=sandbox_labels(task=task.name, trial=trial_id, run=run.run_id),
         policies=(task.agent.network, task.verifier.network),
         writable=(task.verifier.logs_dir,),
         host_paths=run.host_paths,
         hidden_paths=run.hidden_paths,
+        progress=run.progress,
     )
 
 
 @contextmanager
-def provisioned(request: TrialRequest, trial_id: str, kit: Kit) -> Iterator[Sandbox]:
+def provisioned(request: TrialRequest, record: TrialRecord, kit: Kit) -> Iterator[Sandbox]:
     environment = request.task.environment
-    sandbox = request.backend.start(sandbox_spec(request, trial_id))
+    sandbox = request.backend.start(sandbox_spec(request, record.result.trial))
     try:
+        record.watch(sandbox)
         with setup_files(sandbox, kit.setup):
             if environment.patch:
                 patch = f"{SETUP_FILES}/{ENVIRONMENT_PATCH}"

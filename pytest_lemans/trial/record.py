@@ -10,10 +10,12 @@ from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import FORMAT, Outcome, OutcomeName, Phase, Result, Usage
 from pytest_lemans.results.store import Store
+from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.request import TrialRequest
 
+REFUSED_HOSTS = "refused_hosts.txt"
 _MAX_WARNINGS = 20
 
 
@@ -22,6 +24,7 @@ class TrialRecord:
         task = request.task
         self.directory = Store(request.run.runs_directory).create(task.name, task.agent.name, request.model)
         self.ledger = self.directory.path / LEDGER
+        self._sandboxes: list[Sandbox] = []
         self.result = Result(
             format=FORMAT,
             trial=self.directory.id,
@@ -54,6 +57,11 @@ class TrialRecord:
         finally:
             phase.finished_at = datetime.now(UTC)
 
+    def watch(self, sandbox: Sandbox) -> None:
+        """Note its image now, and at the end the hosts that it was refused."""
+        self.result.image_id = self.result.image_id or sandbox.image_id
+        self._sandboxes.append(sandbox)
+
     def warn(self, warning: str) -> None:
         warnings = self.result.warnings or []
         self.result.warnings = [*warnings, one_line(warning, 500)][:_MAX_WARNINGS]
@@ -63,6 +71,8 @@ class TrialRecord:
         return usage_of(read_spend(self.ledger))
 
     def finish(self, outcome: Outcome, grade: Grade | None = None) -> None:
+        if refused := {host: None for sandbox in self._sandboxes for host in sandbox.refused_hosts()}:
+            self.directory.write(REFUSED_HOSTS, "".join(f"{one_line(host, 300)}\n" for host in refused))
         self.result.outcome = outcome
         self.result.usage = self.usage()
         if grade:

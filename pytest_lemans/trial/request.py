@@ -1,5 +1,6 @@
 """Everything that one trial needs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class RunContext:
     gateway: GatewayClient | None = None
     host_paths: tuple[Path, ...] = ()
     hidden_paths: tuple[Path, ...] = ()
+    progress: Callable[[str], None] = lambda line: None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pytest
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
-from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.registry import builtin_backends
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import stored_results, write_bench
 from tests.support.provider import (
@@ -34,9 +34,9 @@ script = shared_provider().script
 
 @pytest.fixture
 def request_of(tmp_path):
-    def request_of(model, gateway=None, **settings):
+    def request_of(model, gateway=None, environment=(), **settings):
         agent = {"name": "miniswen", "model": model, "prices": {model: PRICES}, **settings}
-        bench = write_bench(tmp_path / "bench", agent=agent)
+        bench = write_bench(tmp_path / "bench", agent=agent, environment=dict(environment))
         return request_for(bench, tmp_path / "runs", gateway=gateway or shared_gateway())
 
     return request_of
@@ -137,10 +137,10 @@ def test_how_a_run_ends_after_a_first_turn_that_solves(request_of, then, setting
     assert stored(trial, "trajectory.json")["steps"][2]["tool_calls"][0]["arguments"] == {"command": SOLVE}
 
 
-def test_a_dead_sandbox_is_invalid_and_the_model_is_not_called_again(request_of):
+def test_a_dead_sandbox_is_invalid_and_the_model_is_not_called_again(request_of, on_backend):
     sandboxes = []
 
-    class Watched(LocalBackend):
+    class Watched(builtin_backends()[on_backend["backend"]]):
         def start(self, spec):
             sandboxes.append(super().start(spec))
             return sandboxes[-1]
@@ -151,7 +151,7 @@ def test_a_dead_sandbox_is_invalid_and_the_model_is_not_called_again(request_of)
 
     scripted = script(bash(SOLVE), after_the_sandbox_dies, submit())
 
-    trial = run_trial(replace(request_of(scripted.model), backend=Watched()))
+    trial = run_trial(replace(request_of(scripted.model, environment=on_backend), backend=Watched()))
 
     assert (trial.result.outcome.name, trial.result.reward) == ("agent_error", None)
     assert "the sandbox failed" in trial.result.outcome.detail

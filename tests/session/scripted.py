@@ -10,6 +10,7 @@ from pytest_lemans.agents.protocol import Agent, AgentResponse
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.ledger import LEDGER, Spend, append_spend
 from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.registry import builtin_backends
 
 
 def count(name):
@@ -51,6 +52,10 @@ class Scripted(Agent):
     def crash(self, context, _):
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def ctrl_c(self, context, _):
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(120)
+
     def spend(self, context, dollars):
         [directory] = Path("runs").glob(f"*/{context.session_id}")
         spend = Spend(
@@ -80,9 +85,26 @@ class Counting(LocalBackend):
         return super().start(spec)
 
 
+def interrupted_while_stopping(backend):
+    class Slow(backend):
+        def start(self, spec):
+            sandbox = super().start(spec)
+
+            def stop():
+                count("stops")
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(120)
+
+            sandbox.stop = stop
+            return sandbox
+
+    return Slow
+
+
 def pytest_lemans_agents():
     return {"scripted": Scripted}
 
 
 def pytest_lemans_backends():
-    return {"counting": Counting}
+    slow = {f"slow-{name}": interrupted_while_stopping(backend) for name, backend in builtin_backends().items()}
+    return {"counting": Counting, **slow}

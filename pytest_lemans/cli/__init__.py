@@ -1,0 +1,1 @@
+"""The `lemans` command. Each module parses, calls and prints."""
