@@ -1,8 +1,9 @@
 """The backends that ship with the harness."""
 
+from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.local.backend import LocalBackend
 from pytest_lemans.sandboxes.protocol import Backend
 
 
 def builtin_backends() -> dict[str, type[Backend]]:
-    return {"local": LocalBackend}
+    return {"docker": DockerBackend, "local": LocalBackend}

@@ -1,0 +1,23 @@
+"""The docker backend. The Docker SDK is slow to import, so nothing here loads it before it is used."""
+
+from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
+
+
+class DockerBackend:
+    def check(self, spec: SandboxSpec) -> None:
+        from pytest_lemans.sandboxes.docker.container import check_engine, image_of
+        from pytest_lemans.sandboxes.docker.network import check_network
+
+        image_of(spec)
+        check_engine()
+        check_network(spec)
+
+    def start(self, spec: SandboxSpec) -> Sandbox:
+        from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
+
+        return DockerSandbox(spec)
+
+    def leftovers(self) -> list[Leftover]:
+        from pytest_lemans.sandboxes.docker.container import find_leftovers
+
+        return find_leftovers()

@@ -1,0 +1,111 @@
+"""Runs commands in a container, and ends those that time out."""
+
+import itertools
+import shlex
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from docker import APIClient
+
+from pytest_lemans.errors import SandboxError
+from pytest_lemans.sandboxes.docker.channel import Channel
+from pytest_lemans.sandboxes.docker.container import script
+from pytest_lemans.sandboxes.docker.engine import engine_errors
+from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
+from pytest_lemans.text import printable, tail
+
+_ENGINE_PATIENCE = 120.0
+_WATCHER_PATIENCE = 10.0
+_FIRST_MARK = 1_900_000_001
+_KILLED = 137
+
+
+class ContainerShell:
+    def __init__(self, api: APIClient, container: str) -> None:
+        self._api = api
+        self._container = container
+        self._marks = itertools.count(_FIRST_MARK)
+        self._channels: set[Channel] = set()
+        # Two killers at once would freeze each other.
+        self._killing = threading.Lock()
+
+    def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None) -> ExecResult:
+        began, mark = time.monotonic(), next(self._marks)
+        with self._open(_invocation(command, mark, env, cwd)) as channel:
+            try:
+                # The clock starts here, so that a busy engine does not use up the command's time.
+                report = channel.report(time.monotonic() + timeout)
+            except TimeoutError:
+                self._kill(channel, mark)
+                return ExecResult(TIMEOUT_EXIT_CODE, channel.output(), time.monotonic() - began, timed_out=True)
+            channel.send(b"\n")
+        duration = time.monotonic() - began
+        exit_code = int(report) if report and report.isdecimal() else None
+        if exit_code is None or exit_code == _KILLED:
+            self._prove_alive()
+        if exit_code is None:
+            exit_code = self._status_of_killed_wrapper(channel)
+        return ExecResult(exit_code, channel.output(), duration)
+
+    def interrupt(self) -> None:
+        for channel in self._channels.copy():
+            channel.interrupt()
+
+    @contextmanager
+    def _open(self, lines: str) -> Iterator[Channel]:
+        """A shell that runs `lines`, once they have made their first report."""
+        with engine_errors("running a command"):
+            channel = Channel(self._api, self._container, f"{script('command')}\n{lines}\n")
+        self._channels.add(channel)
+        try:
+            with channel:
+                try:
+                    report = channel.report(time.monotonic() + _ENGINE_PATIENCE)
+                except TimeoutError:
+                    raise SandboxError(f"The container did not answer in {_ENGINE_PATIENCE:.0f} seconds.") from None
+                if report is None:
+                    reason = printable(tail(channel.output(), 500)) or "the engine closed the connection."
+                    raise SandboxError(f"The container could not start bash: {reason}")
+                yield channel
+        finally:
+            self._channels.discard(channel)
+
+    def _kill(self, channel: Channel, mark: int) -> None:
+        with self._killing:
+            channel.send(b"kill\n")
+            deadline = time.monotonic() + _WATCHER_PATIENCE
+            with suppress(TimeoutError):
+                while report := channel.report(deadline):
+                    if report == "dead":
+                        return
+            # The command has killed or frozen its watcher.
+            channel.flush()
+            with self._open(f"lemans_kill_marked {mark}; lemans_report dead"):
+                pass
+
+    def _prove_alive(self) -> None:
+        """A dying container looks like a killed command, and the engine lists it as running a little longer."""
+        with self._open("lemans_report go"):
+            pass
+
+    def _status_of_killed_wrapper(self, channel: Channel) -> int:
+        with engine_errors("reading a command's exit code"):
+            state = self._api.exec_inspect(channel.exec_id)
+        if state["Running"] or not state["ExitCode"]:
+            raise SandboxError("The connection to the Docker engine broke during a command.")
+        return int(state["ExitCode"])
+
+
+def _invocation(command: str, mark: int, env: Mapping[str, str], cwd: str | None) -> str:
+    if any("\0" in text for text in (command, cwd or "", *env, *env.values())):
+        # Bash would drop the byte, and the rest may mean something else.
+        command, env, cwd = "echo bash: a command cannot hold a NUL byte; exit 126", {}, None
+    steps = [f"CDPATH= cd -- {shlex.quote(cwd)}"] if cwd else []
+    steps += [f"export -- {shlex.quote(f'{name}={value}')}" for name, value in env.items()]
+    return (
+        f"lemans_prepare() {{ {' && '.join(steps) or ':'}; }}\n"
+        f"lemans_mark={mark} lemans_command={shlex.quote(command)}\n"
+        "lemans_run"
+    )
