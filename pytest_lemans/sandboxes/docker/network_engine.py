@@ -1,0 +1,123 @@
+"""What all sandboxes of an engine share: the network of `public`, and the name servers."""
+
+import contextlib
+import hashlib
+import io
+import ipaddress
+import re
+import tarfile
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from docker import APIClient
+from docker.errors import APIError
+from docker.utils import version_gte
+
+from pytest_lemans.errors import ConfigError, SandboxError
+from pytest_lemans.sandboxes.docker.engine import engine_errors
+from pytest_lemans.sandboxes.docker.images import ensure_image
+from pytest_lemans.sandboxes.docker.relay import discard
+from pytest_lemans.sandboxes.protocol import SandboxSpec
+
+SHARED_NETWORK = "lemans-public"
+NEIGHBOUR_TRAFFIC = "com.docker.network.bridge.enable_icc"
+BRIDGE_NAME = "com.docker.network.bridge.name"
+MTU = "com.docker.network.driver.mtu"
+API_OF_ENGINE_26 = "1.45"
+RIVAL_TIMEOUT = 30
+
+_name_servers: dict[APIClient, list[str]] = {}
+
+
+def shared_network(api: APIClient, name: str = SHARED_NETWORK) -> Mapping[str, Any]:
+    """The engine's description of the network, which is made if it is missing."""
+    deadline = time.monotonic() + RIVAL_TIMEOUT
+    with engine_errors(f"preparing the network {name}"):
+        while not (network := _find(api, name)):
+            try:
+                _create(api, name)
+            except APIError as error:
+                lost_a_race = error.status_code == 409 or "same bridge name" in str(error)
+                if not lost_a_race or time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"Docker cannot make a network that keeps `public` sandboxes apart: {error.explanation}. "
+                        "Fix that in the engine, or use the network mode `allowlist` or `none`."
+                    ) from error
+                time.sleep(0.05)
+    if network["Driver"] != "bridge" or (network["Options"] or {}).get(NEIGHBOUR_TRAFFIC) != "false":
+        raise ConfigError(
+            f"The Docker network {name} would let sandboxes reach each other. Remove it with `docker network rm "
+            f"{name}`. If this comes back, the engine ignores {NEIGHBOUR_TRAFFIC}: use `allowlist` or `none`."
+        )
+    return network
+
+
+def _find(api: APIClient, name: str) -> Mapping[str, Any] | None:
+    # The filter also matches parts of names.
+    return next((network for network in api.networks(names=[name]) if network["Name"] == name), None)
+
+
+def _create(api: APIClient, name: str) -> None:
+    # An engine before 25 may give two networks one name, but never one bridge: of racing workers, one wins.
+    options = {NEIGHBOUR_TRAFFIC: "false", BRIDGE_NAME: f"br-{hashlib.sha256(name.encode()).hexdigest()[:12]}"}
+    if (default := _find(api, "bridge")) and MTU in (default["Options"] or {}):
+        options[MTU] = default["Options"][MTU]
+    api.create_network(
+        name, driver="bridge", options=options, check_duplicate=True, labels={"lemans.network": "public"}
+    )
+
+
+def name_servers(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -> list[str] | None:
+    """The servers to set for a sandbox, so that its look-ups end when it leaves the network. None: no need.
+
+    The engine's resolver in a container outlives a disconnect. Before 26 it goes on asking a server on the host's
+    loopback, from the host. Servers that are set explicitly are asked from the container, which then has no route.
+    """
+    if version_gte(api.api_version, API_OF_ENGINE_26):
+        return None
+    if api not in _name_servers:
+        servers = routed_servers(_default_resolv_conf(api, spec, labels))
+        if not servers:
+            raise SandboxError(
+                "Docker gives containers no IPv4 name server outside loopback, so it cannot end a sandbox's look-ups. "
+                'Set "dns" in its daemon.json, or use Docker 26 or later.'
+            )
+        _name_servers[api] = servers
+    return _name_servers[api]
+
+
+def routed_servers(resolv_conf: str) -> list[str]:
+    servers = []
+    for server in re.findall(r"^\s*nameserver\s+(\S+)", resolv_conf, re.MULTILINE):
+        with contextlib.suppress(ValueError):
+            if not ipaddress.IPv4Address(server).is_loopback:
+                servers.append(server)
+    return servers
+
+
+def _default_resolv_conf(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -> str:
+    """Only a container shows what the engine chooses: the engine may be in a VM or on another machine."""
+    environment = spec.environment
+    assert environment.image
+    image = ensure_image(
+        environment.image, platform=environment.platform, timeout=environment.build_timeout, progress=spec.progress
+    )
+    name = f"lemans-dns-{uuid.uuid4().hex[:12]}"
+    try:
+        with engine_errors("asking for the engine's name servers"):
+            # With `init` the container starts, and gets the file, even if the image lacks the command.
+            host_config = api.create_host_config(network_mode="none", init=True)
+            api.create_container(
+                image, name=name, entrypoint=["true"], user="0", labels=dict(labels), host_config=host_config
+            )
+            api.start(name)
+            api.wait(name, timeout=60)
+            archive = b"".join(api.get_archive(name, "/etc/resolv.conf")[0])
+    finally:
+        discard(api, name)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        member = tar.getmembers()[0]
+        content = tar.extractfile(member) if member.isfile() else None
+        return content.read().decode(errors="replace") if content else ""

@@ -1,0 +1,161 @@
+"""Runs the relay in a container of its own, which shares nothing with the sandbox but its loopback."""
+
+import contextlib
+import os
+import socket
+import struct
+import threading
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from docker import APIClient
+from docker.errors import APIError, NotFound
+
+from pytest_lemans.bench.task import Image
+from pytest_lemans.errors import LemansError, SandboxError
+from pytest_lemans.sandboxes.docker.engine import engine_errors
+from pytest_lemans.sandboxes.docker.images import ensure_image
+from pytest_lemans.sandboxes.protocol import SandboxSpec
+from pytest_lemans.sandboxes.relay.host import Relay, relay_command
+
+IMAGE_VARIABLE = "LEMANS_RELAY_IMAGE"
+DEFAULT_IMAGE = "python:3.13-alpine"
+ENGINE_HEADER = struct.Struct("!BxxxI")
+STDOUT = 1
+
+_images_without_python: set[str] = set()
+
+
+class Sidecar:
+    def __init__(self, api: APIClient, image: str, sandbox_id: str, labels: Mapping[str, str]) -> None:
+        self._api = api
+        self._name = f"lemans-relay-{uuid.uuid4().hex[:12]}"
+        try:
+            with engine_errors("starting the network relay"), contextlib.ExitStack() as undo:
+                self._create(image, sandbox_id, labels)
+                streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+                self.relay = Relay(AttachedStream(api.attach_socket(self._name, streams)))
+                undo.callback(self.relay.close)
+                api.start(self._name)
+                self.relay.check()
+                undo.pop_all()
+        except BaseException:
+            discard(api, self._name)
+            raise
+
+    def close(self) -> None:
+        self.relay.close()
+        discard(self._api, self._name)
+
+    def _create(self, image: str, sandbox_id: str, labels: Mapping[str, str]) -> None:
+        host_config = self._api.create_host_config(
+            network_mode=f"container:{sandbox_id}",
+            cap_drop=["ALL"],
+            security_opt=["no-new-privileges"],
+            read_only=True,
+            mem_limit="256m",
+            pids_limit=2048,
+            auto_remove=True,
+            # A log would keep a copy of all traffic on disk.
+            log_config={"type": "none"},
+        )
+        # Without `detach`, the engine closes the input when the harness goes, which ends the relay.
+        self._api.create_container(
+            image,
+            name=self._name,
+            entrypoint=relay_command(),
+            user="0",
+            working_dir="/",
+            stdin_open=True,
+            healthcheck={"test": ["NONE"]},
+            labels=dict(labels),
+            host_config=host_config,
+            use_config_proxy=False,
+        )
+
+
+def start_sidecar(api: APIClient, sandbox_id: str, spec: SandboxSpec, labels: Mapping[str, str]) -> Sidecar:
+    with engine_errors("starting the network relay"):
+        sandbox = api.inspect_container(sandbox_id)
+    if not sandbox["State"]["Running"]:
+        raise SandboxError("the sandbox is no longer running")
+    first_failure = "it has no python3"
+    if sandbox["Image"] not in _images_without_python:
+        try:
+            return Sidecar(api, sandbox["Image"], sandbox_id, labels)
+        except SandboxError as error:
+            if "executable file not found" in str(error):
+                _images_without_python.add(sandbox["Image"])
+            else:
+                first_failure = str(error)
+    reference = os.environ.get(IMAGE_VARIABLE) or DEFAULT_IMAGE
+    try:
+        image = ensure_image(
+            Image(digest=reference, reference=reference),
+            platform=None,
+            timeout=spec.environment.build_timeout,
+            progress=spec.progress,
+        )
+        return Sidecar(api, image, sandbox_id, labels)
+    except LemansError as error:
+        raise SandboxError(
+            f"the network relay runs neither on the task's image ({first_failure}) nor on {reference} ({error}). "
+            f"Set {IMAGE_VARIABLE} to an image that has python3, 3.8 or later."
+        ) from error
+
+
+def discard(api: APIClient, container: str) -> None:
+    """Remove a container of ours without raising. One that stays has its labels, so a sweep finds it."""
+    with contextlib.suppress(SandboxError), engine_errors("removing a container"), contextlib.suppress(NotFound):
+        try:
+            api.remove_container(container, force=True, v=True)
+        except APIError as error:
+            if error.status_code != 409:
+                raise
+            # The engine is already removing it.
+            api.wait(container, timeout=30, condition="removed")
+
+
+class AttachedStream:
+    """A container's standard streams. The engine sends both outputs over one socket, in frames."""
+
+    def __init__(self, attached: Any) -> None:
+        self._attached = attached
+        self._socket = attached._sock if isinstance(attached, socket.SocketIO) else attached
+        self._socket.settimeout(None)
+        self._output = bytearray()
+        self._errors = b""
+        self._open = threading.Lock()
+
+    def read(self, size: int) -> bytes:
+        while len(self._output) < size and len(header := self._receive(ENGINE_HEADER.size)) == ENGINE_HEADER.size:
+            stream, length = ENGINE_HEADER.unpack(header)
+            if stream == STDOUT:
+                self._output += self._receive(length)
+            else:
+                self._errors = (self._errors + self._receive(length))[-2000:]
+        data = bytes(self._output[:size])
+        del self._output[:size]
+        return data
+
+    def write(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def complaints(self) -> str:
+        return self._errors.decode(errors="replace")
+
+    def close(self) -> None:
+        if not self._open.acquire(blocking=False):
+            return
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if (response := getattr(self._attached, "_response", None)) is not None:
+            response.close()
+        self._socket.close()
+
+    def _receive(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size and (more := self._socket.recv(size - len(data))):
+            data += more
+        return data
