@@ -33,6 +33,7 @@ BENCH_FAULTS = {
     "environment: {profiles: {.nan: 1}}": "environment.profiles.nan: expected a mapping",
     "environment: {workdir: app}": 'environment.workdir: "app" is not an absolute path',
     "environment: {network: {mode: allowlist}}": "environment.network: an allowlist needs hosts",
+    "environment: {network: {mode: allowlist, hosts: ['a.test:443']}}": 'is not a host; write "a.test"',
     "environment: {network: {mode: alowlist, hosts: [a]}}": "write `none`, `allowlist` or `public`",
     "setup:\n- echo a: b": "setup[0]: expected text, found a mapping",
     "setup: {files: [../a]}": 'setup.files[0]: "../a" would land outside /lemans/setup',

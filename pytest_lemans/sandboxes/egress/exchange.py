@@ -24,6 +24,7 @@ from pytest_lemans.sandboxes.egress.screening import screened
 from pytest_lemans.sandboxes.egress.upstream import HostProxy, dial, host_proxy_for, resolve_name
 
 _HEAD_TIMEOUT = 60.0
+_MOST_SITES = 100
 
 
 class RefusedError(Exception):
@@ -79,13 +80,15 @@ class Exchange:
             self._tunnel(target, address, server)
         else:
             request = itertools.chain([_forwarded(head, target, proxy).encode()], body)
-            self._relay(server.source, request, closing_response(server), is_tunnel=False)
+            self._relay(server.source, request, closing_response(server))
 
     def _admit(self, host: Host, address: Address | None = None) -> None:
         with self._lock:
             if reason := self._rules.refusal(host, address):
                 raise RefusedError(host, reason)
             self._admitted.add((host, address))
+            if address is None and len(self._admitted) > _MOST_SITES:
+                raise ValueError("one tunnel names too many sites")
 
     def _connect(self, target: Target) -> tuple[Reader, Address | None, HostProxy | None]:
         proxy = host_proxy_for(target)
@@ -124,12 +127,10 @@ class Exchange:
                 self._unscreened.append(address)
         self.link.send(self.link.client, [b"HTTP/1.1 200 Connection established\r\n\r\n"])
         sent = self._client.rest() if self._unscreened else screened(self._client, target.port, self._admit)
-        self._relay(server.source, sent, server.rest(), is_tunnel=True)
+        self._relay(server.source, sent, server.rest())
 
-    def _relay(
-        self, server: socket.socket, sent: Iterable[bytes], received: Iterable[bytes], *, is_tunnel: bool
-    ) -> None:
-        upload = threading.Thread(target=self._upload, args=(server, sent, is_tunnel), daemon=True)
+    def _relay(self, server: socket.socket, sent: Iterable[bytes], received: Iterable[bytes]) -> None:
+        upload = threading.Thread(target=self._upload, args=(server, sent), daemon=True)
         upload.start()
         with suppress(OSError, ValueError):
             self.link.send(self.link.client, received)
@@ -138,16 +139,16 @@ class Exchange:
         self.link.cut()
         upload.join()
 
-    def _upload(self, server: socket.socket, sent: Iterable[bytes], is_tunnel: bool) -> None:
+    def _upload(self, server: socket.socket, sent: Iterable[bytes]) -> None:
         try:
             # A server may answer and close before it has read everything, and the client must still get that answer.
             with suppress(BrokenPipeError, ConnectionResetError):
                 self.link.send(server, sent)
-            if is_tunnel:
-                with suppress(OSError):
-                    server.shutdown(socket.SHUT_WR)
+            # What follows a plain request is dropped, so it cannot ride on that request's check.
             for _ in self._client.rest():
                 pass
+            with suppress(OSError):
+                server.shutdown(socket.SHUT_WR)
         except RefusedError as error:
             self._record(error.host)
             self.link.cut()
