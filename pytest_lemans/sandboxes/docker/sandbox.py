@@ -24,6 +24,7 @@ from pytest_lemans.sandboxes.docker.engine import connect
 from pytest_lemans.sandboxes.docker.images import ensure_image
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.docker.shell import ContainerShell
+from pytest_lemans.sandboxes.labels import RUN
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
 from pytest_lemans.text import printable, tail
 
@@ -48,7 +49,11 @@ class DockerSandbox:
         environment = spec.environment
         self._api = connect()
         self.image_id = ensure_image(
-            image_of(spec), platform=environment.platform, timeout=environment.build_timeout, progress=spec.progress
+            image_of(spec),
+            platform=environment.platform,
+            timeout=environment.build_timeout,
+            progress=spec.progress,
+            run=spec.labels.get(RUN),
         )
         # Named here, so that it can be removed even if the answer to its creation is lost.
         self._name = f"lemans-{secrets.token_hex(6)}"
