@@ -102,9 +102,10 @@ class LocalSandbox:
                 archive.write(os.pread(file.fileno(), min(65536, size - offset), offset))
 
     def switch_network(self, policy: Network) -> None:
-        if self._stopped or self._process is None or self._process.poll() is not None:
-            raise SandboxError("The sandbox is not running.")
         self._proxy.switch(policy)
+        with self._failing_as("The sandbox is not running"):
+            # Only an answer shows that the server lives: bubblewrap outlasts it for a moment.
+            self._connection.open_port().close()
 
     def refused_hosts(self) -> list[str]:
         return self._proxy.refused_hosts()
