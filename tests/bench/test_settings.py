@@ -68,3 +68,12 @@ def test_a_new_setting_counts_only_once_it_is_used(task):
 def test_the_digest_is_the_same_in_every_release(task):
     """Stored results hold it: another value here would make every resume start again."""
     assert settings_digest(task(FILES), "a/b") == "13d9987b2dd32fc0"
+
+
+def test_the_platform_is_checked_and_changes_the_digest(task, errors):
+    unset, chosen = task(), task({"bench.yml": "environment: {platform: linux/arm64/v8}"})
+    assert (unset.environment.platform, chosen.environment.platform) == (None, "linux/arm64/v8")
+    assert settings_digest(unset, None) != settings_digest(chosen, None)
+    [error] = errors({"bench.yml": "environment: {platform: amd64}"})
+    assert "environment.platform" in error
+    assert "write one such as linux/amd64" in error

@@ -5,15 +5,16 @@ import json
 import re
 import subprocess
 import sys
+import tarfile
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from docker.errors import NotFound
-from docker.utils import tar
+from docker.utils import exclude_paths
 
 from pytest_lemans.errors import LemansError, SandboxError
-from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
+from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, inspect_image
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
 _NEWER_SYNTAX = re.compile(
@@ -21,7 +22,7 @@ _NEWER_SYNTAX = re.compile(
     r"|\b(?:TARGET|BUILD)(?:PLATFORM|OS|ARCH|VARIANT)\b",
     _FLAGS,
 )
-_SOURCE = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|^#\s*syntax\s*=\s*|(?:--|,)from=)([^\s,]+)", _FLAGS)
+_SOURCE = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|^#\s*syntax\s*=\s*|[-,=]from=)([^\s,]+)", _FLAGS)
 _STAGE = re.compile(r"^\s*FROM\s.*\sAS\s+(\S+)", _FLAGS)
 _ARGUMENT = re.compile(r"^\s*ARG\s+(\w+)=[\"']?([^\s\"']*)", _FLAGS)
 _VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
@@ -48,11 +49,10 @@ def main(dockerfile: Path, name: str, platform: str) -> None:
     with engine_errors("talking to BuildKit"):
         # BuildKit asks its client for registry logins, over a protocol that only buildx speaks.
         for base in base_images(dockerfile):
-            try:
-                api.inspect_image(base)
-            except NotFound:
+            if not inspect_image(base):
                 subprocess.run(["docker", "pull", f"--platform={platform}", "--", base])
-        with tar(str(dockerfile.parent), exclude=_ignored(dockerfile), dockerfile=(dockerfile.name, None)) as context:
+        with tempfile.TemporaryFile() as context:
+            _pack(dockerfile, context)
             response = api.post(
                 f"{api.base_url}/v{api.api_version}/build",
                 params={"version": "2", "t": name, "dockerfile": dockerfile.name, "platform": platform},
@@ -63,8 +63,23 @@ def main(dockerfile: Path, name: str, platform: str) -> None:
             if not response.ok:
                 raise SandboxError(response.text)
             announced: set[bytes] = set()
-            for line in filter(None, response.iter_lines(chunk_size=None, delimiter=b"\r\n")):
+            for line in filter(None, response.iter_lines(delimiter=b"\r\n")):
                 _show(json.loads(line), announced)
+
+
+def _pack(dockerfile: Path, context: IO[bytes]) -> None:
+    folder = dockerfile.parent
+    # The engine takes a tar file that starts with a pax header for a Dockerfile.
+    with tarfile.open(fileobj=context, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        archive.add(dockerfile.resolve(), dockerfile.name, filter=_owned_by_root)
+        for name in sorted(exclude_paths(folder, _ignored(dockerfile), dockerfile.name) - {dockerfile.name}):
+            archive.add(folder / name, name, recursive=False, filter=_owned_by_root)
+    context.seek(0)
+
+
+def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member
 
 
 def _text(dockerfile: Path) -> str:

@@ -6,11 +6,12 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
+from typing import Any
 
 import docker
 import requests
 import urllib3
-from docker.errors import APIError, DockerException
+from docker.errors import APIError, DockerException, NotFound
 
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.text import one_line
@@ -34,6 +35,15 @@ def engine_errors(doing: str) -> Iterator[None]:
         yield
     except _FAILURES as error:
         raise SandboxError(f"Docker failed while {doing}: {_describe(error)}") from error
+
+
+def inspect_image(name: str) -> dict[str, Any] | None:
+    api = connect()
+    with engine_errors(f"looking for the image {name}"):
+        try:
+            return dict(api.inspect_image(name))  # type: ignore[no-untyped-call]
+        except NotFound:
+            return None
 
 
 @functools.cache

@@ -4,12 +4,11 @@ import fcntl
 import json
 import os
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
-
-from docker.errors import NotFound
 
 from pytest_lemans.bench.digests import sha256
 from pytest_lemans.bench.problems import shown
@@ -17,31 +16,35 @@ from pytest_lemans.bench.task import Image
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.docker import builders
 from pytest_lemans.sandboxes.docker.builders import Progress, Reporter, TimedOut
-from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
+from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, inspect_image
 
 _CPU_ALIASES = {"x86_64": "amd64", "aarch64": "arm64", "i386": "386"}
-_REMEMBERED_FAILURES = 20
+_REMEMBERED_FAILURES = 100
 _LOCK_POLL = 0.1
+_THIS_PROCESS = uuid.uuid4().hex
 
 
 def ensure_image(
     image: Image, *, platform: str | None, timeout: float, progress: Progress, run: str | None = None
 ) -> str:
-    """The image's id. Within one `run`, a failed build or a pull that ran out of time is not tried again."""
+    """The image's id.
+
+    A failed build, or a pull that ran out of time, is not tried again within one `run`, or else by this process.
+    """
     if found := _find(image, platform):
         return found
     subject = image.reference or f"the image of {shown(image.dockerfile or Path())}"
     with _turn(content_name(image, platform), Reporter(progress, f"waiting for {subject}")) as record:
         if found := _find(image, platform):
             return found
-        failures, attempt = _read_failures(record), f"{run} {timeout}"
+        failures, attempt = _read_failures(record), f"{run or _THIS_PROCESS} {timeout}"
         if attempt in failures:
             raise SandboxError(failures[attempt])
         try:
             _fetch(image, platform, timeout, progress)
         except SandboxError as error:
             # A refused pull costs a moment, and the registry may be back for the next trial.
-            if run and (image.dockerfile or isinstance(error, TimedOut)):
+            if image.dockerfile or isinstance(error, TimedOut):
                 _write_failures(record, failures | {attempt: str(error)})
             raise
         if found := _find(image, platform):
@@ -60,12 +63,12 @@ def content_name(image: Image, platform: str | None) -> str:
 
 def _find(image: Image, platform: str | None) -> str | None:
     if image.reference:
-        found = _inspect(image.reference)
+        found = inspect_image(image.reference)
         if found and (platform is None or _is_for(found, platform)):
             return str(found["Id"])
         if platform is None:
             return None
-    found = _inspect(content_name(image, platform))
+    found = inspect_image(content_name(image, platform))
     return str(found["Id"]) if found else None
 
 
@@ -74,7 +77,7 @@ def _fetch(image: Image, platform: str | None, timeout: float, progress: Progres
         builders.build(image.dockerfile, content_name(image, platform), platform, timeout, progress)
     elif image.reference:
         builders.pull(image.reference, platform, timeout, progress)
-        if platform and (found := _inspect(image.reference)):
+        if platform and (found := inspect_image(image.reference)):
             _keep_for_platform(image, found, platform)
 
 
@@ -88,15 +91,6 @@ def _keep_for_platform(image: Image, pulled: dict[str, Any], platform: str) -> N
         )
     with engine_errors(f"naming the image {image.reference}"):
         connect().tag(pulled["Id"], content_name(image, platform))
-
-
-def _inspect(name: str) -> dict[str, Any] | None:
-    api = connect()
-    with engine_errors(f"looking for the image {name}"):
-        try:
-            return dict(api.inspect_image(name))
-        except NotFound:
-            return None
 
 
 def _is_for(details: dict[str, Any], platform: str) -> bool:
