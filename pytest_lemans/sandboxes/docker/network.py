@@ -4,22 +4,26 @@ Under `public` it is on the shared network, and otherwise on none at all. An all
 which the container reaches through a relay on its own loopback.
 """
 
+import contextlib
 import threading
 from collections.abc import Mapping
 from typing import Any
 
 from docker import APIClient
+from docker.errors import APIError
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
-from pytest_lemans.sandboxes.docker.network_engine import SHARED_NETWORK, name_servers, shared_network
+from pytest_lemans.sandboxes.docker.network_engine import SHARED_NETWORK, name_servers, shared_network, shared_pools
+from pytest_lemans.sandboxes.docker.network_fence import FencedProxy
 from pytest_lemans.sandboxes.docker.relay import Sidecar, start_sidecar
-from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
+from pytest_lemans.sandboxes.egress.proxy import proxy_variables
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from pytest_lemans.sandboxes.relay.host import Serve
 
 NO_NETWORK = "none"
+REPLACE_RESOLVER = 'text=$(</etc/resolv.conf) && echo "${text/nameserver 127.0.0.11/$1}" >/etc/resolv.conf'
 
 
 def check_network(spec: SandboxSpec) -> None:
@@ -30,6 +34,10 @@ def check_network(spec: SandboxSpec) -> None:
 
 def _modes(spec: SandboxSpec) -> set[str]:
     return {policy.mode for policy in (spec.environment.network, *spec.policies)}
+
+
+def _joined(container: Mapping[str, Any]) -> set[str]:
+    return set(container["NetworkSettings"]["Networks"] or ())
 
 
 class ContainerNetwork:
@@ -43,7 +51,7 @@ class ContainerNetwork:
         self._lock = threading.RLock()
         self._closed = False
         self._sidecar: Sidecar | None = None
-        self._proxy: EgressProxy | None = None
+        self._proxy: FencedProxy | None = None
         self._variables: dict[str, str] = {}
 
     def host_config(self) -> dict[str, Any]:
@@ -65,11 +73,11 @@ class ContainerNetwork:
     def switch(self, policy: Network) -> None:
         with self._lock:
             self._require_open()
-            if self._proxy:
-                self._proxy.switch(policy)
             with engine_errors(f"switching the network to {policy.mode}"):
                 self._connect_only(public=policy.mode == "public")
-            if policy.mode == "allowlist" and not self._proxy:
+            if self._proxy:
+                self._proxy.switch(policy)
+            elif policy.mode == "allowlist":
                 self._start_proxy(policy)
             if self._sidecar:
                 self._sidecar.relay.check()
@@ -102,27 +110,43 @@ class ContainerNetwork:
             raise SandboxError("the sandbox has been stopped")
 
     def _start_proxy(self, policy: Network) -> None:
-        proxy = EgressProxy(policy)
-        self._variables = proxy_variables(self.listen(proxy.serve))
+        proxy = FencedProxy(policy, lambda: shared_pools(self._api))
+        with engine_errors("starting the proxy"):
+            own_name = self._inspect()["Config"]["Hostname"]
+        self._variables = proxy_variables(self.listen(proxy.serve), own_name)
         self._proxy = proxy
 
     def _connect_only(self, *, public: bool) -> None:
         wanted = {SHARED_NETWORK} if public else set()
-        joined = self._joined()
+        container = self._inspect()
+        joined = _joined(container)
         if not public:
             joined.discard(NO_NETWORK)
         if joined == wanted:
             return
+        if not public and (servers := container["HostConfig"].get("Dns")):
+            self._ask_directly(servers)
         # The engine counts "none" as a network, which a container must leave before it joins another.
         for name in joined - wanted:
             self._api.disconnect_container_from_network(self._container, name)
         if wanted - joined:
             self._api.connect_container_to_network(self._container, shared_network(self._api)["Id"])
-        if (found := self._joined() - {NO_NETWORK}) != wanted:
+        if (found := _joined(self._inspect()) - {NO_NETWORK}) != wanted:
             raise SandboxError(f"the network switch did not hold: the sandbox is on {', '.join(found) or 'no network'}")
 
-    def _joined(self) -> set[str]:
-        container = self._api.inspect_container(self._container)
+    def _ask_directly(self, servers: list[str]) -> None:
+        """Make look-ups fail at once: without a route, an old engine's resolver keeps them waiting for 20 s.
+
+        The policy holds without this, so nothing waits for the command, which the sandbox could make hang.
+        """
+        lines = "\n".join(f"nameserver {server}" for server in servers)
+        command = ["bash", "-c", REPLACE_RESOLVER, "bash", lines]
+        with contextlib.suppress(APIError):
+            created = self._api.exec_create(self._container, command, user="0", workdir="/")
+            self._api.exec_start(created["Id"], detach=True)
+
+    def _inspect(self) -> Mapping[str, Any]:
+        container: Mapping[str, Any] = self._api.inspect_container(self._container)
         if not container["State"]["Running"]:
             raise SandboxError("the sandbox is no longer running")
-        return set(container["NetworkSettings"]["Networks"] or ())
+        return container

@@ -54,6 +54,12 @@ def shared_network(api: APIClient, name: str = SHARED_NETWORK) -> Mapping[str, A
     return network
 
 
+def shared_pools(api: APIClient) -> list[Mapping[str, Any]]:
+    with engine_errors(f"looking at the network {SHARED_NETWORK}"):
+        network = _find(api, SHARED_NETWORK)
+    return list(network["IPAM"]["Config"] or ()) if network else []
+
+
 def _find(api: APIClient, name: str) -> Mapping[str, Any] | None:
     # The filter also matches parts of names.
     return next((network for network in api.networks(names=[name]) if network["Name"] == name), None)

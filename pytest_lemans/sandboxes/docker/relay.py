@@ -11,6 +11,7 @@ from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
+from docker.types import LogConfig
 
 from pytest_lemans.bench.task import Image
 from pytest_lemans.errors import LemansError, SandboxError
@@ -58,7 +59,7 @@ class Sidecar:
             pids_limit=2048,
             auto_remove=True,
             # A log would keep a copy of all traffic on disk.
-            log_config={"type": "none"},
+            log_config=LogConfig(type="none"),
         )
         # Without `detach`, the engine closes the input when the harness goes, which ends the relay.
         self._api.create_container(
@@ -122,7 +123,7 @@ class AttachedStream:
 
     def __init__(self, attached: Any) -> None:
         self._attached = attached
-        self._socket = attached._sock if isinstance(attached, socket.SocketIO) else attached
+        self._socket = getattr(attached, "_sock", attached)
         self._socket.settimeout(None)
         self._output = bytearray()
         self._errors = b""
