@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.support.benches import stored_results, write_files
+from tests.support.docker import base_on_test_image
 
 ROOT = Path(__file__).resolve().parents[1]
 PROBLEM = {
@@ -55,6 +56,27 @@ def test_the_example_graders_see_through_near_misses(pytester):
         "merge-contacts": (5 / 6, 5 / 6),
         "fix-cache-eviction": (1, 1),
     }
+
+
+def test_the_example_gives_the_same_rewards_on_docker_as_on_local(pytester):
+    bench = shutil.copytree(ROOT / "example_bench", pytester.path / "bench")
+    base_on_test_image(bench)
+    # One run then holds a pass, a failure and a part of the reward.
+    write_files(bench / "tasks/busiest-clients", {"solution/solve.sh": "true"})
+    contacts = bench / "tasks/merge-contacts/solution"
+    (contacts / "solve").rename(contacts / "reference")
+    write_files(contacts, {"solve.sh": "python3 /solution/reference && echo x@example.com,X, >> /app/contacts.csv"})
+
+    rewards = {}
+    for backend in ("local", "docker"):
+        runs = pytester.path / backend
+        options = (f"--lemans-bench={bench}", f"--lemans-backend={backend}", f"--lemans-runs-dir={runs}")
+        pytester.runpytest_subprocess(*options, "--lemans-agent=oracle", "-n", "4")
+        results = stored_results(runs)
+        assert {result["settings"]["environment"]["backend"] for result in results} == {backend}
+        rewards[backend] = {result["task"]: (result.get("reward"), result.get("credit")) for result in results}
+    assert rewards["docker"] == rewards["local"]
+    assert sorted(reward for reward, _ in rewards["docker"].values()) == [0, 5 / 6, 1, 1, 1]
 
 
 def test_a_humaneval_problem_becomes_a_sound_task(pytester):

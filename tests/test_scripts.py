@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.benches import stored_results
+from tests.support.docker import base_on_test_image
 
 ROOT = Path(__file__).resolve().parents[1]
 BASIC_TOOLS = ("dirname", "cat", "sed", "cksum", "git", "bash")
@@ -18,6 +19,8 @@ PACKAGES = """\
 demo  git       git
 demo  sandboxer sandboxer-package  brew=  dnf=other-name
 test  browser   browser-package
+images bootstrap bootstrap-package
+images /etc/passwd present-package
 """
 
 
@@ -47,11 +50,11 @@ class Checkout:
     def recorder(self, name, status=0):
         self.program(name, f'echo "{Path(name).name} $*" >> {shlex.quote(str(self.path / "calls"))}; exit {status}')
 
-    def run(self, script, *arguments, then_path=()):
+    def run(self, script, *arguments, then_path=(), variables=None):
         """Sets `calls` to what the stand-ins were asked to do."""
         log = self.path / "calls"
         log.write_text("")
-        environment = {"PATH": os.pathsep.join([str(self.path / "machine"), *then_path])}
+        environment = {"PATH": os.pathsep.join([str(self.path / "machine"), *then_path]), **(variables or {})}
         done = subprocess.run(
             [self.path / script, *arguments], cwd=self.path.parent, env=environment, capture_output=True, text=True
         )
@@ -73,7 +76,14 @@ def lacking(checkout):
 @pytest.fixture
 def runnable(checkout):
     checkout.program(".venv/bin/pytest", f'exec {shlex.quote(sys.executable)} -m pytest "$@"')
+    checkout.program(".venv/bin/python", f'[ "$1" != -c ] || exec {shlex.quote(sys.executable)} "$@"')
     return checkout
+
+
+@pytest.fixture
+def confined(runnable):
+    runnable.program("machine/bwrap", "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
+    return runnable
 
 
 def test_setup_installs_once_and_again_when_the_lock_changes(checkout):
@@ -108,6 +118,11 @@ def test_root_gets_what_is_missing_and_the_demo_does_not_wait_for_the_tests_need
     assert lacking.calls[:2] == ["apt-get update -qq", "apt-get install -y sandboxer-package"]
     lacking.run("bin/setup", "test")
     assert lacking.calls[-1] == "apt-get install -y sandboxer-package browser-package"
+    lacking.program("machine/docker", "")
+    lacking.run("bin/setup")
+    assert lacking.calls[-1] == "apt-get install -y sandboxer-package"
+    lacking.run("bin/setup", "test")
+    assert lacking.calls[-1] == "apt-get install -y sandboxer-package browser-package bootstrap-package"
 
 
 @pytest.mark.parametrize("needs_password", [True, False])
@@ -127,7 +142,11 @@ def test_on_macos_setup_leaves_out_linux_programs_and_the_demo_says_what_to_do(l
     assert lacking.calls[0] == "brew install browser-package"
     done = lacking.run("bin/demo")
     assert done.returncode == 1
-    assert "Linux virtual machine" in done.stderr
+    assert "Docker Desktop" in done.stderr
+    lacking.program("machine/docker", "")
+    lacking.recorder(".venv/bin/pytest")
+    assert lacking.run("bin/demo").returncode == 0
+    assert ["--lemans-backend docker" in call for call in lacking.calls] == [True, True]
 
 
 def test_the_demo_proves_every_example_task(runnable):
@@ -144,10 +163,24 @@ def test_the_demo_proves_every_example_task(runnable):
     assert last_line in (ROOT / "README.md").read_text()
 
 
-def test_the_demo_prints_the_fix_where_bubblewrap_cannot_start(runnable):
-    runnable.program("machine/bwrap", "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
-    done = runnable.run("bin/demo", then_path=os.get_exec_path())
+def test_the_demo_falls_back_to_docker_where_bubblewrap_cannot_start(confined):
+    base_on_test_image(confined.path / "example_bench")
+    engine = {name: value for name, value in os.environ.items() if name.startswith(("DOCKER_", "LEMANS_", "HOME"))}
+    done = confined.run("bin/demo", "-k", "invoice", then_path=os.get_exec_path(), variables=engine)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = stored_results(confined.path / "runs" / "demo")
+    assert sorted((each["agent"], each["reward"], each["settings"]["environment"]["backend"]) for each in results) == [
+        ("nop", 0, "docker"),
+        ("oracle", 1, "docker"),
+    ]
+    assert "--lemans-backend docker" in done.stdout.splitlines()[-1]
+
+
+def test_the_demo_prints_both_fixes_where_neither_bubblewrap_nor_docker_can_run(confined, tmp_path):
+    stopped = {"DOCKER_HOST": f"unix://{tmp_path}/none"}
+    done = confined.run("bin/demo", then_path=os.get_exec_path(), variables=stopped)
     assert done.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "start Docker" in done.stderr
     assert (done.stdout + done.stderr).count("apparmor_restrict_unprivileged_userns=0") == 1
     assert "real model" not in done.stdout
 

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -146,21 +147,22 @@ def test_names_are_the_gems_unless_a_platform_is_set():
     assert len({content_name(image, platform) for platform in (None, "linux/amd64", "linux/arm64")}) == 3
 
 
-def test_workers_that_need_one_image_at_the_same_moment_build_it_once(recipe):
+def test_workers_that_need_one_image_at_the_same_moment_build_it_once(recipe, tmp_path, monkeypatch):
+    write_files(tmp_path, {"bin/docker": f'#!/bin/sh\necho "$*" >> "$0.log"\nexec "{shutil.which("docker")}" "$@"\n'})
+    (tmp_path / "bin/docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
     image = recipe(f"RUN sleep 1 && {RANDOM} > /made", name="Dockerfile.gpu", Dockerfile="not this one")
     command = [sys.executable, "-c", WORKER, image.digest, image.dockerfile]
     workers = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     for worker in workers:
         assert worker.stdout.readline() == "ready\n"
-    started = time.time()
     for worker in workers:
         print(file=worker.stdin, flush=True)
     ids = {worker.communicate()[0].strip() for worker in workers}
 
     name = content_name(image, None)
     assert ids == {connect().inspect_image(name)["Id"], ensure(image)}
-    events = connect().events(since=f"{started:.6f}", until=f"{time.time():.6f}", filters={"event": "tag"}, decode=True)
-    assert [event["Actor"]["Attributes"]["name"] for event in events].count(f"{name}:latest") == 1
+    assert (tmp_path / "bin/docker.log").read_text().count(f"build --tag={name}") == 1
 
 
 def test_buildkit_syntax_builds_and_dockerignore_holds(recipe):
