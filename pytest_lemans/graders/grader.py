@@ -26,6 +26,10 @@ class Grader:
     """The harness's own files for /tests."""
 
     @property
+    def needs_pytest(self) -> bool:
+        return "lemans-pytest" in self.support
+
+    @property
     def by_checks_alone(self) -> bool:
         """A pytest grader has no use for `reward.txt`, so one that appears was planted."""
         return self.command == PYTEST_COMMAND

@@ -3,10 +3,12 @@
 import shlex
 
 from pytest_lemans.bench.task import Task
+from pytest_lemans.graders import portable_pytest
 from pytest_lemans.graders.grader import TESTS
 from pytest_lemans.graders.verdict import Evidence, Grade, judge
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
+from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.trial.artifacts import store_artifact
 from pytest_lemans.trial.kit import Exam, Kit
 from pytest_lemans.trial.logs import fetch_logs
@@ -20,7 +22,11 @@ def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exa
     verifier = task.verifier
     with blame("environment_error"):
         sandbox.switch_network(verifier.network)
-    run_checked(sandbox, f"emptying {TESTS} and $LOGS", empty_directories(TESTS, verifier.logs_dir))
+    probe = portable_pytest.PROBE if exam.grader.needs_pytest else ""
+    found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", empty_directories(TESTS, verifier.logs_dir) + probe)
+    if portable_pytest.MISSING in found:
+        with Parcel(generated=portable_pytest.pytest_packages()) as packages:
+            packages.deliver(sandbox, TESTS)
     exam.tests.deliver(sandbox, TESTS)
     with setup_files(sandbox, kit.verifier_setup):
         run_setup(sandbox, verifier.setup.commands, verifier.timeout)
@@ -39,6 +45,11 @@ def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exa
             output += ran.output
     finally:
         record.directory.write("verifier.log", output)
+
+    if verifier.network.mode != "none":
+        # A backend learns that its proxy has died at a switch. Tests that failed on that must not score.
+        with blame("environment_error"):
+            sandbox.switch_network(verifier.network)
 
     logs = fetch_logs(sandbox, verifier.logs_dir)
     for warning in logs.warnings:

@@ -14,6 +14,7 @@ from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.shell import STAGING, script
 
 SETUP_FILES = f"{STAGING}/setup"
+_REQUIRE_GIT = "type -P git >/dev/null || { echo 'The image has no git on its PATH. Install git in it.'; exit 127; }\n"
 
 
 def sandbox_spec(request: TrialRequest, trial_id: str) -> SandboxSpec:
@@ -38,10 +39,13 @@ def provisioned(request: TrialRequest, record: TrialRecord, kit: Kit) -> Iterato
         with setup_files(sandbox, kit.setup):
             if environment.patch:
                 patch = f"{SETUP_FILES}/{ENVIRONMENT_PATCH}"
-                command = f"[[ ! -s {patch} ]] || {APPLY_PATCH} {patch} || exit\n{script('environment_patch')}"
+                apply = f"[[ ! -s {patch} ]] || {APPLY_PATCH} {patch} || exit\n"
+                command = _REQUIRE_GIT + apply + script("environment_patch")
                 timeout = environment.build_timeout
                 run_checked(sandbox, f"applying {ENVIRONMENT_PATCH}", command, timeout=timeout, cwd=environment.workdir)
             run_setup(sandbox, environment.setup.commands, environment.build_timeout)
+        if not environment.patch:
+            run_checked(sandbox, "looking for git", _REQUIRE_GIT)
         yield sandbox
     finally:
         sandbox.stop()

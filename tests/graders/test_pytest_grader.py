@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.benches import adding
+from tests.support.docker import test_image
 from tests.support.trials import run_task
 
 CART = "def total(prices):\n    return sum(prices)\n"
@@ -137,3 +138,34 @@ def test_a_command_of_the_bench_can_call_the_pytest_grader(tmp_path):
     tests = "import os\ndef test_mode(): assert os.environ['MODE'] == 'strict'\n"
     result, checks = graded(tmp_path, tests, verifier={"command": "MODE=strict /tests/lemans-pytest -v"})
     assert (result.reward, checks["checks"]) == (1, {"test_mode": "pass"})
+
+
+def test_a_conftest_that_cannot_import_the_work_scores_0(tmp_path):
+    result, checks = graded(tmp_path, "def test_a(): pass\n", extra={"tests/conftest.py": "from cart import hint\n"})
+    assert (result.reward, checks["failures"]) == (0, ["conftest.py"])
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"tests/conftest.py": "def pytest_sessionstart(): 1 / 0\n"},
+        {"tests/pytest.ini": "[pytest]\naddopts = --no-such-option\n"},
+    ],
+)
+def test_a_pytest_that_fails_by_itself_gives_no_verdict(tmp_path, fault):
+    result = run_task(tmp_path, {"verification_test.py": "def test_a(): pass\n", **fault}, by="nop").result
+    assert result.outcome.name == "verifier_error"
+    assert "pytest itself failed" in result.outcome.detail
+
+
+def test_an_image_with_python_and_no_pytest_is_brought_one(tmp_path):
+    tests = "import pytest\ndef test_ours(): assert pytest.__file__.startswith('/tests/')\ndef test_b(): assert [1] == [2]\n"
+    _, checks = graded(tmp_path, tests, environment={"backend": "docker", "image": test_image("full")})
+    assert checks["checks"] == {"test_b": "fail", "test_ours": "pass"}
+
+
+def test_an_image_without_python_gives_no_verdict(tmp_path):
+    environment = {"backend": "docker", "image": test_image("plain")}
+    result = run_task(tmp_path, {"verification_test.py": "def test_a(): pass\n"}, "nop", environment=environment).result
+    assert result.outcome.name == "verifier_error"
+    assert "needs Python" in result.outcome.detail

@@ -7,7 +7,11 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-import pytest_lemans.session.start  # noqa: F401  (pytester would forget it after each run, and import it again)
+# pytester would forget these after each run, and import them again beside classes of the first import.
+import docker  # noqa: F401
+
+import pytest_lemans.sandboxes.docker.sandbox
+import pytest_lemans.session.start  # noqa: F401
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 
 BENCH = "--lemans-bench=bench"
@@ -41,6 +45,8 @@ class Project:
     def start(self, *arguments):
         """In a process group of its own, as a shell would start it."""
         command = [sys.executable, "-m", "pytest", *_ARGUMENTS, *arguments]
+        # A suite that was started in the background ignores SIGINT, and its children would inherit that.
+        command = ["env", "--default-signal=INT", *command]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0)
 
     def ids(self, *arguments):

@@ -6,7 +6,6 @@ An image is named after its recipe, so it is built once on a machine and again o
 import fcntl
 import functools
 import hashlib
-import importlib.metadata
 import os
 import re
 import shutil
@@ -68,16 +67,9 @@ test_image.__test__ = False
 
 
 def base_on_test_image(bench):
-    """Make a copy of the example bench build with no network: from "full", with this environment's pytest."""
+    """Make a copy of the example bench build with no network: from "full"."""
     dockerfile = Path(bench, "environment", "Dockerfile")
-    base = f"FROM {test_image('full')}\nCOPY packages /usr/lib/python3/dist-packages"
-    dockerfile.write_text(re.sub(r"(?m)^FROM .*", base, dockerfile.read_text()))
-    for name in ("pytest", "pluggy", "iniconfig", "packaging", "pygments"):
-        for file in importlib.metadata.files(name):
-            if ".." not in file.parts and file.locate().exists():
-                copy = dockerfile.with_name("packages") / file
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(file.locate(), copy)
+    dockerfile.write_text(re.sub(r"(?m)^FROM .*", f"FROM {test_image('full')}", dockerfile.read_text()))
 
 
 @functools.cache

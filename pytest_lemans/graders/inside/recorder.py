@@ -20,6 +20,11 @@ class Recorder:
             self._journal.write(json.dumps({"event": event, **fields}) + "\n")
             self._journal.flush()
 
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_load_initial_conftests(self) -> Generator[None, Any, None]:
+        if (yield).excinfo:
+            self.record("status", name="conftest.py", status="error")
+
     def pytest_configure(self, config: pytest.Config) -> None:
         config.addinivalue_line("markers", "allow_failure(points=1): a check that earns credit, not reward")
         config.addinivalue_line("markers", "feature(name): the feature that this check belongs to")

@@ -29,18 +29,17 @@ def run(test_file: str, arguments: list[str], journal: IO[str]) -> None:
     config = next(filter(os.path.isfile, configs), os.devnull)
     options = ["-c", config, f"--rootdir={tests}", f"--confcutdir={tests}", "-p", "no:cacheprovider", "--tb=short"]
     recorder = Recorder(journal)
-    pytest.main([*options, *arguments, test_file], plugins=[recorder, _ImportableWorkdir(recorder)])
+    recorder.record("ready")
+    status = pytest.main([*options, *arguments, test_file], plugins=[recorder, _ImportableWorkdir()])
+    if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
+        recorder.record("broken")
 
 
 class _ImportableWorkdir:
     """Opens the workdir to imports once pytest's own plugins are loaded, and before the task's conftest.py is."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
-        self._recorder.record("ready")
         # Isolated mode ignores PYTHONPATH, which an image may need to find the project.
         project = [os.environ["WORKDIR"], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
         installed = (index for index, path in enumerate(sys.path) if path.endswith(("site-packages", "dist-packages")))

@@ -28,8 +28,10 @@ def main(arguments: list[str]) -> int:
         os.waitpid(child, 0)
         journal.seek(0)
         events = _read_events(journal)
-    if not any(event["event"] == "ready" for event in events):
-        print("pytest did not start, so nothing was graded", file=sys.stderr)
+    seen = {event["event"] for event in events}
+    failed = any(event.get("status") in ("fail", "skip", "error") for event in events)
+    if "ready" not in seen or ("broken" in seen and not failed):
+        print("pytest itself failed, so nothing was graded", file=sys.stderr)
         return NO_VERDICT
     report = _report(events)
     _replace_verdict(os.environ["LOGS"], report)

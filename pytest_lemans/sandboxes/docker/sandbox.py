@@ -28,7 +28,6 @@ from pytest_lemans.sandboxes.labels import RUN
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
 from pytest_lemans.text import printable, tail
 
-_NO_GIT = 90
 _DEATH_NOTICE_DELAY = 1.0
 
 _MAKE_DIRECTORY = '[[ -d $DIRECTORY ]] || mkdir -p -- "$DIRECTORY"'
@@ -39,8 +38,7 @@ cd -P -- "$DIRECTORY" || exit
 # git refuses to work as root in a folder that the image's user owns.
 _PREPARE = """
 for folder in {folders}; do [[ -d $folder ]] || mkdir -p -- "$folder" || exit; done
-type -P git >/dev/null || exit {no_git}
-[[ -O {workdir} ]] || git config --system --add safe.directory {workdir}
+[[ -O {workdir} ]] || ! type -P git >/dev/null || git config --system --add safe.directory {workdir}
 """
 
 
@@ -120,12 +118,8 @@ class DockerSandbox:
 
     def _prepare(self, spec: SandboxSpec) -> None:
         folders = shlex.join((self._workdir, *spec.writable))
-        result = self.exec(_PREPARE.format(folders=folders, workdir=shlex.quote(self._workdir), no_git=_NO_GIT))
-        if result.exit_code == _NO_GIT:
-            # A setup command may yet install it.
-            if not spec.environment.setup.commands:
-                raise SandboxError("The image has no git on its PATH. Install git in the image.")
-        elif result.exit_code != 0:
+        result = self.exec(_PREPARE.format(folders=folders, workdir=shlex.quote(self._workdir)))
+        if result.exit_code != 0:
             raise SandboxError(f"Cannot prepare the workdir {self._workdir}: {_reason(result)}")
 
     def _absolute(self, directory: str) -> str:

@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import pytest
 
-from pytest_lemans.bench.task import EnvironmentSettings, Image, Network, Resources, Setup
+from pytest_lemans.bench.task import EnvironmentSettings, Image, Network, Resources
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.container import PROCESS_LIMIT
@@ -226,8 +226,10 @@ def test_an_image_without_a_needed_program_makes_an_invalid_trial(tmp_path, prog
     assert not [found for found in DockerBackend().leftovers() if found.labels.get("lemans.trial") == result.trial]
 
 
-def test_setup_commands_get_the_chance_to_install_git(start):
-    assert output_of(start(test_image("no-git"), setup=Setup(commands=("true",))), "echo ran") == "ran\n"
+@pytest.mark.parametrize(("setup", "reward"), [("true", None), ("ln -s /usr/lib/git-core/git /usr/bin/git", 1)])
+def test_setup_commands_get_the_chance_to_install_git(tmp_path, setup, reward):
+    environment = {"backend": "docker", "image": test_image("no-git")}
+    assert run_task(tmp_path, GREETING, environment=environment, setup=[setup]).result.reward == reward
 
 
 def test_a_whole_trial_in_an_image_whose_user_owns_the_workdir(tmp_path):
