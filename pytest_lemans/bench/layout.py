@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from pytest_lemans.bench.digests import Hasher, Tree
@@ -14,10 +15,25 @@ GRADERS = ("verify", "verification_test.py", "verification_test.rb", "test.sh")
 
 _FLAT_TESTS = ("verification_test.py", "verification_test.rb")
 _FLAT_SOLUTION = "solution.patch"
-_STEP_FILE = re.compile(
-    r"(?:tests|solution)\.\d+(?=/)"
-    r"|(?:(?:tests/)?(?:verification_test\.\d+\.(?:py|rb)|verify\.\d+)|solution\.\d+\.patch|solve\.\d+(?:\.sh)?)$"
-)
+_FOLDERS = ("tests", "solution")
+_STEP_SOLUTIONS = (_FLAT_SOLUTION, "solve", "solve.sh")
+_STEP_GRADERS = (*_FLAT_TESTS, "verify")
+_NUMBERED = re.compile(r"([a-z_]+)\.([0-9]+)(\.[a-z]+)?")
+
+
+@dataclass(frozen=True)
+class StepEntry:
+    """A file or folder whose name carries a step's number."""
+
+    path: str
+    number: int
+    plain_name: str
+    file: TaskFile | None
+    """None for a folder."""
+
+    @property
+    def is_test(self) -> bool:
+        return self.plain_name in ("tests", *_STEP_GRADERS)
 
 
 @dataclass(frozen=True)
@@ -27,20 +43,36 @@ class Layout:
     hasher: Hasher
     problems: Problems
 
+    @cached_property
+    def step_entries(self) -> list[StepEntry]:
+        """Folders come first and files beside the instruction last, which is the order in which they win a name."""
+        folders = {name.partition("/")[0] for name in self.tree.files if "/" in name}.union(self.tree.links)
+        entries = [_step_entry(name, None, _FOLDERS) for name in sorted(folders)]
+        entries += [_step_entry(name, file, _STEP_GRADERS, "tests/") for name, file in self._tests_folder.items()]
+        entries += [_step_entry(name, file, _STEP_GRADERS + _STEP_SOLUTIONS) for name, file in self.tree.files.items()]
+        return [entry for entry in entries if entry]
+
     def tests(self, verification: Path) -> tuple[TaskFile, ...]:
-        """All of /tests. The task wins a name that the shared `verification` folder has too."""
-        own = self._folder("tests")
+        """All of /tests for the last step. The task wins a name that the shared `verification` folder has too."""
+        own = self._unnumbered_tests()
         for name in _FLAT_TESTS:
             if name in self.tree.files:
-                if name in own:
-                    self.problems.warn(self.directory / "tests" / name, "", f"ignored for the task's {name}; keep one")
-                own[name] = self.tree.files[name]
+                self._add(own, name, self.tree.files[name])
         if not own:
+            cause = "the last step has no tests" if self.step_entries else "the task has no tests"
             self.problems.error(
-                self.directory, "", "the task has no tests; add verification_test.py, or a tests/ folder with test.sh"
+                self.directory, "", f"{cause}; add verification_test.py, or a tests/ folder with test.sh"
             )
             return ()
         return _in_order(self._uploads(verification) | own)
+
+    def step_tests(self, number: int, verification: Path) -> tuple[TaskFile, ...]:
+        """All of /tests for an earlier step, or nothing if it is not graded."""
+        own = self._contents([entry for entry in self.step_entries if entry.number == number and entry.is_test])
+        if not own:
+            return ()
+        helpers = {name: file for name, file in self._unnumbered_tests().items() if name not in GRADERS}
+        return _in_order(self._uploads(verification) | helpers | own)
 
     def solution(self) -> tuple[TaskFile, ...]:
         files = self._folder("solution")
@@ -48,13 +80,34 @@ class Layout:
             return (self.tree.files[_FLAT_SOLUTION],)
         return _in_order(files)
 
-    def step_files(self) -> list[str]:
-        """The files and folders whose names carry a step's number."""
-        return sorted({match.group() for name in self.tree.files if (match := _STEP_FILE.match(name))})
+    def step_solution(self, number: int) -> tuple[TaskFile, ...]:
+        entries = [entry for entry in self.step_entries if entry.number == number and not entry.is_test]
+        return _in_order(self._contents([entry for entry in entries if not entry.file]) or self._contents(entries))
 
     def linked_folders(self) -> list[Path]:
-        """Where the tests and the solution really are, if they are links."""
-        return [self._target(name) for name in ("tests", "solution") if name in self.tree.links]
+        """Where the tests and the solutions really are, if they are links."""
+        names = (*_FOLDERS, *(entry.path for entry in self.step_entries))
+        return [self._target(name) for name in names if name in self.tree.links]
+
+    @cached_property
+    def _tests_folder(self) -> dict[str, TaskFile]:
+        return self._folder("tests")
+
+    def _unnumbered_tests(self) -> dict[str, TaskFile]:
+        numbered = {entry.path for entry in self.step_entries}
+        return {name: file for name, file in self._tests_folder.items() if f"tests/{name}" not in numbered}
+
+    def _contents(self, entries: list[StepEntry]) -> dict[str, TaskFile]:
+        files: dict[str, TaskFile] = {}
+        for entry in entries:
+            for name, file in ({entry.plain_name: entry.file} if entry.file else self._folder(entry.path)).items():
+                self._add(files, name, file)
+        return files
+
+    def _add(self, files: dict[str, TaskFile], name: str, file: TaskFile) -> None:
+        if name in files:
+            self.problems.warn(files[name].source, "", f"ignored for the task's {file.source.name}; keep one")
+        files[name] = replace(file, name=name)
 
     def _folder(self, name: str) -> dict[str, TaskFile]:
         if name in self.tree.links:
@@ -73,6 +126,13 @@ class Layout:
     def _warn_of_links(self, folder: Path, links: list[str]) -> None:
         for link in links:
             self.problems.warn(folder / link, "", "a link to a folder or to nothing is not uploaded; link each file")
+
+
+def _step_entry(name: str, file: TaskFile | None, plain_names: tuple[str, ...], folder: str = "") -> StepEntry | None:
+    match = _NUMBERED.fullmatch(name)
+    if match and (plain_name := match[1] + (match[3] or "")) in plain_names:
+        return StepEntry(folder + name, int(match[2]), plain_name, file)
+    return None
 
 
 def _in_order(files: dict[str, TaskFile]) -> tuple[TaskFile, ...]:

@@ -12,8 +12,9 @@ from pytest_lemans.bench.layout import GRADERS, Layout
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.schema import Frontmatter
-from pytest_lemans.bench.task import Overrides, Step, Task
-from pytest_lemans.bench.validation import validate
+from pytest_lemans.bench.steps import several_steps, single_step
+from pytest_lemans.bench.task import Overrides, Task
+from pytest_lemans.bench.validation import Validated, validate
 
 
 @dataclass(frozen=True)
@@ -36,11 +37,13 @@ class TaskReader:
         instruction = self._instruction(file, tree)
         if instruction is None:
             return None
-        frontmatter, text = instruction
+        validated, text = instruction
+        frontmatter = validated.settings
 
         layout = Layout(directory, tree, self.hasher, self.problems)
         self.linked_folders.update(layout.linked_folders())
-        steps = self._steps(file, frontmatter, text, layout, config)
+        multistep = frontmatter.multistep or ("multistep" in validated.rejected and bool(layout.step_entries))
+        steps = (several_steps if multistep else single_step)(text, layout, config.verification)
         settings = EffectiveSettings(config, frontmatter, self.overrides, file, tree, self.hasher, self.problems)
         task = Task(
             name=frontmatter.name or directory.name,
@@ -58,7 +61,7 @@ class TaskReader:
             metadata=frontmatter.metadata,
         )
         if not config.doubts("verifier"):
-            self._require_grader(task)
+            self._require_graders(task)
         return task
 
     def report_faults(self, config: Config) -> None:
@@ -79,7 +82,7 @@ class TaskReader:
             self.problems.warn(config.file, "agent.model", "ignored in a task's file; name models in the bench's")
         return config
 
-    def _instruction(self, file: Path, tree: Tree) -> tuple[Frontmatter, str] | None:
+    def _instruction(self, file: Path, tree: Tree) -> tuple[Validated[Frontmatter], str] | None:
         if INSTRUCTION not in tree.contents:
             if not file.is_file():
                 self.problems.error(file, "", "the file is missing; add it, or move its folder out of the tasks")
@@ -91,7 +94,7 @@ class TaskReader:
             return None
         if not text.strip():
             self.problems.warn(file, "", "the agent gets no text; write the task below the frontmatter")
-        return validate(Frontmatter, self._without_bench_keys(file, written), file, self.problems).settings, text
+        return validate(Frontmatter, self._without_bench_keys(file, written), file, self.problems), text
 
     def _without_bench_keys(self, file: Path, written: dict[Any, Any]) -> dict[Any, Any]:
         """These are errors, where other unknown keys are warnings: their author expects them to change the trial."""
@@ -106,20 +109,13 @@ class TaskReader:
             )
         return kept
 
-    def _steps(
-        self, file: Path, frontmatter: Frontmatter, text: str, layout: Layout, config: Config
-    ) -> tuple[Step, ...]:
-        if frontmatter.multistep:
-            self.problems.error(file, "multistep", "multistep tasks are not supported; make each step a task")
-        elif numbered := layout.step_files():
-            message = f"the task has one step, but files for several ({', '.join(numbered)}); rename or remove them"
-            self.problems.error(file, "multistep", message)
-        return (Step(text, layout.tests(config.verification), layout.solution()),)
-
-    def _require_grader(self, task: Task) -> None:
-        verifier, names = task.verifier, {file.name for file in task.steps[-1].tests}
+    def _require_graders(self, task: Task) -> None:
+        verifier = task.verifier
         # A command that runs first may still write the grader.
-        commands = verifier.command or verifier.preverify or verifier.setup.commands
-        if names and not commands and names.isdisjoint(GRADERS):
-            message = f"nothing would run the tests; add one of {', '.join(GRADERS)}, or set `verifier.command`"
-            self.problems.error(task.directory / "tests", "", message)
+        if verifier.command or verifier.preverify or verifier.setup.commands:
+            return
+        for number, step in enumerate(task.steps, 1):
+            if step.tests and not any(file.name in GRADERS for file in step.tests):
+                folder = "tests" if number == len(task.steps) else f"tests.{number}"
+                message = f"nothing would run the tests; add one of {', '.join(GRADERS)}, or set `verifier.command`"
+                self.problems.error(task.directory / folder, "", message)

@@ -53,7 +53,7 @@ FRONTMATTER_FAULTS = {
     "---\nname: ''\n---\nGo.": 'name: "" is not a name',
     "---\noverrides:\n---\nGo.": "overrides: not allowed in frontmatter",
     "---\nverifier: {timeout: 5}\n---\nGo.": "verifier.timeout: not allowed in frontmatter",
-    "---\nmultistep: true\n---\nGo.": "multistep: multistep tasks are not supported",
+    "---\nmultistep: true\n---\nGo.": "multistep: the text has no steps",
     "---\nenvironment: big\n---\nGo.": "environment: bench.yml has no profile `big`",
     "---\nmetadata: &a {b: *a}\n---\nGo.": "metadata: the value contains itself",
     "---\nsetup: {files: [gone]}\n---\nGo.": "setup.files: tasks/t/gone is not a file",
