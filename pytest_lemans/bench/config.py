@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pytest_lemans.bench.digests import DOCKERFILE, Hasher, sha256, short_digest
-from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping
+from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping, read_document
 from pytest_lemans.bench.locate import BENCH_FILES, bench_file
 from pytest_lemans.bench.merging import merge
 from pytest_lemans.bench.problems import Problems, shown
@@ -82,8 +83,9 @@ class ConfigReader:
 
     def _parse(self, file: Path, content: bytes | None) -> tuple[bytes, Validated[BenchFile]]:
         try:
-            content = file.read_bytes() if content is None else content
-            return content, validate(BenchFile, parse_mapping(decode(content)), file, self._problems)
+            content = read_document(file) if content is None else content
+            warn = partial(self._problems.warn, file, "")
+            return content, validate(BenchFile, parse_mapping(decode(content, warn), warn=warn), file, self._problems)
         except OSError as error:
             self._problems.unreadable(file, error)
         except DocumentError as error:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pytest_lemans.bench.files import TaskFile
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION
+from pytest_lemans.bench.files import TaskFile, is_grader_or_patch, report_saving_faults
+from pytest_lemans.bench.limits import LimitError, check_size
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.task import Image
 
@@ -17,7 +18,7 @@ DIGEST_LENGTH = 16
 DOCKERFILE = "Dockerfile"
 
 _LITTER = frozenset({"__pycache__", ".DS_Store"})
-_PARSED_FILES = frozenset({INSTRUCTION, *BENCH_FILES})
+_PARSED_FILES = frozenset({INSTRUCTION, LABELS, *BENCH_FILES})
 # The folders of a task that also need a hash of their own.
 _HASHED_APART = ("environment", "verification")
 _CHUNK = 1 << 20
@@ -85,14 +86,19 @@ class Hasher:
             folder, _, rest = name.partition("/")
             if rest and folder in _HASHED_APART:
                 hashes.append((parts.setdefault(folder, hashlib.sha256()), rest))
-            chunks: list[bytes] | None = [] if name in _PARSED_FILES else None
+            chunks: list[bytes] | None = [] if name in _PARSED_FILES or is_grader_or_patch(name) else None
             try:
                 tree.files[name] = self._files[source] = _read(source, name, hashes, chunks)
+            except LimitError as error:
+                self._problems.error(source, "", str(error))
+                continue
             except OSError as error:
                 self._problems.unreadable(source, error)
                 continue
-            if chunks is not None:
-                tree.contents[name] = b"".join(chunks)
+            if name in _PARSED_FILES:
+                tree.contents[name] = b"".join(chunks or ())
+            elif chunks:
+                report_saving_faults(source, b"".join(chunks), self._problems)
         tree.digest = whole.hexdigest()
         for folder, part in parts.items():
             links = [link.partition("/")[2] for link in tree.links if link.startswith(folder + "/")]
@@ -125,6 +131,8 @@ def _read(source: Path, name: str, trees: "list[tuple[hashlib._Hash, str]]", chu
     descriptor = os.open(source, os.O_RDONLY)
     try:
         status = os.fstat(descriptor)
+        if chunks is not None and name in _PARSED_FILES:
+            check_size(status.st_size)
         for tree, path in trees:
             encoded = os.fsencode(path)
             tree.update(struct.pack(">QQ", len(encoded), status.st_size) + encoded)

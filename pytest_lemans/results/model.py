@@ -1,7 +1,6 @@
 """The record of one trial: `result.json`."""
 
 import math
-from codecs import BOM_UTF8
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, ClassVar, Literal, Self
@@ -9,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
+from pytest_lemans.results.charsets import as_utf8, utf8_text
 from pytest_lemans.results.encoding import in_utc, json_text, plain, timestamp
 from pytest_lemans.results.rounding import half_up
 
@@ -186,7 +186,11 @@ class Result(Record):
     def from_json(cls, text: bytes | str) -> Self:
         """Read a result of any age. Raises ValueError for anything else."""
         data = text.encode(errors="replace") if isinstance(text, str) else text
-        stored = from_json(data.removeprefix(BOM_UTF8))
+        decoded = utf8_text(as_utf8(data))
+        try:
+            stored = from_json(decoded)
+        except ValueError as error:
+            raise ValueError(f"it is not valid JSON ({error})") from error
         if not isinstance(stored, dict):
             raise ValueError("it is not a JSON object")
         return cls.model_validate(_modernised(stored))

@@ -18,7 +18,7 @@ BENCH_FAULTS = {
     "a: !!int x": "not valid YAML",
     "a: !!python/object:os.system {}": "not valid YAML at line 1",
     "- a": "not a mapping",
-    b"a: b\nc: caf\xe9": "line 2 is not UTF-8",
+    b"a: b\nc: \xcf\xf0\xe8\xe2\xe5\xf2": "line 2 is not UTF-8",
     "inherit_from: gone": "inherit_from: there is no bench file at gone",
     "agent: oracle": 'agent: expected a mapping, found "oracle"',
     "agent: {model: a/b}": "agent.name: the agent is not named",
