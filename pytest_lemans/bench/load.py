@@ -1,6 +1,7 @@
 """A bench on disk to a frozen Bench."""
 
 import os
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
@@ -69,14 +70,14 @@ def _bench_file(path: Path, problems: Problems) -> Path:
 
 def _task_directories(folder: Path, problems: Problems) -> list[Path]:
     try:
-        names = sorted(os.listdir(folder), key=os.fsencode)
+        names = sorted(os.listdir(folder), key=lambda name: (os.fsencode(unicodedata.normalize("NFC", name)), name))
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         problems.unreadable(folder, error)
         return []
     # Tools leave folders such as .git and __pycache__ among the tasks.
-    paths = (folder / name for name in names if name != "__pycache__")
+    paths = (folder / name for name in names if name not in ("__pycache__", "__MACOSX"))
     return [
         path
         for path in paths

@@ -8,6 +8,7 @@ from pathlib import Path
 
 BENCH_FILES = ("bench.yaml", "bench.yml")
 INSTRUCTION = "instruction.md"
+LABELS = "task.yml"
 
 _GRADERS = (
     "verification_test.py",

@@ -1,20 +1,25 @@
 """Reads a task's folder in the gem's format."""
 
+import unicodedata
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pytest_lemans.bench.config import Config, ConfigReader
 from pytest_lemans.bench.digests import DIGEST_LENGTH, Hasher, Tree
-from pytest_lemans.bench.documents import DocumentError, decode, split_frontmatter
+from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping, split_frontmatter
 from pytest_lemans.bench.effective import EffectiveSettings
 from pytest_lemans.bench.layout import GRADERS, Layout
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS
 from pytest_lemans.bench.problems import Problems
-from pytest_lemans.bench.schema import Frontmatter
+from pytest_lemans.bench.schema import Frontmatter, TaskLabels
 from pytest_lemans.bench.steps import several_steps, single_step
 from pytest_lemans.bench.task import Overrides, Task
 from pytest_lemans.bench.validation import Validated, validate
+
+# What keeps an empty folder in git, and what file managers leave in one.
+_PLACEHOLDERS = frozenset({".gitkeep", ".keep", ".gitignore", "Thumbs.db", "desktop.ini", "._.DS_Store"})
 
 
 @dataclass(frozen=True)
@@ -30,15 +35,16 @@ class TaskReader:
     def read(self, directory: Path) -> Task | None:
         """None for a folder that is empty, or too broken to describe. Faults go to `problems`."""
         tree = self.hasher.tree(directory)
-        if not tree.files and not tree.links:
+        if not tree.links and all(name.rpartition("/")[2] in _PLACEHOLDERS for name in tree.files):
             return None
         file = directory / INSTRUCTION
         config = self._config(directory, tree)
+        labels = self._labels(directory, tree)
         instruction = self._instruction(file, tree)
         if instruction is None:
             return None
         validated, text = instruction
-        frontmatter = validated.settings
+        frontmatter = validated.settings.model_copy(update=_left_to(labels, validated.settings))
 
         layout = Layout(directory, tree, self.hasher, self.problems)
         self.linked_folders.update(layout.linked_folders())
@@ -46,7 +52,7 @@ class TaskReader:
         steps = (several_steps if multistep else single_step)(text, layout, config.verification)
         settings = EffectiveSettings(config, frontmatter, self.overrides, file, tree, self.hasher, self.problems)
         task = Task(
-            name=frontmatter.name or directory.name,
+            name=self._name(frontmatter, directory),
             directory=directory,
             instruction_file=file,
             steps=steps,
@@ -82,13 +88,32 @@ class TaskReader:
             self.problems.warn(config.file, "agent.model", "ignored in a task's file; name models in the bench's")
         return config
 
+    def _labels(self, directory: Path, tree: Tree) -> TaskLabels:
+        if LABELS not in tree.contents:
+            return TaskLabels()
+        try:
+            warn = partial(self.problems.warn, directory / LABELS, "")
+            written = parse_mapping(decode(tree.contents[LABELS], warn), warn=warn)
+        except DocumentError as error:
+            self.problems.error(directory / LABELS, "", str(error))
+            return TaskLabels()
+        return validate(TaskLabels, written, directory / LABELS, self.problems).settings
+
+    def _name(self, labels: TaskLabels, directory: Path) -> str:
+        """With composed accents, so that a task has one name on every machine."""
+        name = labels.name or directory.name
+        if any(unicodedata.category(character) == "Cs" for character in name):
+            self.problems.error(directory, "", "the task's name is not UTF-8 text; rename it")
+        return unicodedata.normalize("NFC", name)
+
     def _instruction(self, file: Path, tree: Tree) -> tuple[Validated[Frontmatter], str] | None:
         if INSTRUCTION not in tree.contents:
             if not file.is_file():
                 self.problems.error(file, "", "the file is missing; add it, or move its folder out of the tasks")
             return None
         try:
-            written, text = split_frontmatter(decode(tree.contents[INSTRUCTION]))
+            warn = partial(self.problems.warn, file, "")
+            written, text = split_frontmatter(decode(tree.contents[INSTRUCTION], warn), warn)
         except DocumentError as error:
             self.problems.error(file, "", str(error))
             return None
@@ -119,3 +144,8 @@ class TaskReader:
                 folder = "tests" if number == len(task.steps) else f"tests.{number}"
                 message = f"nothing would run the tests; add one of {', '.join(GRADERS)}, or set `verifier.command`"
                 self.problems.error(task.directory / folder, "", message)
+
+
+def _left_to(labels: TaskLabels, frontmatter: Frontmatter) -> dict[str, Any]:
+    """The values of `task.yml` for the keys that the frontmatter does not set."""
+    return {key: getattr(labels, key) for key in labels.model_fields_set - frontmatter.model_fields_set}

@@ -1,4 +1,4 @@
-"""The keys of `bench.yml` and of an instruction's frontmatter.
+"""The keys of `bench.yml`, of `task.yml` and of an instruction's frontmatter.
 
 A model describes one file, which may hold only part of a section. Rules that span keys are checked after the files
 are merged, in `config.py`.
@@ -20,6 +20,7 @@ from pytest_lemans.bench.values import (
     Duration,
     HostPath,
     InnerPaths,
+    InnerPathText,
     Metadata,
     Name,
     Names,
@@ -68,10 +69,13 @@ def _parse_setup_file(written: object, info: ValidationInfo) -> SetupFile:
         ) from None
 
 
+_WrittenSetupFile = InnerPathText | Annotated[list[Name], Field(min_length=2, max_length=2)]
+
+
 class SetupSection(Section):
     files: Annotated[
-        tuple[Annotated[SetupFile, PlainValidator(_parse_setup_file, json_schema_input_type=str | list[str])], ...],
-        BeforeValidator(values.as_list),
+        tuple[Annotated[SetupFile, PlainValidator(_parse_setup_file)], ...],
+        BeforeValidator(values.as_list, json_schema_input_type=InnerPathText | list[_WrittenSetupFile]),
     ] = Field(default=(), description="Files to put in /lemans/setup: each a relative path, or a pair [local, remote].")
     commands: Texts = Field(default=(), description="Shell commands, run in order once the files are in place.")
 
@@ -81,7 +85,7 @@ def _bare_commands(written: object) -> object:
 
 
 SetupBlock = Annotated[
-    SetupSection, BeforeValidator(_bare_commands, json_schema_input_type=SetupSection | list[str] | str)
+    SetupSection, BeforeValidator(_bare_commands, json_schema_input_type=SetupSection | list[Text] | Text)
 ]
 
 
@@ -224,7 +228,9 @@ class TaskVerifierSection(Section):
     setup: SetupBlock = Field(default=SetupSection(), description="Runs before each grading, after the bench's.")
 
 
-class Frontmatter(Section):
+class TaskLabels(Section):
+    """All that a `task.yml` may hold."""
+
     name: Name | None = Field(
         default=None, description="The task's name in ids, filters and results. Default: its folder's name."
     )
@@ -232,6 +238,9 @@ class Frontmatter(Section):
     difficulty: Text = Field(default="easy", description="Any word.")
     tags: Texts = Field(default=(), description="Labels to select by. Copied to results.")
     metadata: Metadata = Field(default={}, description="Anything else. Copied to results.")
+
+
+class Frontmatter(TaskLabels):
     environment: Name | None = Field(
         default=None, description="The name of an entry in the bench's `environment.profiles`."
     )

@@ -5,11 +5,12 @@ import math
 import os
 import posixpath
 import re
+import unicodedata
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ValidationInfo
+from pydantic import BeforeValidator, ValidationInfo, WithJsonSchema
 
 from pytest_lemans.bench.hosts import parse_host_entry
 from pytest_lemans.text import one_line
@@ -19,7 +20,8 @@ _SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Deci
 _DURATION_PART = re.compile(rf"({_NUMBER}) *(ms|s|m|h|d) *")
 _DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+")
 _MEGABYTES = {"m": 1, "g": 1024, "t": 1024 * 1024}
-_SIZE = re.compile(rf"({_NUMBER}) *(?:([mgt])(?:i?b|i)?)?", re.IGNORECASE)
+_SIZE = re.compile(rf"({_NUMBER}) *(?:([MGTmgt])[Ii]?[Bb]?)?")
+_COUNT = r"\+?[0-9]{1,15}"
 _PLATFORM = re.compile(r"linux/[a-z0-9_]+(?:/[a-z0-9.]+)?")
 _LARGEST = 1e15
 
@@ -54,7 +56,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_count(value: object) -> int:
-    if _is_amount(value) or (isinstance(value, str) and re.fullmatch(r"\+?[0-9]{1,15}", value.strip())):
+    if _is_amount(value) or (isinstance(value, str) and re.fullmatch(_COUNT, value.strip())):
         return int(Decimal(str(value)))
     raise ValueError(f"{describe(value)} is not a count; write a whole number, 0 or more")
 
@@ -102,7 +104,7 @@ def parse_command(value: object) -> str | None:
 
 def parse_host_path(value: object, info: ValidationInfo) -> Path:
     """Starts at the directory of the file that declares it, which is the validation context."""
-    return Path(os.path.normpath(os.path.join(str(info.context), parse_name(value))))
+    return _as_on_disk(Path(os.path.normpath(os.path.join(str(info.context), parse_name(value)))))
 
 
 def parse_platform(value: object) -> str:
@@ -132,14 +134,22 @@ def parse_inner_path(value: object) -> str:
 def parse_metadata(value: object) -> Any:
     if not isinstance(value, dict):
         raise ValueError(f"expected a mapping, found {describe(value)}; write `key: value` lines below it")
-    try:
-        return _json_value(value)
-    except RecursionError:
-        raise ValueError("the value contains itself; remove the alias that points back at it") from None
+    return _json_value(value)
 
 
 def as_list(value: object) -> object:
     return value if isinstance(value, list) else [value]
+
+
+def _as_on_disk(path: Path) -> Path:
+    """An accent may be one character or two. Editors write the first kind, and macOS has named files in the second."""
+    if str(path).isascii() or os.path.lexists(path):
+        return path
+    found = Path(path.anchor)
+    for part in path.parts[1:]:
+        spellings = (part, unicodedata.normalize("NFC", part), unicodedata.normalize("NFD", part))
+        found /= next((name for name in spellings if os.path.lexists(found / name)), part)
+    return found
 
 
 def _is_amount(value: object) -> bool:
@@ -163,20 +173,37 @@ def _json_key(key: object) -> str:
     return plain if isinstance(plain, str) else json.dumps(plain)
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration, json_schema_input_type=float | str)]
-Size = Annotated[int, BeforeValidator(parse_size, json_schema_input_type=float | str)]
-Count = Annotated[int, BeforeValidator(parse_count, json_schema_input_type=float | str)]
-Dollars = Annotated[float, BeforeValidator(parse_dollars, json_schema_input_type=float | str)]
-Text = Annotated[str, BeforeValidator(parse_text)]
-Name = Annotated[str, BeforeValidator(parse_name)]
-Platform = Annotated[str, BeforeValidator(parse_platform)]
-AllowedHost = Annotated[str, BeforeValidator(parse_allowed_host)]
-Command = Annotated[str | None, BeforeValidator(parse_command)]
-HostPath = Annotated[Path, BeforeValidator(parse_host_path)]
-AbsolutePath = Annotated[str, BeforeValidator(parse_absolute_path)]
-InnerPath = Annotated[str, BeforeValidator(parse_inner_path)]
+def _spelt(pattern: str, *other_types: str, **rules: object) -> WithJsonSchema:
+    """What an editor should accept: text that matches `pattern`, or a value of another type."""
+    return WithJsonSchema({"type": ["string", *other_types], "pattern": rf"^\s*(?:{pattern})\s*$", **rules})
+
+
+_INNER_PATH = r"(?!(?:.*/)?\.\.(?:/|$))(?!(?:\./*)+$)[^\s/].*"
+_ONE_LINE = _spelt(r"\S.*", "number", "boolean")
+
+Duration = Annotated[
+    float, BeforeValidator(parse_duration), _spelt(f"{_NUMBER}|{_DURATION.pattern}", "number", minimum=0)
+]
+Size = Annotated[int, BeforeValidator(parse_size), _spelt(_SIZE.pattern, "number", minimum=0)]
+Count = Annotated[int, BeforeValidator(parse_count), _spelt(_COUNT, "number", minimum=0)]
+Dollars = Annotated[
+    float, BeforeValidator(parse_dollars), _spelt(r"\+?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", "number", minimum=0)
+]
+Text = Annotated[str, BeforeValidator(parse_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Name = Annotated[str, BeforeValidator(parse_name), _ONE_LINE]
+Platform = Annotated[str, BeforeValidator(parse_platform), _spelt(r"[Ll][Ii][Nn][Uu][Xx]/\w+(?:/[A-Za-z0-9.]+)?")]
+AllowedHost = Annotated[str, BeforeValidator(parse_allowed_host), _spelt(r"(?!.*://)[^\s,]+")]
+Command = Annotated[str | None, BeforeValidator(parse_command), WithJsonSchema({"type": ["string", "number"]})]
+HostPath = Annotated[Path, BeforeValidator(parse_host_path), _ONE_LINE]
+AbsolutePath = Annotated[str, BeforeValidator(parse_absolute_path), _spelt("/.*")]
+InnerPath = Annotated[str, BeforeValidator(parse_inner_path), _spelt(_INNER_PATH, "number", "boolean")]
+InnerPathText = Annotated[str, _spelt(_INNER_PATH)]
 Metadata = Annotated[dict[str, Any], BeforeValidator(parse_metadata)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
-Names = Annotated[tuple[Name, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
-AllowedHosts = Annotated[tuple[AllowedHost, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
-InnerPaths = Annotated[tuple[InnerPath, ...], BeforeValidator(as_list, json_schema_input_type=str | list[str])]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=Text | list[Text])]
+Names = Annotated[tuple[Name, ...], BeforeValidator(as_list, json_schema_input_type=Name | list[Name])]
+AllowedHosts = Annotated[
+    tuple[AllowedHost, ...], BeforeValidator(as_list, json_schema_input_type=AllowedHost | list[AllowedHost])
+]
+InnerPaths = Annotated[
+    tuple[InnerPath, ...], BeforeValidator(as_list, json_schema_input_type=InnerPath | list[InnerPath])
+]

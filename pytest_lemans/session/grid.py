@@ -1,5 +1,6 @@
 """The trials of a run: one for each task, model and attempt."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from pytest_lemans.results.model import short_model
 from pytest_lemans.session.guard import node_path
 from pytest_lemans.session.options import Options
 from pytest_lemans.text import one_line
+
+LARGEST_GRID = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,14 @@ class Cell:
 
 def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell]:
     labels = _labels(bench.models) or {None: ""}
+    tasks = _chosen_tasks(bench, options)
+    if len(tasks) * len(labels) * options.attempts > LARGEST_GRID:
+        raise ConfigError(
+            f"tasks x models x attempts is {len(tasks):,} x {len(labels):,} x {options.attempts:,}, and a run holds at "
+            f"most {LARGEST_GRID:,} trials; lower --lemans-attempts, or choose fewer tasks or models"
+        )
     cells: list[Cell] = []
-    for task in _chosen_tasks(bench, options):
+    for task in tasks:
         file_id = node_path(task.instruction_file, config)
         for model, label in labels.items():
             for attempt in range(1, options.attempts + 1):
@@ -55,12 +64,12 @@ def _labels(models: Sequence[str]) -> dict[str | None, str]:
 
 
 def _chosen_tasks(bench: Bench, options: Options) -> list[Task]:
-    _refuse_unknown("task", options.tasks, {task.name for task in bench.tasks}, bench)
+    names = [unicodedata.normalize("NFC", name) for name in options.tasks]
+    _refuse_unknown("task", names, {task.name for task in bench.tasks}, bench)
     tasks = [
         task
         for task in bench.tasks
-        if (not options.tasks or task.name in options.tasks)
-        and (not options.tags or not set(options.tags).isdisjoint(task.tags))
+        if (not names or task.name in names) and (not options.tags or not set(options.tags).isdisjoint(task.tags))
     ]
     if not tasks:
         _refuse_unknown("tag", options.tags, {tag for task in bench.tasks for tag in task.tags}, bench)

@@ -175,13 +175,13 @@ def test_the_tasks_setup_follows_the_benchs(task):
             "bench.yml": blocks % ("db/a.sql", "one", "three"),
             "db/a.sql": "a",
             "tasks/t/instruction.md": "---\n" + blocks % ("[../../db/a.sql, b.sql]", "two", "four") + "---\nGo.",
-            "tasks/t/environment.patch": "patch",
+            "tasks/t/environment.patch": "patch\n",
         }
     )
     assert contents(loaded.environment.setup.files) == {"db/a.sql": "a", "b.sql": "a"}
     assert loaded.environment.setup.commands == ("one", "two")
     assert loaded.verifier.setup.commands == ("three", "four")
-    assert loaded.environment.patch.read() == b"patch"
+    assert loaded.environment.patch.read() == b"patch\n"
 
 
 @pytest.mark.parametrize(("written", "restored"), [("~", ("test",)), ("[]", ()), ("spec", ("spec",))])
@@ -191,7 +191,7 @@ def test_a_task_replaces_the_restore_list(task, written, restored):
 
 
 def test_both_layouts_and_shared_files(task):
-    flat = {"verification_test.py": "py", "verification_test.rb": "rb", "solution.patch": "flat", "notes.md": ""}
+    flat = {"verification_test.py": "py", "verification_test.rb": "rb", "solution.patch": "flat\n", "notes.md": ""}
     folder = {"tests/.env": "dot", "tests/lib/a.py": "own", "tests/.DS_Store": "", "tests/__pycache__/a.pyc": ""}
     shared = {"verification/lib/a.py": "shared", "verification/lib/b.py": "shared"}
     (step,) = task({f"tasks/t/{name}": text for name, text in (flat | folder).items()} | shared).steps
@@ -203,7 +203,7 @@ def test_both_layouts_and_shared_files(task):
         "verification_test.py": "py",
         "verification_test.rb": "rb",
     }
-    assert contents(step.solution) == {"solution.patch": "flat"}
+    assert contents(step.solution) == {"solution.patch": "flat\n"}
 
     write_files(".", {"tasks/t/solution/solve": "run"})
     os.chmod("tasks/t/solution/solve", 0o755)

@@ -13,7 +13,7 @@ def in_task(*names, text=THREE_STEPS):
 
 
 def origins(files):
-    return {file.name: file.read().decode() for file in files}
+    return {file.name: file.source.read_text() for file in files}
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

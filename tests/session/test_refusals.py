@@ -36,6 +36,8 @@ def test_a_task_that_is_not_selected_is_not_checked(project, workers):
     [
         (["--lemans-task=greting"], "Did you mean 'greeting'?"),
         (["--lemans-tag=quick"], "has no tag 'quick'"),
+        (["--lemans-attempts=1000000000"], "is 1 x 1 x 1,000,000,000, and a run holds at most 1,000,000 trials"),
+        (["--lemans-attempts=500001", "--lemans-model=a/b", "--lemans-model=c/d"], "is 1 x 2 x 500,001"),
         (["--lemans-attempts=0"], "--lemans-attempts must be 1 or more"),
         (["-o", "lemans_retries=many"], "pytest.ini: lemans_retries cannot be read"),
         (["--lemans-fail-under=80"], "must be a rate from 0 to 1"),
