@@ -3,7 +3,7 @@
 import json
 from decimal import ROUND_HALF_UP, Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
@@ -24,6 +24,8 @@ class Grading(Record):
 class Checks(Record):
     checks: dict[str, str] = {}
     failures: list[str] = []
+    allowed_failures: Any = {}
+    """Messages by check. Nothing is graded by them, so any shape will do."""
     grading: Grading | None = None
     features: dict[str, list[str]] = {}
     """Each feature's checks, where the grader itself knows them."""
@@ -65,9 +67,9 @@ class Checks(Record):
         }
 
 
-def failed_checks(trial_directory: Path) -> list[str]:
-    """The checks that failed in a stored trial's grading."""
+def failed_checks(file: Path) -> list[str]:
+    """The checks that failed by a stored checks.json."""
     try:
-        return Checks.parse((trial_directory / CHECKS).read_bytes()).failed
+        return Checks.parse(file.read_bytes()).failed
     except (OSError, GradingError):
         return []

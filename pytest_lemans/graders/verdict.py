@@ -1,17 +1,23 @@
 """The reward rules: from what a grading left behind to a grade."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from pytest_lemans.errors import GradingError
-from pytest_lemans.graders.checks import CHECKS, Checks
+from pytest_lemans.graders.checks import ALLOWED_FAILURE, CHECKS, Checks
 from pytest_lemans.graders.grader import Grader
+from pytest_lemans.graders.junit import JUNIT, parse_junit
+from pytest_lemans.graders.scan.model import MINITEST_FILE, Declared
 from pytest_lemans.text import one_line, tail
 
 REWARD = "reward.txt"
-VERDICT_FILES = (REWARD, CHECKS)
+REPORTER_MARK = ".lemans-reporter"
+"""The Minitest reporter leaves this when it loads."""
+VERDICT_FILES = (REWARD, CHECKS, JUNIT, REPORTER_MARK)
 
+_ONLY_OPTIONAL = " though only optional checks failed; to allow that, it must exit 0 or write reward.txt"
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
@@ -37,6 +43,8 @@ class Grade:
     credit: float
     features: dict[str, bool] = field(default_factory=dict)
     detail: str | None = None
+    derived_checks: str | None = None
+    """The text of a `checks.json`, when the checks came from `junit.xml`."""
 
 
 def judge(grader: Grader, evidence: Evidence) -> Grade:
@@ -44,13 +52,30 @@ def judge(grader: Grader, evidence: Evidence) -> Grade:
     stated = None if grader.by_checks_alone else evidence.files.get(REWARD)
     if evidence.timed_out or (stated is None and evidence.exit_code not in (0, 1)):
         raise GradingError(f"{evidence.ending} and gave no verdict\n{tail(evidence.output)}".strip())
-    checks = Checks.parse(evidence.files[CHECKS]) if CHECKS in evidence.files else Checks()
-
     reward = float(evidence.exit_code == 0) if stated is None else parse_reward(stated)
-    detail = evidence.ending if stated is None and not reward and not checks.failed else None
-    if reward == 1 and (objection := _objection(grader, evidence, checks)):
+    declared = _binding_declaration(grader, evidence)
+
+    checks = Checks.parse(evidence.files[CHECKS]) if CHECKS in evidence.files else Checks()
+    from_junit = _reports_by_junit(grader, evidence, declared)
+    if from_junit:
+        try:
+            checks = parse_junit(evidence.files[JUNIT])
+        except GradingError as error:
+            # Broken code can take the runner down in mid-report. That is a failure, not a lost trial.
+            if reward:
+                raise
+            return Grade(0.0, 0.0, detail=f"{evidence.ending}, and {error}")
+
+    detail = None
+    if stated is None and not reward and not checks.failed:
+        only_optional = from_junit and ALLOWED_FAILURE in checks.checks.values()
+        detail = evidence.ending + (_ONLY_OPTIONAL if only_optional else "")
+    if reward == 1 and (objection := _objection(evidence, checks, declared, grader.by_checks_alone or from_junit)):
         reward, detail = 0.0, f"the grader reported success, but {objection}"
-    return Grade(reward, checks.credit(reward), checks.feature_results(checks.features), detail)
+    scanned = grader.declared.features if grader.declared and grader.declared.file == MINITEST_FILE else {}
+    features = checks.feature_results(checks.features | scanned)
+    derived = json.dumps(checks.stored(), indent=2) + "\n" if from_junit else None
+    return Grade(reward, checks.credit(reward), features, detail, derived)
 
 
 def parse_reward(content: bytes) -> float:
@@ -60,12 +85,28 @@ def parse_reward(content: bytes) -> float:
     raise GradingError(f"{REWARD} must hold one number from 0 to 1, but holds {text[:200]!r}")
 
 
-def _objection(grader: Grader, evidence: Evidence, checks: Checks) -> str | None:
+def _binding_declaration(grader: Grader, evidence: Evidence) -> Declared | None:
+    """The scan binds only a command that is known to report what it ran."""
+    if grader.declared and grader.declared.file == MINITEST_FILE:
+        # Code under test can delete the mark, but not the command's text.
+        reporting = "-report-lemans" in grader.command or REPORTER_MARK in evidence.files
+        return grader.declared if reporting else None
+    return grader.declared if grader.by_checks_alone else None
+
+
+def _reports_by_junit(grader: Grader, evidence: Evidence, declared: Declared | None) -> bool:
+    """Where one of the harness's reporters is at work, `junit.xml` cannot stand in for it."""
+    return JUNIT in evidence.files and CHECKS not in evidence.files and not grader.by_checks_alone and not declared
+
+
+def _objection(evidence: Evidence, checks: Checks, declared: Declared | None, needs_checks: bool) -> str | None:
     """Why a full reward cannot be believed."""
     if evidence.in_preverify:
         return evidence.ending
     if checks.failed:
         return f"these checks failed: {one_line(', '.join(checks.failed))}"
-    if grader.by_checks_alone and not checks.checks:
+    if declared and (missing := declared.missing_from(checks.checks)):
+        return f"{declared.file} declares checks that did not run: {one_line(', '.join(missing))}"
+    if needs_checks and not checks.checks:
         return "no check ran"
     return None

@@ -4,6 +4,7 @@ import pytest
 
 from pytest_lemans.errors import GradingError
 from pytest_lemans.graders.grader import PYTEST_COMMAND, Grader
+from pytest_lemans.graders.scan.model import Declared, DeclaredCheck
 from pytest_lemans.graders.verdict import Evidence, judge
 
 SCRIPT = Grader("bash /tests/test.sh")
@@ -69,3 +70,43 @@ def test_a_pytest_grader_needs_checks_and_ignores_a_reward_file():
 def test_unreadable_checks_give_no_verdict(content):
     with pytest.raises(GradingError, match=r"checks\.json"):
         judge(SCRIPT, Evidence(0, files={"checks.json": content}))
+
+
+MINITEST = "ruby -report-lemans /tests/verification_test.rb"
+RUBY_CHECKS = Declared(
+    "verification_test.rb",
+    {
+        "A#test_a": DeclaredCheck(certain=True, features=("a",)),
+        "A#test_maybe": DeclaredCheck(certain=False, features=("maybe",)),
+    },
+)
+
+
+@pytest.mark.parametrize(("command", "mark"), [(MINITEST, {}), ("/tests/verify", {".lemans-reporter": b""})])
+@pytest.mark.parametrize(
+    "files",
+    [{}, {"reward.txt": b"1"}, {"checks.json": checks({"b": "pass"})}, {"junit.xml": b'<testcase name="A#test_a"/>'}],
+)
+def test_a_full_reward_beside_an_unreported_check_is_0(command, mark, files):
+    grade = judge(Grader(command, declared=RUBY_CHECKS), Evidence(0, files=files | mark))
+    assert (grade.reward, grade.credit) == (0, 0)
+    assert grade.detail.endswith("verification_test.rb declares checks that did not run: A#test_a")
+
+
+def test_a_command_without_the_reporter_is_graded_by_its_exit_code():
+    assert judge(Grader("ruby /tests/verification_test.rb", declared=RUBY_CHECKS), Evidence(0)).reward == 1
+
+
+def test_minitest_features_come_from_the_scan():
+    evidence = Evidence(0, files={"checks.json": checks({"A#test_a": "pass"})})
+    grade = judge(Grader(MINITEST, declared=RUBY_CHECKS), evidence)
+    assert (grade.reward, grade.features) == (1, {"a": True})
+
+
+@pytest.mark.parametrize(
+    ("command", "ran", "reward"),
+    [(PYTEST_COMMAND, "test_a[1]", 1), (PYTEST_COMMAND, "test_ab", 0), (f"{PYTEST_COMMAND} -k ab", "test_ab", 1)],
+)
+def test_the_default_pytest_command_must_run_what_is_declared(command, ran, reward):
+    grader = Grader(command, declared=Declared("verification_test.py", {"test_a": DeclaredCheck(certain=True)}))
+    assert judge(grader, Evidence(0, files={"checks.json": checks({ran: "pass"})})).reward == reward

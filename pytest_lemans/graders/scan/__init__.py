@@ -1,0 +1,1 @@
+"""Reads which checks a grader declares, without running it."""
