@@ -48,6 +48,8 @@ def test_the_example_graders_see_through_near_misses(pytester):
         for old, new in (("solution.patch", "reference.patch"), ("solution/solve", "reference")):
             if (task / old).exists():
                 (task / old).rename(task / "solution" / new)
+    last_step = bench / "tasks/grow-word-counter/solution.2.patch"
+    last_step.write_text(last_step.read_text().replace("(-counts[word], word)", "-counts[word]"))
 
     assert grades(pytester, bench, "oracle") == {
         "fix-invoice-total": (0, 0),
@@ -55,6 +57,7 @@ def test_the_example_graders_see_through_near_misses(pytester):
         "busiest-clients": (0, 0),
         "merge-contacts": (5 / 6, 5 / 6),
         "fix-cache-eviction": (1, 1),
+        "grow-word-counter": (0, 0),
     }
 
 
@@ -76,7 +79,7 @@ def test_the_example_gives_the_same_rewards_on_docker_as_on_local(pytester):
         assert {result["settings"]["environment"]["backend"] for result in results} == {backend}
         rewards[backend] = {result["task"]: (result.get("reward"), result.get("credit")) for result in results}
     assert rewards["docker"] == rewards["local"]
-    assert sorted(reward for reward, _ in rewards["docker"].values()) == [0, 5 / 6, 1, 1, 1]
+    assert sorted(reward for reward, _ in rewards["docker"].values()) == [0, 5 / 6, 1, 1, 1, 1]
 
 
 def test_a_humaneval_problem_becomes_a_sound_task(pytester):

@@ -16,11 +16,20 @@ _COMMANDS = {
 
 class OracleAgent(Agent):
     def check(self, task: Task) -> None:
-        if not _command(task.steps[0]):
+        solved = [bool(_command(step)) for step in task.steps]
+        if not any(solved):
             raise ConfigError(
                 f"{task.directory}: the oracle has no solution to apply. "
                 "Add solution.patch, or a solution/ folder that holds solve, solve.sh or solution.patch."
             )
+        # A lone solution at step 1 may be that of the whole task.
+        if any(solved[1:]):
+            for number, step in enumerate(task.steps, 1):
+                if step.tests and not solved[number - 1]:
+                    raise ConfigError(
+                        f"{task.directory}: step {number} is graded, and the oracle has no solution for it. "
+                        f"Add solution.{number}.patch, solve.{number}.sh or a solution.{number}/ folder."
+                    )
 
     def run(self, context: AgentContext) -> AgentResponse:
         command = _command(context.step)

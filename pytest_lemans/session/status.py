@@ -7,10 +7,11 @@ from typing import Literal, Self
 
 import pytest
 
-from pytest_lemans.graders.checks import failed_checks
+from pytest_lemans.graders.checks import CHECKS, failed_checks
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.text import one_line, printable, tail
+from pytest_lemans.trial.stage import last_grading_name
 
 Word = Literal["SOLVED", "PARTIAL", "UNSOLVED", "INVALID", "BROKEN", "REJECTED", "UNEARNED"]
 PASSING = frozenset({"SOLVED", "REJECTED"})
@@ -129,12 +130,13 @@ def _failure_text(trial: StoredTrial, word: Word) -> str:
             lines.append(": ".join(filter(None, [result.outcome.name, one_line(detail, 500)])))
     if result.grade_detail:
         lines.append(f"grade: {one_line(result.grade_detail, 500)}")
-    if checks := failed_checks(directory):
+    checks_file, log_file = (last_grading_name(result, name) for name in (CHECKS, "verifier.log"))
+    if checks := failed_checks(directory / checks_file):
         lines += ["failed checks:", *(f"  - {one_line(check)}" for check in checks[:_MOST_CHECKS])]
         if len(checks) > _MOST_CHECKS:
             lines.append(f"  and {len(checks) - _MOST_CHECKS} more")
-    if log := _end_of(directory / "verifier.log"):
-        lines += ["end of verifier.log:", *_quoted(log)]
+    if log := _end_of(directory / log_file):
+        lines += [f"end of {log_file}:", *_quoted(log)]
     return "\n".join([*lines, f"trial: {printable(str(directory))}"])
 
 

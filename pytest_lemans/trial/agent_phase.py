@@ -6,7 +6,6 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
-from pytest_lemans.bench.task import Step
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant
 from pytest_lemans.results.ledger import Spend, append_spend
@@ -17,6 +16,7 @@ from pytest_lemans.trial.deadline import AgentClock, AgentSandbox
 from pytest_lemans.trial.outcomes import TrialFailure, outcome
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.stage import Stage
 
 GRACE_SECONDS = 15.0
 """How long an agent that is out of time gets to hand back its trajectory."""
@@ -24,21 +24,21 @@ GRACE_SECONDS = 15.0
 T = TypeVar("T")
 
 
-def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, sandbox: Sandbox, step: Step) -> Outcome:
+def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, sandbox: Sandbox, stage: Stage) -> Outcome:
     """Returns a scored outcome, or raises."""
     settings = request.task.agent
     spent = record.usage().cost_usd or 0
     cost_limit = None if settings.cost_limit is None else max(settings.cost_limit - spent, 0)
-    grant = _grant(request, record, cost_limit) if agent.uses_model else None
+    grant = _grant(request, record, stage, cost_limit) if agent.uses_model else None
     clock = AgentClock(settings.timeout, grant)
     limited = AgentSandbox(sandbox, clock)
     context = AgentContext(
         task=request.task,
-        step=step,
+        step=stage.step,
         sandbox=limited,
-        session_id=record.result.trial,
+        session_id=_session_id(record, stage),
         elapsed=clock.elapsed,
-        journal=lambda entry: record.directory.append_json("agent.history.jsonl", entry),
+        journal=lambda entry: record.directory.append_json(stage.agent_name("agent.history.jsonl"), entry),
         grant=grant,
         cost_limit=cost_limit,
     )
@@ -57,13 +57,13 @@ def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, sandbox:
     wait([work], GRACE_SECONDS if grant else 0)
     limited.stop()
     response = work.result() if work.done() else AgentResponse("agent_timeout", "the agent did not stop by itself")
-    _store(record, response)
+    _store(record, stage, response)
     if closing and (fatal := closing.result().fatal):
         raise ConfigError(fatal)
     return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
 
 
-def _grant(request: TrialRequest, record: TrialRecord, cost_limit: float | None) -> Grant:
+def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit: float | None) -> Grant:
     if not request.run.gateway or not request.model:
         raise GatewayError("this agent needs a model, and the run has no gateway for one")
     settings = request.task.agent
@@ -73,7 +73,7 @@ def _grant(request: TrialRequest, record: TrialRecord, cost_limit: float | None)
         cost_limit=cost_limit,
         max_output_tokens=settings.max_output_tokens,
         ledger=record.ledger,
-        step=1,
+        step=stage.number,
     )
 
 
@@ -91,16 +91,21 @@ def _in_background(work: Callable[[], T]) -> Future[T]:
     return future
 
 
-def _store(record: TrialRecord, response: AgentResponse) -> None:
+def _session_id(record: TrialRecord, stage: Stage) -> str:
+    return f"{record.result.trial}.{stage.number}" if stage.multistep else record.result.trial
+
+
+def _store(record: TrialRecord, stage: Stage, response: AgentResponse) -> None:
     if usage := response.usage:
         figures = usage.model_dump(exclude_none=True, exclude={"steps"})
-        append_spend(record.ledger, Spend(step=1, turns=usage.steps or 0, **figures))
+        append_spend(record.ledger, Spend(step=stage.number, turns=usage.steps or 0, **figures))
     if response.trajectory is not None:
-        record.directory.write_json("trajectory.json", {**response.trajectory, "session_id": record.result.trial})
+        trajectory = {**response.trajectory, "session_id": _session_id(record, stage)}
+        record.directory.write_json(stage.agent_name("trajectory.json"), trajectory)
     if response.raw_result is not None:
-        record.directory.write("agent.result.json", response.raw_result)
+        record.directory.write(stage.agent_name("agent.result.json"), response.raw_result)
     for name, content in response.artifacts.items():
-        store_artifact(record, name, content)
+        store_artifact(record, stage.agent_name(name), content)
 
 
 def _settle(record: TrialRecord, response: AgentResponse, ran_out_of_time: bool, cost_limit: float | None) -> Outcome:

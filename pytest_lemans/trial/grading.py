@@ -4,8 +4,9 @@ import shlex
 
 from pytest_lemans.bench.task import Task
 from pytest_lemans.graders import portable_pytest
+from pytest_lemans.graders.checks import CHECKS
 from pytest_lemans.graders.grader import TESTS
-from pytest_lemans.graders.verdict import Evidence, Grade, judge
+from pytest_lemans.graders.verdict import VERDICT_FILES, Evidence, Grade, judge
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.sandboxes.transfer import Parcel
@@ -15,10 +16,10 @@ from pytest_lemans.trial.logs import fetch_logs
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.provision import run_setup, setup_files
 from pytest_lemans.trial.record import TrialRecord
-from pytest_lemans.trial.restore import ProtectedPaths
+from pytest_lemans.trial.stage import Stage
 
 
-def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exam, protected: ProtectedPaths) -> Grade:
+def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exam, stage: Stage) -> Grade:
     verifier = task.verifier
     with blame("environment_error"):
         sandbox.switch_network(verifier.network)
@@ -30,21 +31,24 @@ def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exa
     exam.tests.deliver(sandbox, TESTS)
     with setup_files(sandbox, kit.verifier_setup):
         run_setup(sandbox, verifier.setup.commands, verifier.timeout)
-    protected.restore(sandbox)
+    kit.protected.restore(sandbox)
     if verifier.setup.commands:
-        logs_dir = shlex.quote(verifier.logs_dir)
-        run_checked(sandbox, "clearing $LOGS", f"mkdir -p {logs_dir} && rm -rf {logs_dir}/{{reward.txt,checks.json}}")
+        clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join(VERDICT_FILES)}'
+        run_checked(sandbox, "clearing $LOGS", clear, env={"LOGS": verifier.logs_dir})
 
     output = ""
     try:
-        ran = _run(task, sandbox, verifier.preverify, verifier.timeout) if verifier.preverify else ExecResult(0, "", 0)
+        ran = ExecResult(0, "", 0)
+        if verifier.preverify:
+            ran = _run(task, sandbox, exam.grader.wrap(verifier.preverify), verifier.timeout)
         output = ran.output
         in_preverify = ran.exit_code != 0
         if not in_preverify:
-            ran = _run(task, sandbox, exam.grader.command, max(verifier.timeout - ran.duration, 0.001))
+            command = exam.grader.wrap(exam.grader.command)
+            ran = _run(task, sandbox, command, max(verifier.timeout - ran.duration, 0.001))
             output += ran.output
     finally:
-        record.directory.write("verifier.log", output)
+        record.directory.write(stage.grading_name("verifier.log"), output)
 
     if verifier.network.mode != "none":
         # A backend learns that its proxy has died at a switch. Tests that failed on that must not score.
@@ -55,8 +59,12 @@ def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exa
     for warning in logs.warnings:
         record.warn(warning)
     for name, content in logs.files.items():
-        store_artifact(record, name, content)
-    return judge(exam.grader, Evidence(ran.exit_code, output, ran.timed_out, in_preverify, logs.verdict_files))
+        if not name.startswith(".lemans-"):
+            store_artifact(record, stage.grading_name(name), content)
+    verdict = judge(exam.grader, Evidence(ran.exit_code, output, ran.timed_out, in_preverify, logs.verdict_files))
+    if verdict.derived_checks:
+        record.directory.write(stage.grading_name(CHECKS), verdict.derived_checks)
+    return verdict
 
 
 def _run(task: Task, sandbox: Sandbox, command: str, timeout: float) -> ExecResult:

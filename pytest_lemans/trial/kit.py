@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pytest_lemans.bench.task import Step, Task
 from pytest_lemans.graders.grader import Grader, grader_for
 from pytest_lemans.sandboxes.transfer import Parcel
+from pytest_lemans.trial.restore import ProtectedPaths
 
 ENVIRONMENT_PATCH = "environment.patch"
 
@@ -23,6 +24,7 @@ class Exam:
 class Kit:
     setup: Parcel
     verifier_setup: Parcel
+    protected: ProtectedPaths
     exams: list[Exam | None]
     """One for each step; None where it is not graded."""
 
@@ -40,5 +42,6 @@ def packed(task: Task) -> Iterator[Kit]:
         yield Kit(
             setup=parcels.enter_context(Parcel([*task.environment.setup.files, *patches])),
             verifier_setup=parcels.enter_context(Parcel(task.verifier.setup.files)),
+            protected=parcels.enter_context(ProtectedPaths(task)),
             exams=[exam(step) if step.tests else None for step in task.steps],
         )

@@ -1,9 +1,10 @@
 """One trial: set up a sandbox, let the agent work, seal the sandbox, grade, store."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
-from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.agents.protocol import Agent
+from pytest_lemans.errors import ConfigError
 from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
@@ -11,12 +12,11 @@ from pytest_lemans.trial.agent_phase import run_agent
 from pytest_lemans.trial.grading import grade
 from pytest_lemans.trial.kit import packed
 from pytest_lemans.trial.outcomes import TrialFailure, blame, outcome_of
-from pytest_lemans.trial.processes import SetupProcesses
 from pytest_lemans.trial.provision import provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
-from pytest_lemans.trial.restore import ProtectedPaths
-from pytest_lemans.trial.trees import Trees
+from pytest_lemans.trial.stage import Stage, stages_of
+from pytest_lemans.trial.workspace import Workspace
 
 
 def run_trial(request: TrialRequest, on_start: Callable[[TrialDirectory], None] | None = None) -> StoredTrial:
@@ -45,42 +45,39 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
         agent = request.agent(task.agent, request.model)
         kit = resources.enter_context(packed(task))
         sandbox = resources.enter_context(provisioned(request, record, kit))
-        protected = resources.enter_context(ProtectedPaths(task))
-        protected.snapshot(sandbox)
-        trees = Trees(sandbox, task.environment.workdir)
-        baseline = None
-        with _only_the_patch_is_lost(record):
-            baseline = trees.record()
+        kit.protected.snapshot(sandbox)
+        workspace = Workspace(task, record, sandbox)
         agent.install(task, sandbox)
-        services = SetupProcesses.record(sandbox)
-        sandbox.switch_network(task.agent.network)
+        workspace.open()
 
-    def seal() -> None:
-        if not task.verifier.keep_processes:
-            with blame("verifier_error"):
-                services.kill_others()
-        if baseline:
-            with _only_the_patch_is_lost(record):
-                record.directory.write("agent.patch", trees.patch(baseline, trees.record(baseline)))
-
-    with record.phase("agent", "agent_error"):
-        try:
-            ending = run_agent(request, record, agent, sandbox, task.steps[0])
-        except Exception:
-            with suppress(TrialFailure):
-                seal()
-            raise
-        seal()
-
-    with record.phase("verifier", "verifier_error"):
-        exam = kit.exams[0]
-        assert exam
-        return ending, grade(task, record, sandbox, kit, exam, protected)
+    for stage, exam in zip(stages_of(task), kit.exams, strict=True):
+        ending = _work(request, record, agent, workspace, stage)
+        if not exam:
+            continue
+        with record.phase(stage.grading_name("verifier"), "verifier_error"):
+            verdict = grade(task, record, sandbox, kit, exam, stage)
+        if stage.last:
+            return ending, verdict
+        if not verdict.reward:
+            return ending, Grade(0.0, 0.0, detail=f"step {stage.number} failed: {verdict.detail or 'see its checks'}")
+        with blame("environment_error"):
+            workspace.undo_grading()
+    raise AssertionError("a task's last step always has tests")
 
 
-@contextmanager
-def _only_the_patch_is_lost(record: TrialRecord) -> Iterator[None]:
+def _work(request: TrialRequest, record: TrialRecord, agent: Agent, workspace: Workspace, stage: Stage) -> Outcome:
     try:
-        yield
-    except LemansError as error:
-        record.warn(f"agent.patch is missing: {' '.join(str(error).split())}")
+        with record.phase(stage.agent_name("agent"), "agent_error"):
+            try:
+                ending = run_agent(request, record, agent, workspace.sandbox, stage)
+            except Exception:
+                # What was paid for is kept even when it cannot be graded.
+                with suppress(TrialFailure):
+                    workspace.close(stage)
+                raise
+            workspace.close(stage)
+    except BaseException as error:
+        record.add_step(stage, outcome_of(error))
+        raise
+    record.add_step(stage, ending)
+    return ending

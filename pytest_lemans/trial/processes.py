@@ -12,12 +12,14 @@ from pytest_lemans.trial.shell import call
 
 
 @dataclass(frozen=True)
-class SetupProcesses:
+class Processes:
+    """Those that ran at one moment."""
+
     sandbox: Sandbox
     recorded: tuple[str, ...]
 
     @classmethod
-    def record(cls, sandbox: Sandbox) -> "SetupProcesses":
+    def record(cls, sandbox: Sandbox) -> "Processes":
         listing = run_checked(sandbox, "listing the sandbox's processes", call("processes", "list_processes"))
         if f"namespace {_host_namespace()}" in listing.splitlines():
             raise SandboxError("this backend shares the host's processes; it must give each sandbox a PID namespace")

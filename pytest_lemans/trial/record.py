@@ -8,12 +8,13 @@ from pytest_lemans import __version__
 from pytest_lemans.bench.settings import settings_digest, stored_settings
 from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
-from pytest_lemans.results.model import FORMAT, Outcome, OutcomeName, Phase, Result, Usage
+from pytest_lemans.results.model import FORMAT, Outcome, OutcomeName, Phase, Result, StepResult, Usage
 from pytest_lemans.results.store import Store
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.stage import Stage
 
 REFUSED_HOSTS = "refused_hosts.txt"
 _MAX_WARNINGS = 20
@@ -43,6 +44,8 @@ class TrialRecord:
             settings=stored_settings(task, request.model),
             tags=list(task.tags),
             metadata=dict(task.metadata),
+            steps=[] if task.multistep else None,
+            total_steps=len(task.steps) if task.multistep else None,
         )
         self.directory.save(self.result)
 
@@ -56,6 +59,14 @@ class TrialRecord:
                 yield
         finally:
             phase.finished_at = datetime.now(UTC)
+
+    def add_step(self, stage: Stage, outcome: Outcome) -> None:
+        """Called as the step's agent phase ends."""
+        if self.result.steps is not None:
+            phase = self.result.phases[-1]
+            usage = usage_of(spend for spend in read_spend(self.ledger) if spend.step == stage.number)
+            seconds = (datetime.now(UTC) - phase.started_at).total_seconds() if phase.started_at else 0
+            self.result.steps.append(StepResult(outcome=outcome, usage=usage, duration=round(seconds, 1)))
 
     def watch(self, sandbox: Sandbox) -> None:
         """Note its image now, and at the end the hosts that it was refused."""

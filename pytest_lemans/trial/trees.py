@@ -34,5 +34,9 @@ class Trees:
         finally:
             self.sandbox.exec(remove_directories(STAGING))
 
+    def reset(self, tree: str) -> None:
+        """Make the workdir hold `tree` again. Ignored files stay."""
+        self._run("putting the workdir back", call("trees", "reset_to", tree))
+
     def _run(self, purpose: str, command: str) -> str:
         return run_checked(self.sandbox, purpose, command, timeout=_TIMEOUT, cwd=self.workdir)

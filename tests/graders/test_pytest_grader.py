@@ -159,7 +159,8 @@ def test_a_pytest_that_fails_by_itself_gives_no_verdict(tmp_path, fault):
 
 
 def test_an_image_with_python_and_no_pytest_is_brought_one(tmp_path):
-    tests = "import pytest\ndef test_ours(): assert pytest.__file__.startswith('/tests/')\ndef test_b(): assert [1] == [2]\n"
+    tests = "import pytest\ndef test_ours(): assert pytest.__file__.startswith('/tests/')\n"
+    tests += "def test_b(): assert [1] == [2]\n"
     _, checks = graded(tmp_path, tests, environment={"backend": "docker", "image": test_image("full")})
     assert checks["checks"] == {"test_b": "fail", "test_ours": "pass"}
 

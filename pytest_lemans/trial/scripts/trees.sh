@@ -42,3 +42,11 @@ record_tree() {
 write_patch() {
     git diff --binary --no-ext-diff --no-textconv "$1" "$2" >"$3"
 }
+
+# Nothing is added on the way, so nothing that a grading left enters the object store.
+reset_to() {
+    git read-tree "$1"
+    git update-index -q --refresh >/dev/null || true
+    git read-tree --reset -u "$1"
+    git ls-files -z --others --exclude-standard | xargs -0 rm -rf --
+}
