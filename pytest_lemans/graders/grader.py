@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from pytest_lemans.bench.layout import GRADERS
 from pytest_lemans.bench.task import Step, Task
-from pytest_lemans.errors import ConfigError
+from pytest_lemans.graders.scan.declared import Declared, declared_checks
 
 TESTS = "/tests"
 PYTEST_FILE = "verification_test.py"
@@ -15,6 +16,7 @@ _INSIDE = Path(__file__).with_name("inside")
 _DEFAULT_COMMANDS = {
     "verify": f"chmod +x {TESTS}/verify && {TESTS}/verify",
     PYTEST_FILE: PYTEST_COMMAND,
+    "verification_test.rb": f"ruby -report-lemans {TESTS}/verification_test.rb",
     "test.sh": f"bash {TESTS}/test.sh",
 }
 
@@ -24,6 +26,7 @@ class Grader:
     command: str
     support: dict[str, bytes] = field(default_factory=dict)
     """The harness's own files for /tests."""
+    declared: Declared | None = None
 
     @property
     def needs_pytest(self) -> bool:
@@ -34,17 +37,33 @@ class Grader:
         """A pytest grader has no use for `reward.txt`, so one that appears was planted."""
         return self.command == PYTEST_COMMAND
 
+    def wrap(self, command: str) -> str:
+        """Shell text for the command or a preverify, under which Ruby finds the reporter and the tests' helpers."""
+        return f'export RUBYOPT="${{RUBYOPT:+$RUBYOPT }}-I{TESTS}"; {command}'
+
 
 def grader_for(task: Task, step: Step) -> Grader:
     names = {file.name for file in step.tests}
-    default = next((command for name, command in _DEFAULT_COMMANDS.items() if name in names), None)
-    command = task.verifier.command or default
-    if not command:
-        raise ConfigError(
-            f"{task.directory}: nothing says how to grade this task. "
-            f"Add one of {', '.join(_DEFAULT_COMMANDS)} to its tests, or set verifier.command."
-        )
-    return Grader(command, _pytest_support() if PYTEST_FILE in names else {})
+    default = next((_DEFAULT_COMMANDS[name] for name in GRADERS if name in names), None)
+    command = task.verifier.command or default or _grader_written_later()
+    # A task may hold both graders; the pytest command answers only for its own.
+    scanned = [file for file in step.tests if command != PYTEST_COMMAND or not file.name.endswith(".rb")]
+    return Grader(
+        command, _minitest_support() | (_pytest_support() if PYTEST_FILE in names else {}), declared_checks(scanned)
+    )
+
+
+def _grader_written_later() -> str:
+    """For a task whose `verifier.setup` or `preverify` puts the grader into /tests."""
+    names = [name for name in GRADERS if name != PYTEST_FILE]
+    tries = "".join(f"if [ -f {TESTS}/{name} ]; then {_DEFAULT_COMMANDS[name]}; exit; fi; " for name in names)
+    return f"{tries}echo '{TESTS} holds none of {', '.join(names)}; add one, or set verifier.command' >&2; exit 2"
+
+
+@cache
+def _minitest_support() -> dict[str, bytes]:
+    """Every grader gets it, since any script may run Ruby."""
+    return {path.name: path.read_bytes() for path in _INSIDE.glob("*.rb")}
 
 
 @cache
