@@ -43,9 +43,14 @@ INSTALL_A_GEM = """
 set -e
 mkdir -p /tmp/pricing/lib && cd /tmp/pricing
 echo 'require "socket"; def unit_price = TCPSocket.open("127.0.0.1", 7000, &:gets).to_i' > lib/pricing.rb
-echo 'Gem::Specification.new("pricing", "1") { |s| s.summary = s.author = "-"; s.files = ["lib/pricing.rb"] }' > p.gemspec
+echo 'Gem::Specification.new("pricing", "1") { |s|
+  s.summary = s.author = "-"; s.files = ["lib/pricing.rb"] }' > p.gemspec
 gem build -q p.gemspec && gem install --local --user-install --no-document pricing-1.gem
-printf 'require "pricing"\\nclass Cart\\n  def total(count) = count * unit_price\\n  def empty? = true\\nend\\n' > /app/cart.rb
+echo 'require "pricing"
+class Cart
+  def total(count) = count * unit_price
+  def empty? = true
+end' > /app/cart.rb
 echo 'abort "the agent may break the helper, which is restored"' > /app/test/test_helper.rb
 """
 CART = {
@@ -65,7 +70,9 @@ Make the cart's total right.
 environment:
   resources: {memory: 1GB}
 verifier:
-  command: APP_ENV=test BUNDLE_GEMFILE=Gemfile.grading bundle exec ruby -Itest -report-lemans /tests/verification_test.rb
+  command: >-
+    APP_ENV=test BUNDLE_GEMFILE=Gemfile.grading
+    bundle exec ruby -Itest -report-lemans /tests/verification_test.rb
 """,
     "environment.patch": adding(APP),
     "solution/solve.sh": INSTALL_A_GEM,

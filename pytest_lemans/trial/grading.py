@@ -6,7 +6,7 @@ from pytest_lemans.bench.task import Task
 from pytest_lemans.graders import portable_pytest
 from pytest_lemans.graders.checks import CHECKS
 from pytest_lemans.graders.grader import TESTS
-from pytest_lemans.graders.verdict import VERDICT_FILES, Evidence, Grade, judge
+from pytest_lemans.graders.verdict import REPORTER_MARK, VERDICT_FILES, Evidence, Grade, judge
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.sandboxes.transfer import Parcel
@@ -59,7 +59,7 @@ def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exa
     for warning in logs.warnings:
         record.warn(warning)
     for name, content in logs.files.items():
-        if not name.startswith(".lemans-"):
+        if name != REPORTER_MARK:
             store_artifact(record, stage.grading_name(name), content)
     verdict = judge(exam.grader, Evidence(ran.exit_code, output, ran.timed_out, in_preverify, logs.verdict_files))
     if verdict.derived_checks:

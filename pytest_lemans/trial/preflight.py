@@ -1,6 +1,5 @@
 """Finds what would make a trial fail, before any is started."""
 
-from pytest_lemans.graders.grader import grader_for
 from pytest_lemans.trial.provision import sandbox_spec
 from pytest_lemans.trial.request import TrialRequest
 
@@ -9,7 +8,4 @@ def preflight(request: TrialRequest) -> None:
     """Raises `ConfigError`. The model's key and price are for the gateway to check."""
     task = request.task
     request.agent(task.agent, request.model).check(task)
-    for step in task.steps:
-        if step.tests:
-            grader_for(task, step)
     request.backend.check(sandbox_spec(request, "preflight"))

@@ -109,7 +109,8 @@ def test_a_later_step_finds_nothing_of_an_earlier_grading(tmp_path, on_backend, 
     }
     agent = stepping(
         "echo work | tee work.txt build.cache spec.txt",
-        "find /tests /logs /lemans -type f 2>/dev/null; cat /proc/[0-9]*/cmdline | grep -ac 'sleep.90[7]'; ls; cat *.txt",
+        "find /tests /logs /lemans -type f 2>/dev/null\n"
+        "cat /proc/[0-9]*/cmdline | grep -ac 'sleep.90[7]'; ls; cat *.txt",
         "git init -q /tmp/r; cd /tmp/r; export GIT_OBJECT_DIRECTORY=/var/lib/lemans/git/objects\n"
         "git cat-file --batch-all-objects --batch | grep -axE 'SECRET|work'",
     )

@@ -265,3 +265,10 @@ def test_a_trial_cannot_read_the_bench_the_runs_or_the_hosts_home_and_variables(
     assert [result.exit_code for result in agent.results[:3]] == [1, 1, 1]
     assert "PATH=" in agent.results[3].output
     assert "HOST_ONLY" not in agent.results[3].output
+
+
+def test_a_junit_report_is_stored_as_checks(tmp_path):
+    report = '<testsuite><testcase name="a"/><testcase name="b"><failure/></testcase></testsuite>'
+    trial = run_task(tmp_path, {**GREETING, "tests/test.sh": f"echo '{report}' > $LOGS/junit.xml\n"})
+    assert trial.result.reward == 0
+    assert json.loads((trial.directory.path / "checks.json").read_text())["checks"] == {"a": "pass", "b": "fail"}

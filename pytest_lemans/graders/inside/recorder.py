@@ -33,6 +33,11 @@ class Recorder:
         if not report.passed:
             self.record("status", name=_name(report.nodeid), status="skip" if report.skipped else "error")
 
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        # pytest takes a `sys.exit` during an import for a fault of its own.
+        if isinstance(excinfo.value, SystemExit):
+            self.record("status", name="verification_test.py", status="error")
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         points: dict[str, float] = {}
         features: dict[str, list[str]] = {}
