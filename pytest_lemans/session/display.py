@@ -24,6 +24,7 @@ def header(plan: Plan) -> list[str]:
     if plan.bench.models:
         settings.append(f"model {listed(plan.bench.models)}")
     settings.append(f"backend {listed(task.environment.backend for task in tasks)}")
+    settings.append(f"isolation {listed(task.verifier.isolation for task in tasks)}")
     size = f"{counted(len(tasks), 'task')}, {counted(plan.options.attempts, 'attempt')}"
     lines = [f"lemans: bench {printable(str(plan.bench.directory))} ({size})", f"lemans: {'; '.join(settings)}"]
     if plan.options.resume:

@@ -17,6 +17,7 @@ _DECLARED: list[tuple[str, _Kind, str | None, str]] = [
     ("agent", "string", "NAME", "Use this agent instead of the bench's."),
     ("model", "args", "MODEL", "Use this model instead of the bench's. Repeatable."),
     ("backend", "string", "NAME", "Use this sandbox backend instead of the bench's."),
+    ("isolation", "string", "MODE", "Grade in the agent's sandbox (shared) or in a new one (fresh)."),
     ("max_output_tokens", "int", "N", "Cap each model reply. 0 leaves it to the provider."),
     ("attempts", "int", "K", "Trials for each task and model. Default: 1."),
     ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
@@ -41,6 +42,7 @@ class Options(NamedTuple):
     agent: str | None
     models: tuple[str, ...]
     backend: str | None
+    isolation: Literal["shared", "fresh"] | None
     max_output_tokens: int | None
     attempts: int
     runs_directory: Path
@@ -70,6 +72,7 @@ def read(config: pytest.Config) -> Options:
         agent=given("agent").value,
         models=given("model").names(),
         backend=given("backend").value,
+        isolation=given("isolation").value,
         max_output_tokens=given("max_output_tokens").at_least(0),
         attempts=given("attempts").at_least(1) or 1,
         runs_directory=absolute(runs.base, runs.value) if runs.value else config.invocation_params.dir / "runs",

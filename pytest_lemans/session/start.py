@@ -62,7 +62,11 @@ def _make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStac
     # An IDE's "Run All" must be free.
     agent = "oracle" if request.by_ini and not chosen.agent and not chosen.models else chosen.agent
     overrides = Overrides(
-        agent=agent, models=chosen.models, backend=chosen.backend, max_output_tokens=chosen.max_output_tokens
+        agent=agent,
+        models=chosen.models,
+        backend=chosen.backend,
+        isolation=chosen.isolation,
+        max_output_tokens=chosen.max_output_tokens,
     )
     bench = load_bench(request.path, overrides)
     if not bench.tasks:

@@ -1,8 +1,10 @@
 """Runs a step's grader in a sandbox, and stores its log and files whatever happens."""
 
 import shlex
+from dataclasses import dataclass, replace
 
 from pytest_lemans.bench.task import Task
+from pytest_lemans.errors import GradingError
 from pytest_lemans.graders import portable_pytest
 from pytest_lemans.graders.checks import CHECKS
 from pytest_lemans.graders.grader import TESTS
@@ -18,56 +20,89 @@ from pytest_lemans.trial.provision import run_setup, setup_files
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.stage import Stage
 
+_OUTAGE = 2
 
-def grade(task: Task, record: TrialRecord, sandbox: Sandbox, kit: Kit, exam: Exam, stage: Stage) -> Grade:
-    verifier = task.verifier
-    with blame("environment_error"):
-        sandbox.switch_network(verifier.network)
-    probe = portable_pytest.PROBE if exam.grader.needs_pytest else ""
-    found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", empty_directories(TESTS, verifier.logs_dir) + probe)
-    if portable_pytest.MISSING in found:
-        with Parcel(generated=portable_pytest.pytest_packages()) as packages:
-            packages.deliver(sandbox, TESTS)
-    exam.tests.deliver(sandbox, TESTS)
-    with setup_files(sandbox, kit.verifier_setup):
-        run_setup(sandbox, verifier.setup.commands, verifier.timeout)
-    kit.protected.restore(sandbox)
-    if verifier.setup.commands:
-        clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join(VERDICT_FILES)}'
-        run_checked(sandbox, "clearing $LOGS", clear, env={"LOGS": verifier.logs_dir})
 
-    output = ""
-    try:
-        ran = ExecResult(0, "", 0)
-        if verifier.preverify:
-            ran = _run(task, sandbox, exam.grader.wrap(verifier.preverify), verifier.timeout)
-        output = ran.output
-        in_preverify = ran.exit_code != 0
-        if not in_preverify:
-            command = exam.grader.wrap(exam.grader.command)
-            ran = _run(task, sandbox, command, max(verifier.timeout - ran.duration, 0.001))
-            output += ran.output
-    finally:
-        record.directory.write(stage.grading_name("verifier.log"), output)
+class OutageError(GradingError):
+    """The bench's own `preverify` or `command` says that something it needs is down."""
 
-    if verifier.network.mode != "none":
-        # A backend learns that its proxy has died at a switch. Tests that failed on that must not score.
+
+@dataclass(frozen=True)
+class Grading:
+    task: Task
+    record: TrialRecord
+    kit: Kit
+    exam: Exam
+    stage: Stage
+
+    def of_the_work(self, sandbox: Sandbox) -> Grade:
+        evidence = self._run(sandbox, self.stage.grading_name("verifier.log"))
+        logs = fetch_logs(sandbox, self.task.verifier.logs_dir)
+        for warning in logs.warnings:
+            self.record.warn(warning)
+        for name, content in logs.files.items():
+            if name != REPORTER_MARK:
+                store_artifact(self.record, self.stage.grading_name(name), content)
+        grade = self._judge(replace(evidence, files=logs.verdict_files))
+        if grade.derived_checks:
+            self.record.directory.write(self.stage.grading_name(CHECKS), grade.derived_checks)
+        return grade
+
+    def of_an_untouched(self, sandbox: Sandbox) -> Grade:
+        """Only its log is stored."""
+        evidence = self._run(sandbox, "verifier.untouched.log")
+        return self._judge(replace(evidence, files=fetch_logs(sandbox, self.task.verifier.logs_dir).verdict_files))
+
+    def _judge(self, evidence: Evidence) -> Grade:
+        try:
+            return judge(self.exam.grader, evidence)
+        except GradingError as error:
+            # A default command passes on the status of whatever it loads, the agent's code included.
+            if evidence.exit_code == _OUTAGE and (evidence.in_preverify or self.task.verifier.command):
+                raise OutageError(str(error)) from error
+            raise
+
+    def _run(self, sandbox: Sandbox, log: str) -> Evidence:
+        verifier = self.task.verifier
+        output = ""
+        try:
+            self._prepare(sandbox)
+            ran = ExecResult(0, "", 0)
+            if verifier.preverify:
+                ran = self._exec(sandbox, verifier.preverify, verifier.timeout)
+            output = ran.output
+            in_preverify = ran.exit_code != 0
+            if not in_preverify:
+                ran = self._exec(sandbox, self.exam.grader.command, max(verifier.timeout - ran.duration, 0.001))
+                output += ran.output
+        finally:
+            self.record.directory.write(log, output)
+        if verifier.network.mode != "none":
+            # A backend learns that its proxy has died at a switch. Tests that failed on that must not score.
+            self._switch_network(sandbox)
+        return Evidence(ran.exit_code, output, ran.timed_out, in_preverify)
+
+    def _prepare(self, sandbox: Sandbox) -> None:
+        verifier = self.task.verifier
+        self._switch_network(sandbox)
+        probe = portable_pytest.PROBE if self.exam.grader.needs_pytest else ""
+        found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", empty_directories(TESTS, verifier.logs_dir) + probe)
+        if portable_pytest.MISSING in found:
+            with Parcel(generated=portable_pytest.pytest_packages()) as packages:
+                packages.deliver(sandbox, TESTS)
+        self.exam.tests.deliver(sandbox, TESTS)
+        with setup_files(sandbox, self.kit.verifier_setup):
+            run_setup(sandbox, verifier.setup.commands, verifier.timeout)
+        self.kit.protected.restore(sandbox)
+        if verifier.setup.commands:
+            clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join(VERDICT_FILES)}'
+            run_checked(sandbox, "clearing $LOGS", clear, env={"LOGS": verifier.logs_dir})
+
+    def _switch_network(self, sandbox: Sandbox) -> None:
         with blame("environment_error"):
-            sandbox.switch_network(verifier.network)
+            sandbox.switch_network(self.task.verifier.network)
 
-    logs = fetch_logs(sandbox, verifier.logs_dir)
-    for warning in logs.warnings:
-        record.warn(warning)
-    for name, content in logs.files.items():
-        if name != REPORTER_MARK:
-            store_artifact(record, stage.grading_name(name), content)
-    verdict = judge(exam.grader, Evidence(ran.exit_code, output, ran.timed_out, in_preverify, logs.verdict_files))
-    if verdict.derived_checks:
-        record.directory.write(stage.grading_name(CHECKS), verdict.derived_checks)
-    return verdict
-
-
-def _run(task: Task, sandbox: Sandbox, command: str, timeout: float) -> ExecResult:
-    workdir = task.environment.workdir
-    variables = {"WORKDIR": workdir, "TESTS": TESTS, "LOGS": task.verifier.logs_dir}
-    return sandbox.exec(command, timeout=timeout, env=variables, cwd=workdir)
+    def _exec(self, sandbox: Sandbox, command: str, timeout: float) -> ExecResult:
+        workdir = self.task.environment.workdir
+        variables = {"WORKDIR": workdir, "TESTS": TESTS, "LOGS": self.task.verifier.logs_dir}
+        return sandbox.exec(self.exam.grader.wrap(command), timeout=timeout, env=variables, cwd=workdir)

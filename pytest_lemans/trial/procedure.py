@@ -9,12 +9,12 @@ from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.trial.agent_phase import run_agent
-from pytest_lemans.trial.grading import grade
 from pytest_lemans.trial.kit import packed
 from pytest_lemans.trial.outcomes import TrialFailure, blame, outcome_of
 from pytest_lemans.trial.provision import provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.seal import Seal
 from pytest_lemans.trial.stage import Stage, stages_of
 from pytest_lemans.trial.workspace import Workspace
 
@@ -55,13 +55,14 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
         if not exam:
             continue
         with record.phase(stage.grading_name("verifier"), "verifier_error"):
-            verdict = grade(task, record, sandbox, kit, exam, stage)
+            verdict = Seal(request, record, kit).grade(sandbox, exam, stage)
         if stage.last:
             return ending, verdict
         if not verdict.reward:
             return ending, Grade(0.0, 0.0, detail=f"step {stage.number} failed: {verdict.detail or 'see its checks'}")
-        with blame("environment_error"):
-            workspace.undo_grading()
+        if task.verifier.isolation == "shared":
+            with blame("environment_error"):
+                workspace.undo_grading()
     raise AssertionError("a task's last step always has tests")
 
 

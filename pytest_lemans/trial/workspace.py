@@ -49,6 +49,10 @@ class Workspace:
         if stage.multistep and stage.last and self._baseline and self._savepoint:
             with self._losing_only("agent.patch"):
                 self._record.directory.write("agent.patch", self._trees.patch(self._baseline, self._savepoint))
+        if self._task.agent.network.mode != "none":
+            # A backend learns that its proxy has died at a switch. An agent that was cut off must not score.
+            with blame("environment_error"):
+                self.sandbox.switch_network(self._task.agent.network)
 
     def undo_grading(self) -> None:
         """Take away all that a step's grading left, before the agent returns."""

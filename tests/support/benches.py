@@ -10,6 +10,7 @@ GREETING = {
     "tests/test.sh": "grep -qsx hello greeting.txt || exit 1\n",
     "solution/solve.sh": "echo hello > greeting.txt\n",
 }
+THREE_STEPS = "---\nmultistep: true\n---\nCount.\n---\nOne.\n---\nTwo.\n---\nThree.\n"
 
 _OFFLINE = {"network": {"mode": "none"}}
 _DEFAULTS = {

@@ -44,3 +44,17 @@ def running(*commands):
             return AgentResponse()
 
     return Scripted
+
+
+def stepping(*commands, response=None):
+    """An agent that runs one command a step."""
+
+    class Stepping(Agent):
+        contexts, outputs = [], []
+
+        def run(self, context):
+            self.outputs.append(context.sandbox.exec(commands[len(self.contexts)], cwd="/app").output)
+            self.contexts.append(context)
+            return response or AgentResponse()
+
+    return Stepping

@@ -2,13 +2,12 @@ import json
 
 import pytest
 
-from pytest_lemans.agents.protocol import Agent, AgentResponse
+from pytest_lemans.agents.protocol import AgentResponse
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Usage
-from tests.support.benches import adding
-from tests.support.trials import run_task
+from tests.support.benches import THREE_STEPS, adding
+from tests.support.trials import run_task, stepping
 
-THREE_STEPS = "---\nmultistep: true\n---\nCount.\n---\nOne.\n---\nTwo.\n---\nThree.\n"
 ASK_THE_SERVICE = "echo ping > /tmp/requests && [[ $(cat /tmp/answers) == pong ]]"
 SERVICE = "mkfifo /tmp/requests /tmp/answers; while :; do read -r _ </tmp/requests; echo pong >/tmp/answers; done &"
 COUNTING = {
@@ -29,20 +28,6 @@ def test_four(): assert os.path.exists("four")
     "solution.2.patch": adding({"two": "2"}),
     "solution.3/solve.sh": "echo 3 > three\n",
 }
-
-
-def stepping(*commands, response=None):
-    """An agent that runs one command a step."""
-
-    class Stepping(Agent):
-        contexts, outputs = [], []
-
-        def run(self, context):
-            self.outputs.append(context.sandbox.exec(commands[len(self.contexts)], cwd="/app").output)
-            self.contexts.append(context)
-            return response or AgentResponse()
-
-    return Stepping
 
 
 def changed_files(patch):

@@ -13,6 +13,7 @@ from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import GREETING, adding, stored_results, write_bench
 from tests.support.trials import request_for, run_task, running
 
+TOO = "It broke on an untouched sandbox too."
 SOLVE = "echo hello > greeting.txt"
 
 
@@ -105,7 +106,7 @@ def test_the_benchs_own_failures_are_invalid(tmp_path, files, sections, outcome,
 def test_a_grader_that_dies_keeps_its_log_and_files(tmp_path):
     grader = "mkdir $LOGS/shots; echo png > $LOGS/shots/a.png; echo last words; exit 5\n"
     trial = run_task(tmp_path, {**GREETING, "tests/test.sh": grader})
-    assert trial.result.outcome.detail == "the grader exited with status 5 and gave no verdict\nlast words"
+    assert trial.result.outcome.detail == "the grader exited with status 5 and gave no verdict\nlast words\n" + TOO
     assert (trial.directory.path / "verifier.log").read_text() == "last words\n"
     assert (trial.directory.path / "shots/a.png").read_text() == "png\n"
 
