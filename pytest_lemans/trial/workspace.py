@@ -23,10 +23,10 @@ class Workspace:
         self._record = record
         self._trees = Trees(sandbox, task.environment.workdir)
         self._spared: Processes
-        self._baseline = None
+        self._baseline: str | None = None
         with self._losing_only("agent.patch"):
             self._baseline = self._trees.record()
-        self._savepoint = self._baseline
+        self._savepoint: str | None = self._baseline
 
     def open(self) -> None:
         """Hand it to the agent. What runs now belongs to the task, and is never killed."""

@@ -249,7 +249,12 @@ def test_no_key_of_the_host_reaches_a_stored_file(tmp_path, monkeypatch):
     files = {"tests/test.sh": "cat leak | tee $LOGS/copy; exit 3\n"}
     trial = run_task(tmp_path, files, by=running("echo sk-0123456789 > leak"))
     stored = {path.name: path.read_text() for path in trial.directory.path.iterdir()}
-    assert {name for name, text in stored.items() if "<filtered>" in text} == set(stored)
+    assert {name for name, text in stored.items() if "<filtered>" in text} == {
+        "result.json",
+        "agent.patch",
+        "verifier.log",
+        "copy",
+    }
     assert not any("sk-0123456789" in text for text in stored.values())
 
 

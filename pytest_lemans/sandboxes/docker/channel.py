@@ -33,7 +33,7 @@ class Channel:
         self.exec_id = api.exec_create(container, [*_SHELL, str(len(self._script))], stdin=True, user="0")["Id"]
         self._stream: Any = api.exec_start(self.exec_id, socket=True)
         # The SDK returns a read-only wrapper for a plain connection, and the socket itself for any other.
-        self._socket = self._stream._sock if isinstance(self._stream, socket.SocketIO) else self._stream
+        self._socket: Any = getattr(self._stream, "_sock", self._stream)
 
     def __enter__(self) -> Self:
         self.send(self._script)

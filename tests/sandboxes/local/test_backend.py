@@ -6,6 +6,7 @@ import pytest
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.local.system import python_paths
 from tests.support.sandboxes import local_spec, output_of
 
 
@@ -13,6 +14,8 @@ from tests.support.sandboxes import local_spec, output_of
     "workdir", ["/usr/src/app", "/usr/local/a/b", "/tmp/a/b", "/tmp", "/home/sandbox/a", "/home", "/etc/app", "/a b/€/"]
 )
 def test_the_workdir_may_be_almost_anywhere(start_local, workdir):
+    if any(path.is_relative_to(workdir) for path in python_paths()):
+        pytest.skip(f"this Python is installed below {workdir}, which therefore cannot be the workdir")
     LocalBackend().check(local_spec(workdir))
     sandbox = start_local(workdir, writable=("/logs/verifier", "/usr/results"))
     command = "touch a /logs/verifier/a /usr/results/a && git --version >/dev/null && pwd"

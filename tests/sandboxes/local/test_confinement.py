@@ -45,8 +45,8 @@ def test_sandboxes_share_nothing_even_if_the_temporary_folder_is_shown(start_loc
     plant(tmp_path, "temporary/file")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     first, second = start_local(), start_local(host_paths=(tmp_path,))
-    search = "find /app ~ /tmp /var/tmp /opt /dev/shm -name mark | wc -l"
-    assert output_of(first, f"touch {{/app,~,/tmp,/var/tmp,/opt,/dev/shm}}/mark; {search}") == "6\n"
+    search = "find /app ~ /tmp /var/tmp /opt /dev/shm -name our-mark | wc -l"
+    assert output_of(first, f"touch {{/app,~,/tmp,/var/tmp,/opt,/dev/shm}}/our-mark; {search}") == "6\n"
     assert output_of(second, f"{search}; ls {tmp_path}/temporary") == "0\n"
 
 
