@@ -1,5 +1,6 @@
 import fcntl
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def children_hear_ctrl_c():
+    """A suite that was started in the background ignores SIGINT, and its children would inherit that."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @pytest.fixture(params=["local", "docker"])

@@ -45,8 +45,6 @@ class Project:
     def start(self, *arguments):
         """In a process group of its own, as a shell would start it."""
         command = [sys.executable, "-m", "pytest", *_ARGUMENTS, *arguments]
-        # A suite that was started in the background ignores SIGINT, and its children would inherit that.
-        command = ["env", "--default-signal=INT", *command]
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0)
 
     def ids(self, *arguments):
