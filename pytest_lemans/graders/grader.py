@@ -7,6 +7,7 @@ from pathlib import Path
 from pytest_lemans.bench.layout import GRADERS
 from pytest_lemans.bench.task import Step, Task
 from pytest_lemans.graders.scan.declared import Declared, declared_checks
+from pytest_lemans.graders.scan.model import MINITEST_FILE
 
 TESTS = "/tests"
 PYTEST_FILE = "verification_test.py"
@@ -16,7 +17,7 @@ _INSIDE = Path(__file__).with_name("inside")
 _DEFAULT_COMMANDS = {
     "verify": f"chmod +x {TESTS}/verify && {TESTS}/verify",
     PYTEST_FILE: PYTEST_COMMAND,
-    "verification_test.rb": f"ruby -report-lemans {TESTS}/verification_test.rb",
+    MINITEST_FILE: f"ruby -report-lemans {TESTS}/{MINITEST_FILE}",
     "test.sh": f"bash {TESTS}/test.sh",
 }
 
@@ -27,6 +28,8 @@ class Grader:
     support: dict[str, bytes] = field(default_factory=dict)
     """The harness's own files for /tests."""
     declared: Declared | None = None
+    states_reward: bool = True
+    """False where nothing of the task would write `reward.txt`, so that one which appears was planted."""
 
     @property
     def needs_pytest(self) -> bool:
@@ -34,7 +37,6 @@ class Grader:
 
     @property
     def by_checks_alone(self) -> bool:
-        """A pytest grader has no use for `reward.txt`, so one that appears was planted."""
         return self.command == PYTEST_COMMAND
 
     def wrap(self, command: str) -> str:
@@ -48,9 +50,16 @@ def grader_for(task: Task, step: Step) -> Grader:
     command = task.verifier.command or default or _grader_written_later()
     # A task may hold both graders; the pytest command answers only for its own.
     scanned = [file for file in step.tests if command != PYTEST_COMMAND or not file.name.endswith(".rb")]
-    return Grader(
-        command, _minitest_support() | (_pytest_support() if PYTEST_FILE in names else {}), declared_checks(scanned)
-    )
+    support = _minitest_support() | (_pytest_support() if PYTEST_FILE in names else {})
+    return Grader(command, support, declared_checks(scanned), _may_state_reward(task, step, command))
+
+
+def _may_state_reward(task: Task, step: Step, command: str) -> bool:
+    """The gem lets Minitest graders write a reward too. One that never says the word does not."""
+    if command != _DEFAULT_COMMANDS[MINITEST_FILE]:
+        return True
+    verifier = task.verifier
+    return bool(verifier.preverify or verifier.setup.commands) or any(b"reward" in file.read() for file in step.tests)
 
 
 def _grader_written_later() -> str:

@@ -49,7 +49,7 @@ class Grade:
 
 def judge(grader: Grader, evidence: Evidence) -> Grade:
     """Raises `GradingError` when there is no verdict."""
-    stated = None if grader.by_checks_alone else evidence.files.get(REWARD)
+    stated = evidence.files.get(REWARD) if grader.states_reward and not grader.by_checks_alone else None
     if evidence.timed_out or (stated is None and evidence.exit_code not in (0, 1)):
         raise GradingError(f"{evidence.ending} and gave no verdict\n{tail(evidence.output)}".strip())
     reward = float(evidence.exit_code == 0) if stated is None else parse_reward(stated)

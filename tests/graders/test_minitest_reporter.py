@@ -217,3 +217,13 @@ def test_a_grader_may_be_written_by_preverify(tmp_path):
     tests = HEAD + "class T < Minitest::Test\n def test_it = pass\nend\n"
     result, stored = graded(tmp_path, {"tests/draft.rb": tests}, verifier=verifier)
     assert (result.reward, checks_in(stored)["checks"]) == (1, {"T#test_it": "pass"})
+
+
+def test_a_minitest_grader_may_state_its_own_reward(tmp_path):
+    tests = """
+require "minitest/autorun"
+class PartTest < Minitest::Test
+  def test_part = File.write(File.join(ENV["LOGS"], "reward.txt"), "0.5")
+end
+"""
+    assert run_task(tmp_path, {"verification_test.rb": tests}, by="nop").result.reward == 0.5
