@@ -47,15 +47,23 @@ class Recorder:
             optional = item.get_closest_marker("allow_failure")
             if optional:
                 points[name] = optional.kwargs.get("points", optional.args[0] if optional.args else 1)
+                self._require_number(f"the points of {name}", points[name], 1_000_000)
             for marker in item.iter_markers("feature"):
                 for feature in (*marker.args, *marker.kwargs.values()):
                     features.setdefault(str(feature), []).append(name)
             base_credit = getattr(getattr(item, "module", None), "BASE_CREDIT", None)
             if base_credit is not None:
                 grading["base_credit"] = base_credit
+                self._require_number("BASE_CREDIT", base_credit, 1)
         if points:
             grading["points"] = dict(sorted(points.items()))
         self.record("plan", checks=[_name(item.nodeid) for item in session.items], grading=grading, features=features)
+
+    def _require_number(self, subject: str, value: Any, highest: int) -> None:
+        if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value <= highest:
+            message = f"verification_test.py sets {subject} to {value!r:.100}; write a number from 0 to {highest:,}"
+            self.record("fault", message=message)
+            pytest.exit(message)
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:

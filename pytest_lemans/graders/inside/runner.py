@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import os
 import sys
-from typing import IO
+from typing import IO, Iterator
 
 import pytest
 
+from .imports import open_workdir
+from .paths import within
 from .recorder import Recorder
 
 _CONFIG_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
-# pytest imports these late, when a file of the same name in the workdir would be found first.
-_LATE_IMPORTS = ("iniconfig", "packaging", "pygments")
 
 
-def run(test_file: str, arguments: list[str], journal: IO[str]) -> None:
+def run(test_file: str, arguments: list[str], journal: IO[str], confining: bool) -> None:
     tests = os.path.dirname(test_file)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
-    for name in _LATE_IMPORTS:
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
     configs = [os.path.join(tests, name) for name in _CONFIG_FILES]
     config = next(filter(os.path.isfile, configs), os.devnull)
     options = ["-c", config, f"--rootdir={tests}", f"--confcutdir={tests}", "-p", "no:cacheprovider", "--tb=short"]
     recorder = Recorder(journal)
+    plugins: list[object] = [recorder, _Fixtures(recorder, confining)]
+    if confining:
+        _forget_workdir()
+    else:
+        plugins.append(_ImportableWorkdir())
     recorder.record("ready")
-    status = pytest.main([*options, *arguments, test_file], plugins=[recorder, _ImportableWorkdir()])
+    status = pytest.main([*options, *arguments, test_file], plugins=plugins)
     if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
         recorder.record("broken")
 
@@ -40,8 +40,36 @@ class _ImportableWorkdir:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
-        # Isolated mode ignores PYTHONPATH, which an image may need to find the project.
-        project = [os.environ["WORKDIR"], *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-        installed = (index for index, path in enumerate(sys.path) if path.endswith(("site-packages", "dist-packages")))
-        after_standard_library = next(installed, len(sys.path))
-        sys.path[after_standard_library:after_standard_library] = project
+        open_workdir(os.environ["WORKDIR"])
+
+
+class _Fixtures:
+    def __init__(self, recorder: Recorder, confining: bool) -> None:
+        self._recorder, self._confining = recorder, confining
+        self._search_path = os.environ.get("PATH", os.defpath)
+
+    @pytest.fixture(scope="session")
+    def submission(self) -> Iterator[object]:
+        """Runs the agent's code in a confined process."""
+        if not self._confining:
+            self._give_up("the submission fixture was not seen in time. Name it as an argument of a test or fixture.")
+        from .submission import Submission
+
+        submission = Submission(self._search_path, self._give_up)
+        yield submission
+        submission._close()
+
+    def _give_up(self, message: str) -> None:
+        self._recorder.record("fault", message=message)
+        pytest.exit(message)
+
+
+def _forget_workdir() -> None:
+    """Keeps the grader, and the programs it starts, from finding anything there by name."""
+    workdir = os.environ["WORKDIR"]
+    sys.path[:] = [path for path in sys.path if not within(path, workdir)]
+    for name in ("PATH", "PYTHONPATH"):
+        if name in os.environ:
+            folders = os.environ[name].split(os.pathsep)
+            os.environ[name] = os.pathsep.join(f for f in folders if os.path.isabs(f) and not within(f, workdir))
+    os.environ["PYTHONSAFEPATH"] = "1"

@@ -5,14 +5,20 @@ The child may load the agent's code, so how it exits and what it writes to $LOGS
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
-import shutil
+import site
+import stat
 import sys
 import tempfile
 import traceback
 from typing import IO, Any
+
+from . import processes
+from .imports import guard_workdir, uses_fixture
+from .paths import lineage, within
 
 PASSED, FAILED, NO_VERDICT = 0, 1, 3
 TEST_FILE = "verification_test.py"
@@ -21,20 +27,29 @@ _SEVERITY = ["pass", "fail (allowed)", "fail", "skip", "error"]
 
 
 def main(arguments: list[str]) -> int:
+    os.makedirs(os.environ["LOGS"], exist_ok=True)
+    logs = {folder: stat.S_IMODE(os.stat(folder).st_mode) for folder in lineage(os.environ["LOGS"])}
+    with contextlib.suppress(ImportError, OSError):
+        processes.prctl(processes.SET_CHILD_SUBREAPER, 1)
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as journal:
         child = os.fork()
         if child == 0:
             _run_child(arguments, journal)
-        os.waitpid(child, 0)
+        while os.wait()[0] != child:
+            pass
+        processes.end_descendants()
         journal.seek(0)
         events = _read_events(journal)
     seen = {event["event"] for event in events}
     failed = any(event.get("status") in ("fail", "skip", "error") for event in events)
-    if "ready" not in seen or ("broken" in seen and not failed):
-        print("pytest itself failed, so nothing was graded", file=sys.stderr)
+    _clear_verdict(logs)
+    if "fault" in seen or "ready" not in seen or ("broken" in seen and not failed):
+        fault = next((event["message"] for event in events if event["event"] == "fault"), "pytest itself failed")
+        print(f"Nothing was graded: {fault}", file=sys.stderr)
         return NO_VERDICT
     report = _report(events)
-    _replace_verdict(os.environ["LOGS"], report)
+    with open(os.path.join(os.environ["LOGS"], "checks.json"), "x", encoding="utf-8") as file:
+        file.write(json.dumps(report, indent=2) + "\n")
     return FAILED if report["failures"] else PASSED
 
 
@@ -42,11 +57,17 @@ def _run_child(arguments: list[str], journal: IO[str]) -> None:
     try:
         # Collecting garbage while pytest loads only slows every grading down.
         gc.disable()
+        tests, workdir = os.environ["TESTS"], os.environ["WORKDIR"]
+        confining = uses_fixture(tests)
+        if confining and within(sys.executable, workdir):
+            raise RuntimeError("The submission fixture needs a Python outside the workdir. Set PYTHON to one.")
+        guard_workdir(workdir, closed=confining)
+        site.main()
         from .runner import run
 
         gc.freeze()
         gc.enable()
-        run(os.path.join(os.environ["TESTS"], TEST_FILE), arguments, journal)
+        run(os.path.join(tests, TEST_FILE), arguments, journal, confining)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -97,12 +118,19 @@ def _report(events: list[dict[str, Any]]) -> dict[str, Any]:
     return report
 
 
-def _replace_verdict(logs: str, report: dict[str, Any]) -> None:
-    for name in ("reward.txt", "checks.json"):
-        path = os.path.join(logs, name)
+def _clear_verdict(logs: dict[str, int]) -> None:
+    """`logs` holds the modes that $LOGS and the folders above it had before they could be locked or swapped."""
+    for folder, mode in logs.items():
+        if os.path.islink(folder) or os.path.lexists(folder) != os.path.isdir(folder):
+            os.unlink(folder)
+        if not os.path.isdir(folder):
+            os.mkdir(folder)
+        if stat.S_IMODE(os.stat(folder).st_mode) != mode:
+            os.chmod(folder, mode)
+    for name in ("reward.txt", "checks.json", "junit.xml"):
+        path = os.path.join(os.environ["LOGS"], name)
         if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
+            # Moving it aside works whatever it holds.
+            os.rename(path, tempfile.mkdtemp(prefix=f"{name}.", dir=os.environ["LOGS"]))
         elif os.path.lexists(path):
             os.unlink(path)
-    with open(os.path.join(logs, "checks.json"), "x", encoding="utf-8") as file:
-        file.write(json.dumps(report, indent=2) + "\n")
