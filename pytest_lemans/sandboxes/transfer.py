@@ -11,8 +11,18 @@ from typing import IO, Self
 from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.errors import TransferError
 from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.text import one_line
 
 MEGABYTE = 1024 * 1024
+_EXTENSIONS = (
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+)
+_LARGEST_EXTENSION = 128 * 1024
+_LARGEST_OFFSET = 2**40
 
 
 def spool() -> IO[bytes]:
@@ -57,10 +67,48 @@ def fetch(sandbox: Sandbox, directory: str, *, limit: int) -> Iterator[tarfile.T
         sandbox.download(directory, buffer, limit=limit)
         buffer.seek(0)
         try:
-            with tarfile.open(fileobj=buffer, mode="r:") as archive:
+            with open_untrusted(buffer) as archive:
                 yield archive
-        except (tarfile.TarError, RecursionError) as error:
-            raise TransferError(f"{directory} arrived damaged: {error}") from error
+        except tarfile.TarError as error:
+            raise TransferError(f"{directory} arrived damaged: {one_line(str(error))}") from error
+
+
+def open_untrusted(file: IO[bytes]) -> tarfile.TarFile:
+    """A tar file to be iterated over once. Any damage raises `TarError`, and memory stays bounded."""
+    return _UntrustedArchive(fileobj=file, tarinfo=_CheckedHeader)
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """tarfile's hook for subclasses. It would read an extension whole, whatever size that claims."""
+        if self.size < 0 or (self.type in _EXTENSIONS and self.size > _LARGEST_EXTENSION):
+            raise tarfile.ReadError("a header claims an impossible size")
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+
+
+class _UntrustedArchive(tarfile.TarFile):
+    members: list[tarfile.TarInfo]
+
+    def next(self) -> tarfile.TarInfo | None:
+        start = self.offset
+        try:
+            member = super().next()
+        except (ValueError, IndexError, OverflowError, RecursionError, OSError) as error:
+            raise tarfile.ReadError(f"a header is malformed: {error}") from error
+        if member is None:
+            # tarfile takes a damaged header for the end, which would drop the files behind it unnoticed.
+            assert self.fileobj
+            self.fileobj.seek(start)
+            if self.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it is cut short, or a header is malformed")
+        elif member.size < 0 or self.offset <= member.offset or self.offset > _LARGEST_OFFSET:
+            raise tarfile.ReadError("a header claims an impossible size")
+        return member
+
+    def __iter__(self) -> Iterator[tarfile.TarInfo]:
+        while member := self.next():
+            self.members.clear()
+            yield member
 
 
 def member_name(member: tarfile.TarInfo) -> str | None:
@@ -76,7 +124,8 @@ def is_plain_file(member: tarfile.TarInfo) -> bool:
 
 def read_member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
     content = archive.extractfile(member)
-    return content.read() if content else b""
+    # In pieces, since the size is only a claim.
+    return b"".join(iter(lambda: content.read(MEGABYTE), b"")) if content else b""
 
 
 def fetch_files(sandbox: Sandbox, directory: str, *, limit: int) -> dict[str, bytes]:

@@ -11,7 +11,7 @@ from pytest_lemans.gateway.client import Grant
 from pytest_lemans.results.ledger import Spend, append_spend
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.sandboxes.protocol import Sandbox
-from pytest_lemans.trial.artifacts import store_artifact
+from pytest_lemans.trial.artifacts import store_artifacts
 from pytest_lemans.trial.deadline import AgentClock, AgentSandbox
 from pytest_lemans.trial.outcomes import TrialFailure, outcome
 from pytest_lemans.trial.record import TrialRecord
@@ -104,8 +104,7 @@ def _store(record: TrialRecord, stage: Stage, response: AgentResponse) -> None:
         record.directory.write_json(stage.agent_name("trajectory.json"), trajectory)
     if response.raw_result is not None:
         record.directory.write(stage.agent_name("agent.result.json"), response.raw_result)
-    for name, content in response.artifacts.items():
-        store_artifact(record, stage.agent_name(name), content)
+    store_artifacts(record, {stage.agent_name(name): content for name, content in response.artifacts.items()})
 
 
 def _settle(record: TrialRecord, response: AgentResponse, ran_out_of_time: bool, cost_limit: float | None) -> Outcome:

@@ -13,7 +13,9 @@ from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.sandboxes.transfer import MEGABYTE, fetch, is_plain_file, member_name, spool
 
 MAX_ENTRIES = 1_000_000
+_MAX_NAME_BYTES = 128 * MEGABYTE
 _MAX_LINK_HOPS = 40
+_MAX_LINK_STEPS = 512
 _TIMEOUT = 600
 
 
@@ -44,6 +46,7 @@ def replace_workdir(sandbox: Sandbox, workdir: str, archive: tarfile.TarFile, wa
             for name, member in entries.items():
                 if name not in dropped:
                     clean.addfile(_header(name, member), archive.extractfile(member) if member.isreg() else None)
+                    clean.members.clear()  # type: ignore[attr-defined]
         buffer.seek(0)
         run_checked(sandbox, "emptying the workdir", empty_directories(workdir), timeout=_TIMEOUT)
         sandbox.upload(buffer, workdir)
@@ -52,7 +55,13 @@ def replace_workdir(sandbox: Sandbox, workdir: str, archive: tarfile.TarFile, wa
 def _entries(archive: tarfile.TarFile) -> dict[str, tarfile.TarInfo]:
     """Files, folders and links, each once, and each directly inside a real folder."""
     entries: dict[str, tarfile.TarInfo] = {}
+    name_bytes = 0
     for count, member in enumerate(archive):
+        # Extended attributes are dropped anyway, and may be large.
+        member.pax_headers = {}
+        name_bytes += len(member.name) + len(member.linkname)
+        if name_bytes > _MAX_NAME_BYTES:
+            raise TransferError(f"the names in the workdir take more than {_MAX_NAME_BYTES // MEGABYTE} MB")
         if count >= MAX_ENTRIES:
             raise TransferError(f"the workdir holds more than {MAX_ENTRIES:,} files")
         name = member_name(member)
@@ -88,7 +97,9 @@ def _leaves(name: str, links: Mapping[str, str], workdir: str) -> bool:
     position: list[str] = []
     ahead = name.split("/")[::-1]
     hops = 0
-    while ahead:
+    for _ in range(_MAX_LINK_STEPS):
+        if not ahead:
+            return False
         part = ahead.pop()
         if part == "..":
             if not position:
@@ -106,7 +117,7 @@ def _leaves(name: str, links: Mapping[str, str], workdir: str) -> bool:
                     return True
                 position, parts = [], parts[len(root) :]
             ahead.extend(reversed(parts))
-    return False
+    return True
 
 
 def _also_in(sandbox: Sandbox, workdir: str, links: Mapping[str, str]) -> set[str]:

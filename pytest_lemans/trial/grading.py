@@ -8,19 +8,20 @@ from pytest_lemans.errors import GradingError
 from pytest_lemans.graders import portable_pytest
 from pytest_lemans.graders.checks import CHECKS
 from pytest_lemans.graders.grader import TESTS
-from pytest_lemans.graders.verdict import REPORTER_MARK, VERDICT_FILES, Evidence, Grade, judge
+from pytest_lemans.graders.verdict import VERDICT_FILES, Evidence, Grade, judge
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.sandboxes.transfer import Parcel
-from pytest_lemans.trial.artifacts import store_artifact
 from pytest_lemans.trial.kit import Exam, Kit
-from pytest_lemans.trial.logs import fetch_logs
+from pytest_lemans.trial.logs import fetch_logs, store_logs
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.provision import run_setup, setup_files
 from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.shell import call
 from pytest_lemans.trial.stage import Stage
 
 _OUTAGE = 2
+_CLEARING_TIMEOUT = 300
 
 
 class OutageError(GradingError):
@@ -38,11 +39,7 @@ class Grading:
     def of_the_work(self, sandbox: Sandbox) -> Grade:
         evidence = self._run(sandbox, self.stage.grading_name("verifier.log"))
         logs = fetch_logs(sandbox, self.task.verifier.logs_dir)
-        for warning in logs.warnings:
-            self.record.warn(warning)
-        for name, content in logs.files.items():
-            if name != REPORTER_MARK:
-                store_artifact(self.record, self.stage.grading_name(name), content)
+        store_logs(self.record, self.stage, logs)
         grade = self._judge(replace(evidence, files=logs.verdict_files))
         if grade.derived_checks:
             self.record.directory.write(self.stage.grading_name(CHECKS), grade.derived_checks)
@@ -86,7 +83,11 @@ class Grading:
         verifier = self.task.verifier
         self._switch_network(sandbox)
         probe = portable_pytest.PROBE if self.exam.grader.needs_pytest else ""
-        found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", empty_directories(TESTS, verifier.logs_dir) + probe)
+        clear = empty_directories(TESTS, verifier.logs_dir) + probe
+        if verifier.isolation == "shared":
+            clear += f"cd {shlex.quote(self.task.environment.workdir)} || exit 0\n"
+            clear += call("links", "remove_links_into", TESTS)
+        found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", clear, timeout=_CLEARING_TIMEOUT)
         if portable_pytest.MISSING in found:
             with Parcel(generated=portable_pytest.pytest_packages()) as packages:
                 packages.deliver(sandbox, TESTS)

@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 
 from pytest_lemans.errors import GradingError, TransferError
-from pytest_lemans.graders.verdict import VERDICT_FILES
+from pytest_lemans.graders.verdict import REPORTER_MARK, VERDICT_FILES
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.sandboxes.transfer import MEGABYTE, fetch, is_plain_file, member_name, read_member
+from pytest_lemans.trial.artifacts import store_artifacts
+from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.shell import STAGING, call
+from pytest_lemans.trial.stage import Stage
 
 MAX_FILES = 1000
 MAX_FILE_BYTES = 16 * MEGABYTE
@@ -38,9 +41,20 @@ def fetch_logs(sandbox: Sandbox, directory: str) -> Logs:
         return logs
 
 
+def store_logs(record: TrialRecord, stage: Stage, logs: Logs) -> None:
+    """The verdict's files alone may take the names that are reserved for them."""
+    for warning in logs.warnings:
+        record.warn(warning)
+    for name, content in logs.verdict_files.items():
+        if name != REPORTER_MARK:
+            record.directory.write(stage.grading_name(name), content)
+    others = {stage.grading_name(name): content for name, content in logs.files.items() if name not in VERDICT_FILES}
+    store_artifacts(record, others)
+
+
 def _read(sandbox: Sandbox, directory: str, limit: int) -> Logs:
     logs = Logs()
-    left_out = []
+    left_out, example = 0, ""
     with fetch(sandbox, directory, limit=limit) as archive:
         for member in archive:
             name = member_name(member)
@@ -50,10 +64,10 @@ def _read(sandbox: Sandbox, directory: str, limit: int) -> Logs:
             if name and readable and (len(logs.files) < MAX_FILES or name in VERDICT_FILES):
                 logs.files[name] = read_member(archive, member)
             elif not member.isdir():
-                left_out.append(member.name)
+                left_out, example = left_out + 1, example or member.name[:100]
     if left_out:
         logs.warnings.append(
-            f"{len(left_out)} entries of $LOGS were left out, such as {left_out[0][:100]!r}: "
+            f"{left_out} entries of $LOGS were left out, such as {example!r}: "
             f"it may hold {MAX_FILES} regular files of up to {MAX_FILE_BYTES // MEGABYTE} MB"
         )
     return logs

@@ -30,7 +30,7 @@ class ProtectedPaths:
             self._run(sandbox, empty_directories(STAGING))
             self._archive.seek(0)
             sandbox.upload(self._archive, STAGING)
-            self._run(sandbox, call("restore", "put_back", STAGING, *self._paths) + remove_directories(STAGING))
+            self._run(sandbox, call("restore", "put_back", STAGING) + remove_directories(STAGING))
 
     def _run(self, sandbox: Sandbox, command: str) -> None:
         run_checked(sandbox, "copying the paths of `restore`", command, timeout=_TIMEOUT, cwd=self._workdir)

@@ -1,5 +1,6 @@
 """Where a step is graded, and whose fault it is when grading breaks."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from pytest_lemans.trial.provision import provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.stage import Stage
+
+# At the end of a line, where tar and Docker give the cause. Earlier on it may be a name that the agent chose.
+_DISK_FULL = re.compile(r': no space left on device("\})?$', re.IGNORECASE | re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -68,5 +72,5 @@ class Seal:
 def _is_outage(error: LemansError) -> bool:
     """A full disk can take an untouched sandbox and still refuse a second copy of an honest workdir."""
     return isinstance(error, OutageError) or (
-        isinstance(error, TransferError) and "no space left on device" in str(error).lower()
+        isinstance(error, TransferError) and _DISK_FULL.search(str(error)) is not None
     )

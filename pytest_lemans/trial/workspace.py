@@ -43,7 +43,9 @@ class Workspace:
         before, self._savepoint = self._savepoint, None
         name = stage.agent_name("agent.patch")
         with self._losing_only(name):
-            self._savepoint = self._trees.record(before or "")
+            self._savepoint = self._trees.record(before or "", final=stage.last)
+            if left_out := self._trees.left_out:
+                self._record.warn(f"{name} leaves out {len(left_out)} path(s): {', '.join(left_out)}")
             if before:
                 self._record.directory.write(name, self._trees.patch(before, self._savepoint))
         if stage.multistep and stage.last and self._baseline and self._savepoint:

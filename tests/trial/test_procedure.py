@@ -152,7 +152,7 @@ def test_the_patch_holds_all_work_but_ignored_files(tmp_path):
 
 def test_losing_the_patch_does_not_lose_the_grade(tmp_path):
     files = {**GREETING, "environment.patch": adding({"a": "a"})}
-    result = run_task(tmp_path, files, by=running(f"{SOLVE}; rm -rf /var/lib/lemans/git")).result
+    result = run_task(tmp_path, files, by=running(f"{SOLVE}; yes $(seq 999) | head -c 40M | tee big > bigger")).result
     assert result.solved
     assert result.warnings[0].startswith("agent.patch is missing")
 

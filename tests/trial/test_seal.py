@@ -46,7 +46,10 @@ def test_links_that_leave_the_workdir_and_special_files_stay_behind(tmp_path):
     trial = run_task(tmp_path, files, by=agent, verifier=FRESH, setup=["ln -s /usr /app/setup-link"])
 
     assert log_of(trial).splitlines() == ["here 777", "locked 400", "setid 755"]
-    assert trial.result.warnings == ["8 link(s) that leave the workdir were not graded, such as 'chained'"]
+    assert trial.result.warnings == [
+        "agent.patch leaves out 1 path(s): locked",
+        "8 link(s) that leave the workdir were not graded, such as 'chained'",
+    ]
 
 
 def test_a_gates_tests_never_enter_the_agents_sandbox(tmp_path, on_backend):

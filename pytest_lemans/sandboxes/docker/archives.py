@@ -10,7 +10,7 @@ from requests import Response
 
 from pytest_lemans.errors import TransferError
 from pytest_lemans.sandboxes.docker.engine import engine_errors
-from pytest_lemans.sandboxes.transfer import member_name, spool
+from pytest_lemans.sandboxes.transfer import member_name, open_untrusted, spool
 from pytest_lemans.text import printable, tail
 
 _TIMEOUT = 600.0
@@ -101,7 +101,7 @@ def _give_to_root(source: IO[bytes], target: IO[bytes]) -> None:
 def _repack(source: IO[bytes], target: _Bounded) -> None:
     """Drops the folder's own entry and the leading ./ of each name, and makes each hard link a file."""
     with (
-        tarfile.open(fileobj=source, mode="r:") as received,
+        open_untrusted(source) as received,
         tarfile.open(fileobj=target, mode="w") as repacked,  # type: ignore[call-overload]
     ):
         files: dict[str, tarfile.TarInfo] = {}
@@ -114,3 +114,4 @@ def _repack(source: IO[bytes], target: _Bounded) -> None:
             entry = original.replace(name=name, deep=False)
             entry.pax_headers = {}
             repacked.addfile(entry, received.extractfile(original) if original.isreg() else None)
+            repacked.members.clear()

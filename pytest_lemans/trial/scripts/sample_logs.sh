@@ -9,7 +9,7 @@ sample_logs() {
         (($(wc -c <"$name") <= file_bytes)) || { echo "$name is larger than $file_bytes bytes"; return 1; }
         cp "$name" "$to/" || return
     done
-    find . -type f -size "-$((file_bytes + 1))c" -print0 2>/dev/null | while IFS= read -r -d '' name; do
+    find . -maxdepth 16 -type f -size "-$((file_bytes + 1))c" -print0 2>/dev/null | while IFS= read -r -d '' name; do
         ((files-- > 0)) || break
         size=$(wc -c <"$name") && ((size <= bytes)) || continue
         bytes=$((bytes - size))

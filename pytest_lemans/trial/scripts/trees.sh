@@ -1,22 +1,53 @@
 # Records the workdir as git trees. Run in the workdir; nothing of its own repository is read.
 set -e
 store=/var/lib/lemans/git
-export GIT_DIR=$store/state GIT_WORK_TREE=$PWD GIT_OBJECT_DIRECTORY=$store/objects
+export GIT_DIR=$store/state GIT_WORK_TREE=$PWD GIT_OBJECT_DIRECTORY=$store/objects LC_ALL=C
 export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1 HOME=/dev/null XDG_CONFIG_HOME=/dev/null
+task_rules=$store/task-rules spared=$store/spared
 
-# The agent can write here, so everything but the objects is made anew.
 rm -rf "$GIT_DIR"
 mkdir -p "$GIT_DIR/refs" "$GIT_DIR/info" "$GIT_OBJECT_DIRECTORY"
 echo 'ref: refs/heads/main' >"$GIT_DIR/HEAD"
-printf '[core]\nlooseCompression=1\n' >"$GIT_DIR/config"
+printf '[core]\ncompression=1\n' >"$GIT_DIR/config"
 echo '* -text -ident !filter !eol !diff !working-tree-encoding' >"$GIT_DIR/info/attributes"
 
-# git leaves out a folder that holds a repository, unless the index has a path inside it.
+# Sets `pattern` to an ignore rule that matches the path $1.
+pattern_for() {
+    local special
+    pattern=$1
+    for special in '\' '*' '?' '[' ' '; do pattern=${pattern//"$special"/\\"$special"}; done
+    pattern=${pattern//[$'\n\r']/?}
+}
+
+# Every .gitignore as one file of rules, outer folders first, so that the task's can be told from the agent's.
+gather_rules() {
+    local file rule negation
+    git ls-files -z --cached --others -x node_modules/ -- ':(glob)**/.gitignore' | while IFS= read -r -d '' file; do
+        rule=${file//[!\/]/}
+        printf '%04d/%s\0' "${#rule}" "$file"
+    done | sort -z | while IFS= read -r -d '' file; do
+        file=${file:4}
+        [[ -f .$file && -r .$file && ! -L .$file ]] || continue
+        pattern_for "${file%/*}"
+        while IFS= read -r rule || [[ $rule ]]; do
+            rule=${rule%$'\r'} negation=
+            rule=${rule#$'\xef\xbb\xbf'}
+            while [[ $rule == *' ' && $rule != *'\ ' ]]; do rule=${rule% }; done
+            [[ $rule != '#'* ]] || continue
+            [[ $rule != '!'* ]] || negation='!' rule=${rule:1}
+            [[ ${rule#/} ]] || continue
+            [[ ${rule%/} == */* ]] || rule="**/$rule"
+            printf '%s\n' "$negation$pattern/${rule#/}"
+        done <".$file"
+    done
+}
+
+# git leaves out a folder that holds a repository, unless the index has a path inside it. Takes ignore options.
 open_nested_repositories() {
     local path opened=1 blob
     while [[ $opened ]]; do
         opened=
-        git ls-files -z --others --exclude-standard >"$GIT_DIR/others"
+        git ls-files -z --others "$@" >"$GIT_DIR/others" 2>/dev/null
         while IFS= read -r -d '' path; do
             [[ $path == */ ]] || continue
             blob=${blob:-$(git hash-object -w --stdin </dev/null)}
@@ -25,18 +56,79 @@ open_nested_repositories() {
     done
 }
 
-# Files of the earlier tree $1 stay tracked, whatever .gitignore has come to say.
-stage() {
-    [[ -z $1 ]] || git read-tree "$1"
-    open_nested_repositories
-    # Status 1 means that some file was unreadable; the others are added.
-    git add --all --ignore-errors 2>/dev/null || (($? == 1))
+leave_out() {
+    pattern_for "/$1"
+    printf '%s\n' "$pattern" >>"$spared"
+    printf 'left out %q\n' "${1:0:100}"
 }
 
+# Keeps git from what it cannot read, or would spend minutes on: new files above $1 bytes and endless paths.
+avoid_obstacles() {
+    local path size long
+    printf -v long '%2000s' ''
+    find . -mindepth 1 \( -name .git -prune -o -path "${long// /?}*" -prune -print0 \
+        -o \( -type f \( -size "+$1c" -o ! -perm -400 \) -o -type d ! -perm -500 \) -print0 \) \
+        >"$GIT_DIR/obstacles" 2>/dev/null || true
+    while IFS= read -r -d '' path && ((${#avoided[@]} < 200)); do
+        if [[ -f $path && -r $path ]]; then
+            size=$(git cat-file -s ":$path" 2>/dev/null) || size=0
+            [[ $(find "$path" -size "+$((size + $1))c") ]] || continue
+        elif [[ -r $path && -x $path ]] && ((${#path} < ${#long})); then
+            continue
+        fi
+        avoided+=(":(exclude,literal)$path")
+        git rm -qrf --cached --ignore-unmatch -- ":(literal)$path"
+        leave_out "${path#./}"
+    done <"$GIT_DIR/obstacles"
+}
+
+unrecorded() {
+    git ls-files -z --others -X "$task_rules" -X "$spared" "$@" 2>/dev/null
+}
+
+is_cache_or_bulky() {
+    [[ $1 == */ ]] || return 1
+    [[ -e $1/CACHEDIR.TAG || -e $1/pyvenv.cfg || /$1 == */node_modules/ || /$1 == */__pycache__/ ]] ||
+        (($(find "./$1" 2>/dev/null | head -n 201 | wc -l) > 200)) || [[ $(find "./$1" -size +1024k 2>/dev/null) ]]
+}
+
+# What only the agent's own rules ignore is its work too. All that still stays out is named.
+add_hidden_work() {
+    local path folders=0
+    unrecorded --directory --no-empty-directory >"$GIT_DIR/hidden"
+    [[ -s $GIT_DIR/hidden ]] || return 0
+    while IFS= read -r -d '' path; do
+        [[ $path == */ ]] || continue
+        if ((folders++ >= 200)) || is_cache_or_bulky "$path"; then leave_out "$path"; fi
+    done <"$GIT_DIR/hidden"
+    open_nested_repositories -X "$task_rules" -X "$spared"
+    unrecorded | git update-index -z --add --replace --stdin 2>/dev/null || true
+    git ls-files -z --deleted | git update-index -z --force-remove --stdin
+    unrecorded | while IFS= read -r -d '' path; do leave_out "$path"; done
+}
+
+# record_tree EARLIER MAX_FILE_BYTES. Files of the earlier tree stay tracked, whatever .gitignore has come to say.
 record_tree() {
-    stage "$1"
+    local avoided=() packing=()
+    : >"$spared"
+    if [[ $1 ]]; then
+        git read-tree "$1"
+        avoid_obstacles "$2"
+    else
+        # One pack is far quicker to write and to copy than an object for each file.
+        packing=(-c core.bigFileThreshold=1)
+    fi
+    open_nested_repositories --exclude-standard
+    # Status 1 means that some file was unreadable; the others are added.
+    git "${packing[@]}" add --all --ignore-errors -- . "${avoided[@]}" 2>/dev/null || (($? == 1))
+    if [[ $1 ]]; then add_hidden_work; else gather_rules >"$task_rules"; fi
     tree=$(git write-tree)
+    rm -rf "$GIT_DIR"
     echo "tree $tree"
+}
+
+check_objects() {
+    git fsck --no-dangling "$1"
 }
 
 write_patch() {
@@ -48,5 +140,5 @@ reset_to() {
     git read-tree "$1"
     git update-index -q --refresh >/dev/null || true
     git read-tree --reset -u "$1"
-    git ls-files -z --others --exclude-standard | xargs -0 rm -rf --
+    unrecorded | xargs -0 rm -rf --
 }
