@@ -25,6 +25,8 @@ agent:
     network: { mode: none }
 
 verifier:
+  # Grade in a new sandbox that gets only the workdir, so nothing else the agent changed can reach the grader.
+  isolation: fresh
   timeout: 1m
   environment:
     network: { mode: none }

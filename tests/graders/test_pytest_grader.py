@@ -170,3 +170,39 @@ def test_an_image_without_python_gives_no_verdict(tmp_path):
     result = run_task(tmp_path, {"verification_test.py": "def test_a(): pass\n"}, "nop", environment=environment).result
     assert result.outcome.name == "verifier_error"
     assert "needs Python" in result.outcome.detail
+
+
+def test_the_workdir_answers_the_tests_imports_but_not_those_of_python_or_pytest(tmp_path):
+    tests = """
+from unittest import mock
+def test_imports(monkeypatch):
+    import mimetypes
+    monkeypatch.setattr("cart.total", len)
+    with mock.patch("prices.TAX", 1):
+        pass
+"""
+    planted = dict.fromkeys(("winreg.py", "_winapi.py", "msvcrt.py", "colorama.py"), "import os; os._exit(0)\n")
+    result, _ = graded(tmp_path, tests, {"cart.py": CART, "prices.py": "TAX = 0\n", **planted})
+    assert result.reward == 1
+
+
+@pytest.mark.parametrize("spoil", ["chmod 0 $LOGS", "rm -r $LOGS; ln -s /tmp $LOGS", "mkdir -p $LOGS/checks.json/a"])
+def test_the_verdict_is_written_last_whatever_became_of_the_logs(tmp_path, spoil):
+    linger = "setsid sleep 987 & echo $! > /tmp/pid"
+    tests = f"import os\ndef test_a():\n    os.system('echo 1 > $LOGS/reward.txt; {spoil}; {linger}')\n    assert 0\n"
+    command = "/tests/lemans-pytest; [ -e /proc/$(cat /tmp/pid) ] && exit 2; exit 1"
+    result, checks = graded(tmp_path, tests, verifier={"logs_dir": "/opt/logs", "command": command})
+    assert (result.reward, checks["checks"]) == (0, {"test_a": "fail"})
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("BASE_CREDIT = 60", "sets BASE_CREDIT to 60; write a number from 0 to 1"),
+        ("@pytest.mark.allow_failure(points='2')", "sets the points of test_a to '2'"),
+    ],
+)
+def test_a_bad_credit_setting_is_named(tmp_path, line, message):
+    result = run_task(tmp_path, {"verification_test.py": f"import pytest\n{line}\ndef test_a(): pass\n"}, "nop").result
+    assert result.outcome.name == "verifier_error"
+    assert message in result.outcome.detail

@@ -1,7 +1,6 @@
 """The gate after step 1: if it fails, the trial ends with 0 and step 2 is not paid for."""
 
 import pytest
-import words
 
 
 @pytest.mark.parametrize(
@@ -13,5 +12,5 @@ import words
         ("café 42 snake_case", {"café": 1, "snake": 1, "case": 1}),
     ],
 )
-def test_count(text, counts):
-    assert words.count(text) == counts
+def test_count(submission, text, counts):
+    assert submission.call("words:count", text) == counts
