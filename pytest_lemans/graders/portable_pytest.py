@@ -5,10 +5,15 @@ from importlib.metadata import distribution
 
 MISSING = "lemans: no pytest"
 PROBE = f"""
-if python=$(command -v python3 || command -v python); then
-    "$python" -I -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("pytest"))' || echo '{MISSING}'
-fi
+for name in python3 python; do
+    while IFS= read -r python; do
+        [[ $python == /* && $(cd -P "${{python%/*}}" && pwd)/ != "$WORKDIR"/* && $python != "$WORKDIR"/* ]] || continue
+        "$python" -I -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("pytest"))' || echo '{MISSING}'
+        break 2
+    done <<<"$(type -aP $name)"
+done
 """
+"""Needs $WORKDIR: a Python in there is the agent's, and is not run."""
 
 _DISTRIBUTIONS = ("pytest", "pluggy", "iniconfig", "packaging", "pygments")
 _FOR_PYTHON_310 = ("exceptiongroup", "tomli", "typing_extensions")

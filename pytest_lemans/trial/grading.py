@@ -83,9 +83,10 @@ class Grading:
         verifier = self.task.verifier
         self._switch_network(sandbox)
         probe = portable_pytest.PROBE if self.exam.grader.needs_pytest else ""
-        clear = empty_directories(TESTS, verifier.logs_dir) + probe
+        clear = f"WORKDIR={shlex.quote(self.task.environment.workdir)}\n"
+        clear += empty_directories(TESTS, verifier.logs_dir) + probe
         if verifier.isolation == "shared":
-            clear += f"cd {shlex.quote(self.task.environment.workdir)} || exit 0\n"
+            clear += 'cd "$WORKDIR" || exit 0\n'
             clear += call("links", "remove_links_into", TESTS)
         found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", clear, timeout=_CLEARING_TIMEOUT)
         if portable_pytest.MISSING in found:

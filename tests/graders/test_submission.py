@@ -210,3 +210,13 @@ def test_a_plain_value_crosses_unchanged(value):
 def test_a_malformed_value_is_refused(data):
     with pytest.raises(plain.NotPlain):
         plain.decode(data)
+
+
+def test_a_python_that_the_agent_puts_on_the_images_path_is_never_run(tmp_path):
+    files = {
+        "environment/Dockerfile": f"FROM {test_image('full')}\nENV PATH=/app/bin:$PATH\n",
+        "verification_test.py": "import os\ndef test_unseen(submission): assert not os.path.exists('/tmp/ran')\n",
+    }
+    agent = running("mkdir bin; printf '#!/bin/sh\\ntouch /tmp/ran' > bin/python3; chmod +x bin/python3")
+    sections = {"environment": {"backend": "docker"}, "verifier": {"isolation": "fresh"}}
+    assert run_task(tmp_path, files, by=agent, **sections).result.solved
