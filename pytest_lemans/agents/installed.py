@@ -1,0 +1,141 @@
+"""What agents that run inside the sandbox share: their program, their way to the gateway, and their output."""
+
+import json
+import math
+import re
+import shlex
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_lemans.agents.gateway_port import GatewayPort
+from pytest_lemans.agents.protocol import AgentContext
+from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.sandboxes.commands import empty_directories
+from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.sandboxes.transfer import MEGABYTE, Parcel, fetch_files
+from pytest_lemans.text import one_line
+
+AGENT_DIRECTORY = "/var/lib/lemans/agent"
+"""Outside the workdir and writable on every backend. It lasts through the steps of a trial."""
+INPUT_DIRECTORY = f"{AGENT_DIRECTORY}/input"
+OUTPUT_DIRECTORY = f"{AGENT_DIRECTORY}/output"
+
+_PROGRAMS = f"{AGENT_DIRECTORY}/bin"
+_OUTPUT_LIMIT = 64 * MEGABYTE
+_START_TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Program:
+    path: str
+    """Inside the sandbox."""
+    version: str
+
+
+@dataclass(frozen=True)
+class ProgramRun:
+    exit_code: int
+    timed_out: bool
+    stdout: bytes
+    stderr: str
+    files: Mapping[str, bytes]
+    """What else the program wrote to OUTPUT_DIRECTORY."""
+    lost: str | None = None
+    """Why `stdout` and `files` are empty, if the agent removed them or made them too large."""
+
+    def events(self) -> list[dict[str, Any]]:
+        """The JSON objects of `stdout`, one a line. A line that is cut off or holds anything else is passed over."""
+        return [event for line in self.stdout.splitlines() if isinstance(event := _parse(line), dict)]
+
+
+@contextmanager
+def gateway_url(context: AgentContext) -> Iterator[str]:
+    """`http://127.0.0.1:PORT`, at which the sandbox reaches the gateway until the block ends."""
+    assert context.grant is not None
+    port = GatewayPort(context.sandbox, context.grant.socket)
+    try:
+        yield f"http://127.0.0.1:{port.number}"
+    finally:
+        port.close()
+
+
+def provide_program(sandbox: Sandbox, name: str, host_binary: Path | None, *, extra: str) -> Program:
+    """The image's own `name`, else `host_binary`, which the package's `extra` installs. For `Agent.install`."""
+    found = sandbox.exec(f"type -P {shlex.quote(name)}", cwd="/")
+    if found.exit_code == 0:
+        return _identify(sandbox, found.output.strip().splitlines()[-1], "Mend or remove it")
+    if host_binary is None:
+        raise SandboxError(
+            f"the sandbox has no `{name}` on its PATH, and the host has none to bring. "
+            f"Install it in the image, or run: pip install 'pytest-lemans[{extra}]'"
+        )
+    path = str(host_binary)
+    if sandbox.exec(f"[[ -f {shlex.quote(path)} && -x {shlex.quote(path)} ]]").exit_code != 0:
+        path = f"{_PROGRAMS}/{name}"
+        _upload(sandbox, host_binary, name)
+    return _identify(sandbox, path, f"The host's copy needs the same system, CPU and libc; install {name} in the image")
+
+
+def run_program(
+    context: AgentContext,
+    arguments: Sequence[str],
+    *,
+    env: Mapping[str, str],
+    stdin: str = "",
+    inputs: Mapping[str, bytes] | None = None,
+) -> ProgramRun:
+    """Run a program in the workdir until it ends or the agent's time does. `inputs` go to INPUT_DIRECTORY first."""
+    sandbox = context.sandbox
+    sandbox.exec(empty_directories(INPUT_DIRECTORY, OUTPUT_DIRECTORY), cwd="/")
+    with Parcel(generated={**(inputs or {}), "stdin": stdin.encode(errors="replace")}) as parcel:
+        parcel.deliver(sandbox, INPUT_DIRECTORY)
+    ran = sandbox.exec(
+        f"{shlex.join(arguments)} <{INPUT_DIRECTORY}/stdin >{OUTPUT_DIRECTORY}/stdout",
+        timeout=math.inf,
+        env=env,
+        cwd=context.task.environment.workdir,
+    )
+    # Unlike a command, a download still works when the time is up.
+    try:
+        files = fetch_files(sandbox, OUTPUT_DIRECTORY, limit=_OUTPUT_LIMIT)
+    except TransferError as error:
+        return ProgramRun(ran.exit_code, ran.timed_out, b"", ran.output, {}, lost=one_line(str(error)))
+    lost = None if "stdout" in files else "its output file was removed"
+    return ProgramRun(ran.exit_code, ran.timed_out, files.pop("stdout", b""), ran.output, files, lost)
+
+
+def _upload(sandbox: Sandbox, binary: Path, name: str) -> None:
+    """Through a file, since these programs weigh hundreds of megabytes."""
+    member = tarfile.TarInfo(name)
+    member.size, member.mode = binary.stat().st_size, 0o755
+    with tempfile.TemporaryFile() as file:
+        with tarfile.open(fileobj=file, mode="w") as archive, binary.open("rb") as content:
+            archive.addfile(member, content)
+        file.seek(0)
+        sandbox.upload(file, _PROGRAMS)
+
+
+def _identify(sandbox: Sandbox, path: str, fix: str) -> Program:
+    ran = sandbox.exec(f"{shlex.quote(path)} --version", timeout=_START_TIMEOUT, cwd="/")
+    if ran.exit_code != 0:
+        reason = one_line(ran.output) or f"status {ran.exit_code}"
+        raise SandboxError(f"{one_line(path)} does not run in the sandbox ({reason}). {fix}.")
+    version = re.search(r"\d{1,9}\.\d{1,9}[\w.+-]{0,40}", ran.output, re.ASCII)
+    return Program(path, version.group() if version else "unknown")
+
+
+def _parse(line: bytes) -> Any:
+    try:
+        # NaN and Infinity are not JSON, and would make a stored file unreadable.
+        return json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _finite(text: str) -> float | None:
+    return number if math.isfinite(number := float(text)) else None
