@@ -120,12 +120,12 @@ class Provider:
 
     @property
     def environment(self):
-        """The variables that send `openai/`, `openrouter/` and `lm_studio/` models here."""
+        """The variables that send `anthropic/`, `openai/`, `openrouter/` and `lm_studio/` models here."""
         base = f"http://127.0.0.1:{self._server.server_port}/v1"
         variables = {"OPENAI_BASE_URL": base, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
         for name in ("OPENAI", "OPENROUTER", "LM_STUDIO"):
             variables |= {f"{name}_API_BASE": base, f"{name}_API_KEY": KEY}
-        return variables
+        return variables | {"ANTHROPIC_API_BASE": base.removesuffix("/v1"), "ANTHROPIC_API_KEY": KEY}
 
     def script(self, *turns, model=None):
         """Script a model, by default one with a new name.
@@ -171,6 +171,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         answer = self._answer(request)
+        if hasattr(answer, "send"):  # A stream of tests.support.streams.
+            with suppress(ConnectionError):
+                answer.send(self, request)
+            return
         body = json.dumps({"model": request["model"], **answer.body}).encode()
         headers = {"Content-Type": "application/json", "Content-Length": str(len(body)), "Connection": "close"}
         with suppress(ConnectionError):
@@ -181,12 +185,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[: len(body) // 2] if answer.cut_off else body)
 
     def _answer(self, request):
-        key = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        key = self.headers.get("x-api-key") or self.headers.get("Authorization", "").removeprefix("Bearer ")
         if key != KEY:
             return failure(401, f"Incorrect API key provided: {key}", code="invalid_api_key")
         if request["model"] not in self.server.scripts:
             return failure(404, f"The model {request['model']} does not exist.", code="model_not_found")
-        return self.server.scripts[request["model"]].answer(request)
+        script = self.server.scripts[request["model"]]
+        if hasattr(script, "answer_at"):
+            return script.answer_at(self.path, self.headers, request)
+        return script.answer(request)
 
     def log_message(self, *arguments):
         pass
