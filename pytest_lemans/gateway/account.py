@@ -2,31 +2,46 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from miniswen.protocols import Reply, Spend
 from miniswen.provider.endpoint import Endpoint
 from miniswen.provider.errors import ProviderError
-from miniswen.provider.retries import Retrier
+from miniswen.provider.retries import Backoff, Retrier
+from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.gateway.refusal import Refusal
 from pytest_lemans.results import ledger
 from pytest_lemans.results.model import CostSource
 
+T = TypeVar("T")
+Recorder = Callable[[Spend], None]
+
 
 class Account:
-    def __init__(self, endpoint: Endpoint, *, cost_limit: float | None, ledger_file: Path, step: int) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        *,
+        cost_limit: float | None,
+        ledger_file: Path,
+        step: int,
+        backoff: Backoff | None = None,
+        purse: Purse | None = None,
+    ) -> None:
         self.model = endpoint.model
         self.fatal: str | None = None
+        self.over_budget = False
         self._endpoint = endpoint
+        self._purse = purse
         self._cost_limit = cost_limit
         self._ledger_file = ledger_file
         self._step = step
         self._costs: list[float] = []
         self._uncounted = False
         self._closed = False
-        self._retrier = Retrier()
+        self._retrier = Retrier(backoff)
         # Calls take turns, so that no more than one can pass the cost limit.
         self._turn = asyncio.Lock()
         self._attempt_in_flight = False
@@ -36,14 +51,24 @@ class Account:
         return self._retrier.waited
 
     async def complete(self, request: dict[str, Any], wanted: Callable[[], bool]) -> Reply:
+        async def attempt(record: Recorder) -> Reply:
+            reply = await self._endpoint.complete(request)
+            record(reply.spend)
+            return reply
+
+        return await self.metered(attempt, wanted)
+
+    async def metered(self, attempt: Callable[[Recorder], Awaitable[T]], wanted: Callable[[], bool]) -> T:
+        """Run any kind of call: admit it, sit out the model's back-off, and retry a transient `ProviderError`.
+
+        `attempt` gives its argument whatever the provider may bill, before it returns or raises. Raises `Refusal`.
+        """
         async with self._turn:
             self._admit()
             try:
-                reply = await self._retrier.call(lambda: self._attempt(request), wanted)
+                return await self._retrier.call(lambda: self._attempt(attempt), wanted)
             except ProviderError as error:
                 raise self._refusal(error) from error
-            self._record(reply.spend)
-            return reply
 
     async def close(self) -> None:
         """Admit no more calls, and wait for the one in flight."""
@@ -64,11 +89,16 @@ class Account:
             raise Refusal("accounting", "the cost of an earlier call could not be counted")
         if self._cost_limit is not None and math.fsum(self._costs) >= self._cost_limit:
             raise Refusal("cost_limit", f"the cost limit of ${self._cost_limit:g} is spent")
+        if self._purse and self._purse.left() <= 0:
+            self.over_budget = True
+            raise Refusal("cost_limit", f"the run's budget of ${self._purse.cap:g} is spent")
 
-    async def _attempt(self, request: dict[str, Any]) -> Reply:
+    async def _attempt(self, attempt: Callable[[Recorder], Awaitable[T]]) -> T:
+        # A failed attempt can be billed, and other trials spend while this one waits.
+        self._admit()
         self._attempt_in_flight = True
         try:
-            return await self._endpoint.complete(request)
+            return await attempt(self._record)
         finally:
             self._attempt_in_flight = False
 
@@ -82,7 +112,11 @@ class Account:
             cost_source=CostSource(**spend.cost_source) if spend.cost_source else None,
         )
         try:
-            ledger.append_spend(self._ledger_file, entry)
+            try:
+                if self._purse and spend.cost_usd:
+                    self._purse.add(spend.cost_usd)
+            finally:
+                ledger.append_spend(self._ledger_file, entry)
         except OSError as error:
             self._uncounted = True
             raise Refusal("accounting", f"cannot record a call that cost ${spend.cost_usd}: {error}") from error

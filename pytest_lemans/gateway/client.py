@@ -1,5 +1,6 @@
 """How the harness talks to the gateway. It imports neither litellm nor aiohttp."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from miniswen.unix_http import post
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.address import CONTROL_SOCKET, LOG, MODEL_SOCKET
+from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
 
@@ -21,6 +23,8 @@ class GrantReport:
     waited: float
     fatal: str | None
     """A fault that every other trial of this model would meet too, such as a bad key."""
+    over_budget: bool = False
+    """A call was refused because the whole run's budget is spent."""
 
 
 class GatewayClient:
@@ -31,6 +35,10 @@ class GatewayClient:
         """Wait for start-up. Raise `ConfigError` for an unknown provider, a missing key or an unpriced model."""
         _control(self.address, "/check", model=model, prices=prices and asdict(prices))
 
+    def throttled(self, models: Iterable[str]) -> set[str]:
+        """Those whose provider has asked for a pause that is not yet over."""
+        return set(_control(self.address, "/throttled", models=list(models)))
+
     def grant(
         self,
         *,
@@ -40,6 +48,7 @@ class GatewayClient:
         max_output_tokens: int,
         ledger: Path,
         step: int,
+        purse: Purse | None = None,
     ) -> "Grant":
         """Each billed call is appended to `ledger` before its reply is sent. Raises what `check` would."""
         reply = _control(
@@ -51,6 +60,7 @@ class GatewayClient:
             max_output_tokens=max_output_tokens,
             ledger=str(ledger.absolute()),
             step=step,
+            purse=purse and {"path": str(purse.path), "cap": purse.cap},
         )
         return Grant(self.address, reply["token"])
 

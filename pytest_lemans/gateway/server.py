@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -14,8 +15,10 @@ from aiohttp.typedefs import Handler
 from miniswen.provider.endpoint import Endpoint
 from miniswen.provider.errors import UnusableModel
 from miniswen.provider.pricing import Prices
+from miniswen.provider.retries import Backoff
 from pytest_lemans.gateway.account import Account
 from pytest_lemans.gateway.chat import read_request
+from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.gateway.refusal import Refusal
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
@@ -27,12 +30,12 @@ _LONGEST_MESSAGE = 600
 class Gateway:
     def __init__(self) -> None:
         self._accounts: dict[str, Account] = {}
+        self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
         self._redactor = Redactor.from_environment()
 
     async def listen(self, control: socket.socket, model: socket.socket) -> None:
-        await self._serve(
-            control, {"/check": self._check, "/grant": self._grant, "/waited": self._waited, "/close": self._close}
-        )
+        grants: dict[str, Handler] = {"/grant": self._grant, "/waited": self._waited, "/close": self._close}
+        await self._serve(control, {"/check": self._check, "/throttled": self._throttled, **grants})
         await self._serve(model, {"/v1/chat/completions": self._chat})
 
     async def drain(self, seconds: float) -> None:
@@ -65,11 +68,24 @@ class Gateway:
         _endpoint(await request.json())
         return web.json_response({})
 
+    async def _throttled(self, request: web.Request) -> web.Response:
+        models = (await request.json())["models"]
+        return web.json_response([model for model in models if self._backoff(model).remaining])
+
+    def _backoff(self, model: str) -> Backoff:
+        """A provider's limit is the same at every `#effort`."""
+        return self._backoffs[model.partition("#")[0]]
+
     async def _grant(self, request: web.Request) -> web.Response:
         body = await request.json()
         token = secrets.token_urlsafe(32)
         self._accounts[token] = Account(
-            _endpoint(body), cost_limit=body["cost_limit"], ledger_file=Path(body["ledger"]), step=body["step"]
+            _endpoint(body),
+            cost_limit=body["cost_limit"],
+            ledger_file=Path(body["ledger"]),
+            step=body["step"],
+            backoff=self._backoff(body["model"]),
+            purse=body["purse"] and Purse(Path(body["purse"]["path"]), body["purse"]["cap"]),
         )
         return web.json_response({"token": token})
 
@@ -79,7 +95,8 @@ class Gateway:
     async def _close(self, request: web.Request) -> web.Response:
         account = self._account((await request.json())["token"])
         await account.close()
-        return web.json_response({"waited": account.waited, "fatal": account.fatal and self._safe(account.fatal)})
+        fatal = account.fatal and self._safe(account.fatal)
+        return web.json_response({"waited": account.waited, "fatal": fatal, "over_budget": account.over_budget})
 
     async def _chat(self, request: web.Request) -> web.Response:
         account = self._account(request.headers.get("Authorization", "").removeprefix("Bearer "))

@@ -1,0 +1,49 @@
+"""What a whole run has spent of its budget. It is on disk, since the gateway and every worker add to it."""
+
+import fcntl
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# Sums of floats miss a round cap by a hair, on either side.
+_PLACES = 9
+
+
+@dataclass(frozen=True)
+class Purse:
+    path: Path
+    cap: float
+
+    def add(self, dollars: float) -> None:
+        with shared_record(self.path) as record:
+            record["spent"] = record.get("spent", 0) + dollars
+
+    def spent(self) -> float:
+        return float(_read(self.path).get("spent", 0))
+
+    def left(self, set_aside: float = 0) -> float:
+        return round(self.cap - self.spent() - set_aside, _PLACES)
+
+
+@contextmanager
+def shared_record(path: Path) -> Iterator[dict[str, Any]]:
+    """A JSON object that one process changes at a time. One that dies midway leaves it as it was."""
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        record = _read(path)
+        before = json.dumps(record)
+        yield record
+        if (after := json.dumps(record)) != before:
+            draft = path.with_suffix(".draft")
+            draft.write_text(after)
+            draft.replace(path)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
