@@ -17,7 +17,11 @@ class AgentContext:
     task: Task
     step: Step
     sandbox: Sandbox
-    """Every command is cut off at the step's time limit; after it, `exec` returns a timeout at once."""
+    """Every command is cut off at the step's time limit; after it, `exec` returns a timeout at once.
+
+    A program that calls the gateway itself is run with `timeout=math.inf`. It then gets back the time that the gateway
+    waits for the provider.
+    """
     session_id: str
     elapsed: Callable[[], float]
     """Seconds that count against `agent.timeout`: waits for the provider's rate limits and retries do not."""
@@ -27,6 +31,8 @@ class AgentContext:
     """Access to the trial's model, for an agent that `uses_model`."""
     cost_limit: float | None = None
     """What is left of the trial's cost limit."""
+    history: str | None = None
+    """For a `recoverable` agent: the `raw_result` of a conversation to continue."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +46,25 @@ class AgentResponse:
     """In ATIF."""
     raw_result: str | None = None
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """A few short facts for the result, such as the program's version."""
 
 
 class Agent(Protocol):
     """Built once for each trial. Subclass it to inherit the defaults."""
 
     uses_model: ClassVar[bool] = False
-    """Whether it needs a model, and so a grant from the gateway."""
+    """Whether it needs a model."""
+    recoverable: ClassVar[bool] = False
+    """Whether it can continue from `AgentContext.history`."""
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         """May raise `ConfigError`. It touches nothing: one is also built to check each task before the run."""
+
+    @property
+    def uses_gateway(self) -> bool:
+        """Whether it gets a grant. An agent that reaches its model some other way reports its own `usage`."""
+        return self.uses_model
 
     def check(self, task: Task) -> None:
         """Raise `ConfigError` if this agent cannot attempt `task`."""

@@ -12,12 +12,15 @@ from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping, 
 from pytest_lemans.bench.locate import BENCH_FILES, bench_file
 from pytest_lemans.bench.merging import merge
 from pytest_lemans.bench.problems import Problems, shown
-from pytest_lemans.bench.schema import BenchFile, SetupSection
+from pytest_lemans.bench.schema import AgentSection, BenchFile, NetworkSection, SetupSection, VariantSection
 from pytest_lemans.bench.validation import Validated, validate
+from pytest_lemans.bench.values import parse_name
 
 _EVERY_KEY = ""
 _LONGEST_CHAIN = 100
 
+Layer = tuple[VariantSection, dict[Any, Any]]
+"""Settings, and the mapping that they were read from."""
 Fault = tuple[str, str]
 """A key, and the cause and fix."""
 
@@ -35,6 +38,12 @@ class Config:
     """Rules that the merged settings break, each with the file that broke it. A child may still mend them."""
     rejected: frozenset[str]
     """Keys that were reported as faulty, here or in a parent, and now hold a stand-in."""
+    variants: Mapping[str, tuple[Layer, ...]]
+    """What each file of the chain says of each variant."""
+
+    def agent(self, variant: str | None) -> AgentSection:
+        """A variant lies over all that the files say under `agent`."""
+        return _under(self.settings.agent, self.variants.get(variant, ()) if variant is not None else ())
 
     def doubts(self, key: str) -> bool:
         """Whether a further error about `key` could be only an echo of one already reported."""
@@ -70,13 +79,15 @@ class ConfigReader:
         settings = settings.model_copy(update={"environment": environment})
         verification = self._verification(file, own, parent)
         inherited_faults = parent.faults if parent else {}
+        variants = _variants(own, parent)
         self._configs[file] = Config(
             file=file,
             settings=settings,
             own=own.settings,
             verification=verification,
             digest=self._digest(file, settings, verification, content, parent),
-            faults={fault: inherited_faults.get(fault, file) for fault in _faults(settings)},
+            faults={fault: inherited_faults.get(fault, file) for fault in _faults(settings, variants)},
+            variants=variants,
             rejected=rejected | (parent.rejected if parent else frozenset()),
         )
         return self._configs[file]
@@ -139,6 +150,26 @@ class ConfigReader:
         return short_digest([*hashes, sha256(content), parent.digest if parent else ""])
 
 
+def _variants(own: Validated[BenchFile], parent: Config | None) -> dict[str, tuple[Layer, ...]]:
+    """`~` removes an inherited variant. For a new name it means a variant that changes nothing."""
+    written = (own.written.get("agent") or {}).get("variants")
+    dropped = written is None and _declares(own.written, "agent", "variants")
+    variants = dict(parent.variants) if parent and not dropped else {}
+    for key, changes in (written or {}).items():
+        name = parse_name(key)
+        if changes is None and name in variants:
+            del variants[name]
+        else:
+            variants[name] = (*variants.get(name, ()), (own.settings.agent.variants[name], changes or {}))
+    return variants
+
+
+def _under(agent: AgentSection, layers: tuple[Layer, ...]) -> AgentSection:
+    for section, written in layers:
+        agent = merge(agent, section, written)
+    return agent
+
+
 def setup_faults(key: str, setup: SetupSection) -> Iterator[Fault]:
     sources: dict[str, Path] = {}
     for source, name in setup.files:
@@ -171,7 +202,7 @@ def _dockerfiles(settings: BenchFile) -> Iterator[tuple[str, Path]]:
             yield f"environment.profiles.{name}.dockerfile", profile.dockerfile
 
 
-def _faults(settings: BenchFile) -> Iterator[Fault]:
+def _faults(settings: BenchFile, variants: Mapping[str, tuple[Layer, ...]]) -> Iterator[Fault]:
     environment, agent, verifier = settings.environment, settings.agent, settings.verifier
     yield from setup_faults("setup", settings.setup)
     yield from setup_faults("verifier.setup", verifier.setup)
@@ -181,22 +212,32 @@ def _faults(settings: BenchFile) -> Iterator[Fault]:
     for name, profile in environment.profiles.items():
         if bool(profile.image) == bool(profile.dockerfile):
             yield f"environment.profiles.{name}", "needs exactly one of `image` and `dockerfile`; set the other to `~`"
-    for key, network in (
-        ("environment.network", environment.network),
-        ("agent.environment.network", agent.environment.network),
-        ("verifier.environment.network", verifier.environment.network),
-    ):
-        if network.mode == "allowlist" and not network.hosts:
-            yield key, "an allowlist needs hosts; list them under `hosts`, or write `mode: none`"
-        if network.mode != "allowlist" and network.hosts:
-            yield key, f"`hosts` has no meaning with mode `{network.mode}`; write `mode: allowlist` or `hosts: ~`"
-    for model, prices in agent.prices.items():
-        if prices.input is None or prices.output is None:
-            yield (
-                f"agent.prices.{model}",
-                "a price is missing; give `input` and `output`, in dollars per million tokens",
-            )
-    if not agent.name:
-        yield "agent.name", "the agent is not named; add a line such as `name: miniswen` under `agent`"
+    yield from _network_faults("environment.network", environment.network)
+    own_faults = list(_agent_faults(agent))
+    yield from ((f"agent.{key}", message) for key, message in own_faults)
+    for name, layers in variants.items():
+        for key, message in _agent_faults(_under(agent, layers)):
+            if (key, message) not in own_faults:
+                yield f"agent.variants.{name}.{key}", message
+    yield from _network_faults("verifier.environment.network", verifier.environment.network)
     if PurePosixPath(environment.workdir).is_relative_to(verifier.logs_dir):
         yield "verifier.logs_dir", "it holds the workdir, and is emptied before grading; choose another folder"
+
+
+def _agent_faults(agent: AgentSection) -> Iterator[Fault]:
+    yield from _network_faults("environment.network", agent.environment.network)
+    for model, prices in agent.prices.items():
+        if prices.input is None or prices.output is None:
+            yield f"prices.{model}", "a price is missing; give `input` and `output`, in dollars per million tokens"
+    for source, _ in agent.files:
+        if not os.path.exists(source):
+            yield "files", f"there is nothing at {shown(source)}; give its path from this file's folder"
+    if not agent.name:
+        yield "name", "the agent is not named; add a line such as `name: miniswen` under `agent`"
+
+
+def _network_faults(key: str, network: NetworkSection) -> Iterator[Fault]:
+    if network.mode == "allowlist" and not network.hosts:
+        yield key, "an allowlist needs hosts; list them under `hosts`, or write `mode: none`"
+    if network.mode != "allowlist" and network.hosts:
+        yield key, f"`hosts` has no meaning with mode `{network.mode}`; write `mode: allowlist` or `hosts: ~`"

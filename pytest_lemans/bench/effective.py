@@ -1,14 +1,14 @@
 """One task's effective settings: its bench files, then its frontmatter, then the flags."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pytest_lemans.bench.config import Config, setup_faults
 from pytest_lemans.bench.digests import DOCKERFILE, Hasher, Tree
 from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.problems import Problems, shown
-from pytest_lemans.bench.schema import Frontmatter, NetworkSection, SetupSection
+from pytest_lemans.bench.schema import Frontmatter, NetworkSection, SetupFile, SetupSection
 from pytest_lemans.bench.task import (
     AgentSettings,
     EnvironmentSettings,
@@ -60,7 +60,8 @@ class EffectiveSettings:
         setup = self._setup("setup", bench.setup, self.frontmatter.setup, section.setup)
         if patch and any(file.name == _PATCH and file.source != patch.source for file in setup.files):
             self.problems.error(patch.source, "", "a setup file has this name too; rename that with [local, remote]")
-        longest = section.build_timeout + steps * (bench.agent.timeout + bench.verifier.timeout) + _LIFE_MARGIN
+        agent_time = max(self.config.agent(variant).timeout for variant in (None, *self.config.variants))
+        longest = section.build_timeout + steps * (agent_time + bench.verifier.timeout) + _LIFE_MARGIN
         return EnvironmentSettings(
             backend=backend,
             image=image,
@@ -74,8 +75,8 @@ class EffectiveSettings:
             patch=patch,
         )
 
-    def agent(self) -> AgentSettings:
-        section, output_cap = self.config.settings.agent, self.overrides.max_output_tokens
+    def agent(self, variant: str | None = None) -> AgentSettings:
+        section, output_cap = self.config.agent(variant), self.overrides.max_output_tokens
         return AgentSettings(
             name=self.overrides.agent or section.name or "",
             timeout=section.timeout,
@@ -89,7 +90,24 @@ class EffectiveSettings:
                 for model, prices in section.prices.items()
                 if prices.input is not None and prices.output is not None
             },
+            options=section.options,
+            files=self._agent_files(section.files),
+            concurrency=section.concurrency,
+            expose_credentials=section.expose_credentials,
         )
+
+    def _agent_files(self, listed: tuple[SetupFile, ...]) -> tuple[TaskFile, ...]:
+        files: dict[str, TaskFile] = {}
+        for source, name in listed:
+            try:
+                if os.path.isdir(source):
+                    inside = self.hasher.tree(source).files.values()
+                    files |= {f"{name}/{file.name}": replace(file, name=f"{name}/{file.name}") for file in inside}
+                elif os.path.isfile(source):
+                    files[name] = self.hasher.file(source, name)
+            except OSError as error:
+                self.problems.unreadable(source, error)
+        return tuple(files.values())
 
     def verifier(self) -> VerifierSettings:
         section = self.config.settings.verifier

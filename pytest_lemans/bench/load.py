@@ -14,6 +14,9 @@ from pytest_lemans.bench.reader import TaskReader
 from pytest_lemans.bench.task import Bench, Isolation, Overrides, Task
 from pytest_lemans.errors import ConfigError
 
+# They would do the same for every variant.
+_AGENTS_THAT_PROVE_TASKS = ("oracle", "nop")
+
 
 def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa: B008 (it is frozen)
     """Read the bench at `path`, its folder or a file in it. One ConfigError reports all that is wrong."""
@@ -43,6 +46,10 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
         models=tuple(dict.fromkeys(overrides.models or config.settings.agent.model)),
         source_directories=_outermost(sources),
         warnings=problems.warnings(),
+        variants={
+            name: tuple(dict.fromkeys(overrides.models or config.agent(name).model))
+            for name in (() if overrides.agent in _AGENTS_THAT_PROVE_TASKS else config.variants)
+        },
     )
 
 

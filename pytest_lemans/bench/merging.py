@@ -8,7 +8,7 @@ from pytest_lemans.bench.values import parse_name
 S = TypeVar("S", bound=Section)
 
 
-def merge(parent: S, child: S, written: dict[Any, Any]) -> S:
+def merge(parent: S, child: Section, written: dict[Any, Any]) -> S:
     """Mappings merge by key, and anything else replaces.
 
     `written` is the child as its file has it. Only that tells a key left out from a `~`, for which the child already
@@ -35,6 +35,7 @@ def _merge_entries(inherited: dict[Any, Any], own: dict[Any, Any], written: dict
         if value is None:
             entries.pop(str(key), None)
         else:
-            name = parse_name(key)
-            entries[name] = _merge_value(entries[name], own[name], value) if name in entries else own[name]
+            name = key if key in own else parse_name(key)
+            mergeable = name in entries and isinstance(own[name], Section)
+            entries[name] = _merge_value(entries[name], own[name], value) if mergeable else own[name]
     return entries

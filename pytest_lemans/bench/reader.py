@@ -65,6 +65,7 @@ class TaskReader:
             difficulty=frontmatter.difficulty,
             tags=frontmatter.tags,
             metadata=frontmatter.metadata,
+            variants={name: settings.agent(name) for name in self.bench.variants},
         )
         if not config.doubts("verifier"):
             self._require_graders(task)
@@ -86,6 +87,9 @@ class TaskReader:
             self.bench.settings.agent.model,
         ):
             self.problems.warn(config.file, "agent.model", "ignored in a task's file; name models in the bench's")
+        if config.variants.keys() != self.bench.variants.keys():
+            message = "a task's file can only change the bench's variants; add or remove them in the bench's"
+            self.problems.warn(config.file, "agent.variants", message)
         return config
 
     def _labels(self, directory: Path, tree: Tree) -> TaskLabels:

@@ -158,7 +158,31 @@ class PricesSection(Section):
     )
 
 
-class AgentSection(Section):
+def _parse_agent_file(written: object, info: ValidationInfo) -> SetupFile:
+    local, remote = written if isinstance(written, list) and len(written) == 2 else (written, written)
+    if not isinstance(local, str) or not isinstance(remote, str):
+        raise ValueError(f"{values.describe(written)} is not a file; write a path, or a pair [local, remote]")
+    root = next((root for root in ("/", "~/") if remote.startswith(root)), "")
+    return SetupFile(values.parse_host_path(local, info), root + values.parse_inner_path(remote.removeprefix(root)))
+
+
+def _parse_concurrency(written: object) -> object:
+    if written in (0, "0"):
+        raise ValueError("no trial could start; write 1 or more, or remove the entry")
+    return written
+
+
+def _nulls_as_empty(written: object) -> object:
+    return (
+        {key: {} if value is None else value for key, value in written.items()}
+        if isinstance(written, dict)
+        else written
+    )
+
+
+class VariantSection(Section):
+    """The keys under `agent` that a variant may change."""
+
     never_null = ("max_output_tokens",)
 
     name: Name | None = Field(default=None, description="The agent to run. Required.")
@@ -176,6 +200,29 @@ class AgentSection(Section):
         default={}, description="Prices by model name. An entry without #effort covers every effort."
     )
     environment: PhaseSection = Field(default=PhaseSection(), description="The sandbox while the agent works.")
+    options: Annotated[Metadata, BeforeValidator(_without_nulls)] = Field(
+        default={}, description="Settings for the agent itself, such as miniswen's prompts."
+    )
+    files: Annotated[
+        tuple[Annotated[SetupFile, PlainValidator(_parse_agent_file, json_schema_input_type=str | list[str])], ...],
+        BeforeValidator(values.as_list),
+    ] = Field(
+        default=(),
+        description="Files or folders for the agent: each a relative path, or a pair [local, remote]. "
+        "A remote path is absolute, starts with ~/, or lies in the workdir.",
+    )
+    expose_credentials: bool = Field(
+        default=False, description="Put a subscription login into the sandbox, where the agent can read it."
+    )
+
+
+class AgentSection(VariantSection):
+    concurrency: Annotated[
+        dict[Name, Annotated[Count, BeforeValidator(_parse_concurrency)]], BeforeValidator(_without_nulls)
+    ] = Field(default={}, description="The most trials of each model to run at once.")
+    variants: Annotated[dict[Name, VariantSection], BeforeValidator(_nulls_as_empty)] = Field(
+        default={}, description="Named changes to these settings. Every task runs once for each."
+    )
 
 
 class VerifierSection(Section):

@@ -15,6 +15,7 @@ _LEFT_OUT: dict[str, type] = {
     "sandbox_ttl": EnvironmentSettings,  # can void a trial, but never change a grade
     "image": EnvironmentSettings,  # stored as its digest
     "prices": AgentSettings,  # stored for the trial's model only
+    "concurrency": AgentSettings,
 }
 
 

@@ -4,7 +4,7 @@ Durations are seconds and sizes are megabytes.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -78,6 +78,16 @@ class AgentSettings:
     max_output_tokens: int = 0
     network: Network = Network()
     prices: Mapping[str, Prices] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Plain JSON values, which only the agent understands."""
+    files: tuple[TaskFile, ...] = ()
+    """Each is named by where it lands: an absolute path, `~/…`, or a path in the workdir."""
+    concurrency: Mapping[str, int] = field(default_factory=dict)
+    expose_credentials: bool = False
+
+    def concurrency_of(self, model: str) -> int | None:
+        """An entry without an effort limits each effort of its model."""
+        return self.concurrency.get(model) or self.concurrency.get(model.partition("#")[0])
 
     def prices_of(self, model: str) -> Prices | None:
         """An entry without an effort prices every effort of its model."""
@@ -124,6 +134,12 @@ class Task:
     tags: tuple[str, ...] = ()
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Plain JSON values."""
+    variants: Mapping[str, AgentSettings] = field(default_factory=dict)
+    variant: str | None = None
+    """The one of `variants` that `agent` is."""
+
+    def as_variant(self, name: str | None) -> "Task":
+        return self if name is None else replace(self, agent=self.variants[name], variant=name)
 
     @property
     def multistep(self) -> bool:
@@ -150,3 +166,5 @@ class Bench:
     source_directories: tuple[Path, ...] = ()
     """Every folder that holds this bench's files, parents included. No sandbox may see them."""
     warnings: tuple[str, ...] = ()
+    variants: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The models of each variant. Every task has settings for each."""

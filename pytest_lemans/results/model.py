@@ -154,6 +154,7 @@ class Result(Record):
     task: str
     agent: str
     model: str | None = None
+    variant: str | None = None
     index: int | None = None
     profile_digest: str | None = None
     task_digest: str | None = None
@@ -166,6 +167,8 @@ class Result(Record):
     isolation: str | None = None
     image_id: str | None = None
     settings: dict[str, Any] | None = None
+    agent_notes: dict[str, str] | None = None
+    """What the agent says of itself, such as its program's version."""
     tags: list[str] = []
     metadata: dict[str, Any] = {}
     phases: list[Phase] = []

@@ -31,7 +31,7 @@ _CUT_SHORT = frozenset({"pending", "cancelled", "harness_crash"})
 # The harness's own names, times and figures. A variable such as CACHE_KEY can hold one of them by chance,
 # and filtering it there would make the result unreadable or hide it from a resume.
 _UNFILTERED = frozenset(
-    {"trial", "task", "agent", "model", "run_id", "restarted_from", "revision", "lemans_version"}
+    {"trial", "task", "agent", "model", "variant", "run_id", "restarted_from", "revision", "lemans_version"}
     | {"profile_digest", "task_digest", "settings_digest", "backend", "isolation", "image_id"}
     | {"phases", "started_at", "finished_at", "usage", "name"}
 )

@@ -1,37 +1,34 @@
 """Lets the agent work on one step, within its limits, and stores what it hands back."""
 
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import TypeVar
+from concurrent.futures import wait
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant
 from pytest_lemans.results.ledger import Spend, append_spend
 from pytest_lemans.results.model import Outcome
-from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.text import one_line
 from pytest_lemans.trial.artifacts import store_artifacts
+from pytest_lemans.trial.background import in_background
 from pytest_lemans.trial.deadline import AgentClock, AgentSandbox
 from pytest_lemans.trial.outcomes import TrialFailure, outcome
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.stage import Stage
+from pytest_lemans.trial.workspace import Workspace
 
 GRACE_SECONDS = 15.0
 """How long an agent that is out of time gets to hand back its trajectory."""
 
-T = TypeVar("T")
 
-
-def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, sandbox: Sandbox, stage: Stage) -> Outcome:
+def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, workspace: Workspace, stage: Stage) -> Outcome:
     """Returns a scored outcome, or raises."""
     settings = request.task.agent
     spent = record.usage().cost_usd or 0
     cost_limit = None if settings.cost_limit is None else max(settings.cost_limit - spent, 0)
-    grant = _grant(request, record, stage, cost_limit) if agent.uses_model else None
+    grant = _grant(request, record, stage, cost_limit) if agent.uses_gateway else None
     clock = AgentClock(settings.timeout, grant)
-    limited = AgentSandbox(sandbox, clock)
+    limited = AgentSandbox(workspace.sandbox, clock, workspace.kill_agent_processes)
     context = AgentContext(
         task=request.task,
         step=stage.step,
@@ -42,17 +39,17 @@ def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, sandbox:
         grant=grant,
         cost_limit=cost_limit,
     )
-    work = _in_background(lambda: agent.run(context))
+    work = in_background(lambda: agent.run(context))
     try:
         while not work.done() and (patience := clock.remaining() + GRACE_SECONDS) > 0:
             wait([work], min(patience, 60))
     except BaseException:
         if grant:
-            wait([_in_background(grant.close)], 1)
+            wait([in_background(grant.close)], 1)
         raise
 
     # Closing waits for a model call in flight, so the agent may only now be able to return.
-    closing = _in_background(grant.close) if grant else None
+    closing = in_background(grant.close) if grant else None
     wait([closing] if closing else [])
     wait([work], GRACE_SECONDS if grant else 0)
     limited.stop()
@@ -77,20 +74,6 @@ def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit:
     )
 
 
-def _in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's threads, this one cannot keep the process from exiting."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 def _session_id(record: TrialRecord, stage: Stage) -> str:
     return f"{record.result.trial}.{stage.number}" if stage.multistep else record.result.trial
 
@@ -99,6 +82,9 @@ def _store(record: TrialRecord, stage: Stage, response: AgentResponse) -> None:
     if usage := response.usage:
         figures = usage.model_dump(exclude_none=True, exclude={"steps"})
         append_spend(record.ledger, Spend(step=stage.number, turns=usage.steps or 0, **figures))
+    if response.notes:
+        notes = {one_line(name, 50): one_line(note, 300) for name, note in response.notes.items()}
+        record.result.agent_notes = (record.result.agent_notes or {}) | notes
     if response.trajectory is not None:
         trajectory = {**response.trajectory, "session_id": _session_id(record, stage)}
         record.directory.write_json(stage.agent_name("trajectory.json"), trajectory)

@@ -1,15 +1,22 @@
 """The agent's time limit, enforced by the harness."""
 
 import contextlib
+import math
 import socket
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import wait
+from dataclasses import replace
+from functools import partial
 from typing import IO
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import GatewayError, SandboxError
 from pytest_lemans.gateway.client import Grant
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox
+from pytest_lemans.trial.background import in_background
+
+_FOR_EVER = 14 * 24 * 3600
 
 
 class AgentClock:
@@ -35,7 +42,8 @@ class AgentClock:
 class AgentSandbox:
     """The sandbox as an agent gets it: no command outlasts the clock, and nothing works after `stop`."""
 
-    def __init__(self, sandbox: Sandbox, clock: AgentClock) -> None:
+    def __init__(self, sandbox: Sandbox, clock: AgentClock, kill_agent_processes: Callable[[], None]) -> None:
+        self._kill_agent_processes = kill_agent_processes
         self._sandbox = sandbox
         self._clock = clock
         self._stopped = False
@@ -57,9 +65,24 @@ class AgentSandbox:
         if remaining <= 0:
             self.ran_out_of_time = True
             return ExecResult(TIMEOUT_EXIT_CODE, "", 0, timed_out=True)
+        if timeout == math.inf:
+            return self._until_out_of_time(partial(self._open().exec, command, timeout=_FOR_EVER, env=env, cwd=cwd))
         result = self._open().exec(command, timeout=min(timeout, remaining), env=env, cwd=cwd)
         self.ran_out_of_time |= result.timed_out and remaining <= timeout
         return result
+
+    def _until_out_of_time(self, command: Callable[[], ExecResult]) -> ExecResult:
+        """The clock may stand still while the command runs, so no timeout can be set in advance."""
+        running = in_background(command)
+        while not running.done() and (remaining := self._clock.remaining()) > 0:
+            wait([running], min(remaining, 60))
+        if running.done():
+            return running.result()
+        self.ran_out_of_time = True
+        while not running.done() and not self._stopped:
+            self._kill_agent_processes()
+            wait([running], 2)
+        return replace(running.result(), exit_code=TIMEOUT_EXIT_CODE, timed_out=True)
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         self._open().upload(archive, directory)

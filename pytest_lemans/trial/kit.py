@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
+from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import Step, Task
 from pytest_lemans.graders.grader import Grader, grader_for
 from pytest_lemans.sandboxes.transfer import Parcel
@@ -24,6 +25,8 @@ class Exam:
 class Kit:
     setup: Parcel
     verifier_setup: Parcel
+    agent_files: dict[str, Parcel]
+    """By what their names start with: `/`, `~/`, or nothing for the workdir."""
     protected: ProtectedPaths
     exams: list[Exam | None]
     """One for each step; None where it is not graded."""
@@ -42,6 +45,17 @@ def packed(task: Task) -> Iterator[Kit]:
         yield Kit(
             setup=parcels.enter_context(Parcel([*task.environment.setup.files, *patches])),
             verifier_setup=parcels.enter_context(Parcel(task.verifier.setup.files)),
+            agent_files={
+                root: parcels.enter_context(Parcel(files)) for root, files in _by_root(task.agent.files).items()
+            },
             protected=parcels.enter_context(ProtectedPaths(task)),
             exams=[exam(step) if step.tests else None for step in task.steps],
         )
+
+
+def _by_root(files: tuple[TaskFile, ...]) -> dict[str, list[TaskFile]]:
+    roots: dict[str, list[TaskFile]] = {}
+    for file in files:
+        root = next(root for root in ("/", "~/", "") if file.name.startswith(root))
+        roots.setdefault(root, []).append(replace(file, name=file.name.removeprefix(root)))
+    return roots

@@ -11,7 +11,7 @@ from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.trial.agent_phase import run_agent
 from pytest_lemans.trial.kit import packed
 from pytest_lemans.trial.outcomes import TrialFailure, blame, outcome_of
-from pytest_lemans.trial.provision import provisioned
+from pytest_lemans.trial.provision import deliver_agent_files, provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.seal import Seal
@@ -46,6 +46,7 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
         kit = resources.enter_context(packed(task))
         sandbox = resources.enter_context(provisioned(request, record, kit))
         kit.protected.snapshot(sandbox)
+        deliver_agent_files(sandbox, task, kit)
         workspace = Workspace(task, record, sandbox)
         agent.install(task, sandbox)
         workspace.open()
@@ -70,7 +71,7 @@ def _work(request: TrialRequest, record: TrialRecord, agent: Agent, workspace: W
     try:
         with record.phase(stage.agent_name("agent"), "agent_error"):
             try:
-                ending = run_agent(request, record, agent, workspace.sandbox, stage)
+                ending = run_agent(request, record, agent, workspace, stage)
             except Exception:
                 # What was paid for is kept even when it cannot be graded.
                 with suppress(TrialFailure):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from pytest_lemans.bench.task import Task
 from pytest_lemans.sandboxes.commands import APPLY_PATCH, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.labels import sandbox_labels
 from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec
@@ -65,3 +66,9 @@ def setup_files(sandbox: Sandbox, files: Parcel) -> Iterator[None]:
 def run_setup(sandbox: Sandbox, commands: Sequence[str], timeout: float) -> None:
     for command in commands:
         run_checked(sandbox, f"the setup command `{one_line(command)}`", command, timeout=timeout)
+
+
+def deliver_agent_files(sandbox: Sandbox, task: Task, kit: Kit) -> None:
+    for root, files in kit.agent_files.items():
+        home = run_checked(sandbox, "finding the home folder", "echo ~").strip() if root == "~/" else ""
+        files.deliver(sandbox, home or root or task.environment.workdir)

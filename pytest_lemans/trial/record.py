@@ -32,6 +32,7 @@ class TrialRecord:
             task=task.name,
             agent=task.agent.name,
             model=request.model,
+            variant=task.variant,
             index=request.attempt,
             profile_digest=task.profile_digest,
             task_digest=task.task_digest,

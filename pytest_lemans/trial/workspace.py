@@ -33,6 +33,9 @@ class Workspace:
         self._spared = Processes.record(self.sandbox)
         self.sandbox.switch_network(self._task.agent.network)
 
+    def kill_agent_processes(self) -> None:
+        self._spared.kill_others()
+
     def close(self, stage: Stage) -> None:
         """End the agent's processes and store its work as a patch."""
         with blame("verifier_error"):

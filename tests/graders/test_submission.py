@@ -10,7 +10,7 @@ from pytest_lemans.graders.inside import plain
 from pytest_lemans.graders.inside.imports import uses_fixture
 from tests.support.benches import adding, write_files
 from tests.support.docker import test_image
-from tests.support.trials import run_task
+from tests.support.trials import run_task, running
 
 WORK = """
 import collections, os, sys
