@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from miniswen import __version__, prompts
+from miniswen import __version__
 from miniswen.loop import MAX_FORMAT_ERRORS, Limits
+from miniswen.prompts import DEFAULT, Prompts
 from miniswen.protocols import Message
 from miniswen.result import Result
 
+_EXTRAS = ("finish_reason", "provider", "invalid_tool_calls", "lost_replies")
+
 
 def trajectory(
-    result: Result, *, session_id: str, model: str, limits: Limits, max_output_tokens: int
+    result: Result, *, session_id: str, model: str, limits: Limits, max_output_tokens: int, prompts: Prompts = DEFAULT
 ) -> dict[str, Any]:
     history = result.history
     config = {
-        "system_template": prompts.SYSTEM,
-        "instance_template": prompts.INSTANCE,
+        "system_template": prompts.system_template,
+        "instance_template": prompts.instance_template,
         "step_limit": limits.steps,
         "cost_limit": limits.cost_usd,
         "wall_time_limit_seconds": limits.seconds,
@@ -74,7 +77,7 @@ def _agent_fields(message: Message, model: str) -> dict[str, Any]:
                 prompt_tokens_details=_if_positive("cached_tokens", metrics["cached_tokens"]),
             ),
         ),
-        extra=_present(**{name: message.get(name) for name in ("finish_reason", "provider", "invalid_tool_calls")}),
+        extra=_present(**{name: message.get(name) for name in _EXTRAS}),
     )
 
 

@@ -18,8 +18,8 @@ class GatewayModel:
         self._socket = socket
         self._token = token
 
-    def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> Reply:
-        request = {"messages": messages, "tools": tools}
+    def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
+        request = {"messages": messages, "tools": tools, "prompt_cache_key": cache_id}
         try:
             status, body = post(self._socket, "/v1/chat/completions", request, timeout=_TIMEOUT, token=self._token)
         except OSError as error:

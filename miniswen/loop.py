@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from miniswen import prompts
 from miniswen.history import History
 from miniswen.observations import observe, submission_in
+from miniswen.prompts import BASH_TOOL, DEFAULT, Prompts, fill
 from miniswen.protocols import (
     CostLimit,
     Ending,
@@ -49,17 +49,33 @@ class Loop:
         *,
         elapsed: Callable[[], float],
         journal: Callable[[Message], None],
+        prompts: Prompts = DEFAULT,
     ) -> None:
         self._model = model
         self._shell = shell
         self._limits = limits
-        self._elapsed = elapsed
+        self._prompts = prompts
+        self._clock = elapsed
+        self._seconds_before = 0.0
         self._history = History(journal)
         self._bad_turns: list[Turn] = []
 
+    def resume(self, saved: Result, instruction: str = "") -> Result:
+        """Go on with `saved`, whose turns, time and cost count against the limits.
+
+        `instruction` is used only if that run ended before it had stated its task.
+        """
+        if any(message["role"] == "user" for message in saved.history.messages):
+            self._history.continue_from(saved.history)
+            self._seconds_before = saved.elapsed
+        elif not instruction:
+            return Result(Failure.status, self._history, detail="the saved run holds no task to go on with")
+        return self.run(instruction)
+
     def run(self, instruction: str) -> Result:
         try:
-            self._open(instruction)
+            if not self._history.messages:
+                self._open(instruction)
             while True:
                 self._check_limits()
                 turn = self._ask()
@@ -68,21 +84,24 @@ class Loop:
                 else:
                     self._act(turn)
         except Submitted as ending:
-            return Result(ending.status, self._history, submission=ending.submission)
+            return Result(ending.status, self._history, submission=ending.submission, elapsed=self._elapsed())
         except Ending as ending:
-            return Result(ending.status, self._history, detail=str(ending) or None)
+            return Result(ending.status, self._history, detail=str(ending) or None, elapsed=self._elapsed())
 
     def _open(self, instruction: str) -> None:
-        self._history.add({"role": "system", "content": prompts.SYSTEM})
-        system = self._shell.run("uname -srvm", self._limits.command_seconds, _QUIET_PROGRAMS).text.strip()
-        task = prompts.INSTANCE.format(instruction=instruction.strip(), system=system[:500])
-        self._history.add({"role": "user", "content": task})
+        machine = self._shell.run("uname -srvm", self._limits.command_seconds, _QUIET_PROGRAMS).text.strip()
+        for role, template in (("system", self._prompts.system_template), ("user", self._prompts.instance_template)):
+            content = fill(template, instruction=instruction.strip(), machine=machine[:500])
+            self._history.add({"role": role, "content": content})
+
+    def _elapsed(self) -> float:
+        return self._seconds_before + self._clock()
 
     def _check_limits(self) -> None:
         if 0 < self._limits.steps <= self._history.steps:
             raise StepLimit
         self._check_time()
-        if self._limits.cost_usd is not None and (self._history.cost_usd or 0) >= self._limits.cost_usd:
+        if self._limits.cost_usd is not None and self._history.known_cost_usd >= self._limits.cost_usd:
             raise CostLimit
 
     def _check_time(self) -> None:
@@ -90,13 +109,14 @@ class Loop:
             raise TimeLimit
 
     def _ask(self) -> Turn:
-        reply = self._model.complete(self._history.as_chat(), [prompts.BASH_TOOL])
+        reply = self._model.complete(self._history.as_chat(), [BASH_TOOL], self._history.cache_id)
         turn = read_turn(reply)
         self._history.add(turn.message)
         self._history.note_cost_source(reply.spend.cost_source)
         if reply.spend.cost_usd is None:
             missing = "reported no token usage" if reply.spend.input_tokens is None else "has no known price"
-            raise Failure(f"a reply {missing}, so its cost is unknown")
+            cause = reply.completion.get("given_up") or f"a reply {missing}"
+            raise Failure(f"{cause}, so its cost is unknown")
         if turn.provider_fault:
             raise Failure(turn.provider_fault)
         return turn
@@ -109,11 +129,17 @@ class Loop:
             raise TooManyFormatErrors(f"{MAX_FORMAT_ERRORS} malformed replies in a row; in the last, {turn.fault}")
         self._history.add({"role": "user", "content": turn.correction})
 
+    def _command_seconds(self) -> float:
+        """A harness cuts a command off at the time limit, but knows nothing of the time before a recovery."""
+        if self._seconds_before and self._limits.seconds:
+            return min(self._limits.command_seconds, max(1, self._limits.seconds - self._elapsed()))
+        return self._limits.command_seconds
+
     def _act(self, turn: Turn) -> None:
         self._bad_turns.clear()
         for call in turn.message["tool_calls"]:
             self._check_time()
-            output = self._shell.run(call["arguments"]["command"], self._limits.command_seconds, _QUIET_PROGRAMS)
+            output = self._shell.run(call["arguments"]["command"], self._command_seconds(), _QUIET_PROGRAMS)
             self._history.add(observe(call["id"], output))
             submission = submission_in(output)
             if submission is not None:

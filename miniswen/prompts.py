@@ -1,5 +1,12 @@
 """Everything that the model is told."""
 
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
 SUBMIT_MARKER = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 SYSTEM = "You are an assistant who gets work done by operating a computer."
@@ -7,7 +14,7 @@ SYSTEM = "You are an assistant who gets work done by operating a computer."
 INSTANCE = f"""\
 # Task
 
-{{instruction}}
+{{{{instruction}}}}
 
 # How to work
 
@@ -37,7 +44,7 @@ Submitting is final: you can run nothing afterwards.
 
 # This machine
 
-{{system}}
+{{{{machine}}}}
 
 # Examples
 
@@ -90,3 +97,35 @@ BASH_TOOL = {
         },
     },
 }
+
+_PLACEHOLDER = re.compile(r"\{\{ *(instruction|machine) *\}\}")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The first two messages. `{{instruction}}` and `{{machine}}` are filled in; all other braces are text."""
+
+    system_template: str = SYSTEM
+    instance_template: str = INSTANCE
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> Prompts:
+        """Raises `ValueError`, whose text starts with the option's name."""
+        known = [field.name for field in fields(cls)]
+        for name, template in options.items():
+            if name not in known:
+                raise ValueError(f"{name} is not an option of miniswen, which takes {' and '.join(known)}")
+            if not isinstance(template, str) or not template.strip():
+                raise ValueError(f"{name} must be text, and not empty")
+        prompts = cls(**options)
+        if "instruction" not in _PLACEHOLDER.findall(prompts.instance_template):
+            raise ValueError("instance_template must hold {{instruction}}, or the model would never see its task")
+        return prompts
+
+
+DEFAULT = Prompts()
+
+
+def fill(template: str, **values: str) -> str:
+    """In one pass, so that a placeholder inside an instruction stays as it is."""
+    return _PLACEHOLDER.sub(lambda match: values[match[1]], template)

@@ -31,8 +31,8 @@ class Reply:
 
 
 class Model(Protocol):
-    def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]]) -> Reply:
-        """Both arguments are in the chat completions format. Raises an `Ending` when there is no reply."""
+    def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
+        """Messages and tools are in the chat completions format. Raises an `Ending` when there is no reply."""
 
 
 @dataclass(frozen=True)

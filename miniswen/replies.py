@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from miniswen import prompts
+from miniswen import prompts, reasoning
 from miniswen.protocols import Message, Reply
 
 
@@ -41,9 +41,8 @@ def read_turn(reply: Reply) -> Turn:
     optional = {
         "finish_reason": choice.get("finish_reason"),
         "provider": completion.get("provider"),
-        "thinking": said.get("reasoning_content"),
-        "thinking_blocks": said.get("thinking_blocks"),
-        "reasoning_details": extras.get("reasoning_details"),
+        "lost_replies": completion.get("lost_replies"),
+        **reasoning.to_store(extras),
     }
     message = {
         "role": "assistant",
@@ -59,8 +58,9 @@ def read_turn(reply: Reply) -> Turn:
         **{key: value for key, value in optional.items() if value},
     }
     refused = choice.get("finish_reason") == "content_filter" or bool(extras.get("refusal"))
-    calls = [{"id": call.get("id"), **(call.get("function") or {})} for call in said.get("tool_calls") or ()]
-    if (choice.get("provider_specific_fields") or {}).get("native_finish_reason") == "error":
+    calls = [{**(call.get("function") or {}), **reasoning.call_identity(call)} for call in said.get("tool_calls") or ()]
+    native_reason = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
+    if "error" in (native_reason, choice.get("finish_reason")):
         return Turn(message, provider_fault="the provider failed in the middle of a reply")
     if not said or not (calls or refused or message["content"] or reply.spend.output_tokens):
         return Turn(message, provider_fault="the provider sent an empty completion")
@@ -69,7 +69,8 @@ def read_turn(reply: Reply) -> Turn:
     try:
         return Turn({**message, "tool_calls": [_checked(call) for call in calls]})
     except _BadCall as fault:
-        return Turn({**message, "invalid_tool_calls": calls}, str(fault), refused)
+        unsigned = [{key: call.get(key) for key in ("id", "name", "arguments")} for call in calls]
+        return Turn({**message, "invalid_tool_calls": unsigned}, str(fault), refused)
 
 
 def _checked(call: dict[str, Any]) -> dict[str, Any]:
@@ -85,7 +86,7 @@ def _checked(call: dict[str, Any]) -> dict[str, Any]:
         raise _BadCall('a call had no "command" string')
     if "\0" in arguments["command"]:
         raise _BadCall("a command held a NUL byte")
-    return {"id": call["id"], "name": "bash", "arguments": arguments}
+    return {key: call[key] for key in ("id", "name", "thought_signature") if key in call} | {"arguments": arguments}
 
 
 def _without_lone_surrogates(completion: dict[str, Any]) -> Any:

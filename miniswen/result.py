@@ -15,6 +15,8 @@ class Result:
     history: History
     submission: str | None = None
     detail: str | None = None
+    elapsed: float = 0
+    """Seconds that counted against the time limit."""
 
     def to_json(self) -> str:
         history = self.history
@@ -30,7 +32,9 @@ class Result:
             "thinking_tokens": history.tokens("thinking_tokens"),
             "cost_usd": history.cost_usd,
             "error": self.detail if self.status == "error" else None,
-            "cache_id": None,
+            "detail": self.detail,
+            "elapsed_seconds": round(self.elapsed, 3),
+            "cache_id": history.cache_id,
             "version": __version__,
         }
         return json.dumps(record, indent=2) + "\n"

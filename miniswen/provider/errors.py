@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from miniswen.provider.library import litellm
 
-Kind = Literal["transient", "context_overflow", "fatal", "rejected"]
+Kind = Literal["transient", "context_overflow", "content_policy", "fatal", "rejected"]
 
 # Providers agree on no status or class for these, so their words decide.
 _OVERFLOW = re.compile(
@@ -17,6 +17,17 @@ _OVERFLOW = re.compile(
 _HOPELESS = re.compile(
     r"not a valid model|model_not_found|invalid model|api key not valid|credit balance is too low", re.IGNORECASE
 )
+_POLICY = re.compile(
+    r"content[ _](management[ _])?(policy|filter)|usage polic|(input|prompt|content) was flagged", re.IGNORECASE
+)
+# By name, since litellm's HTTP libraries are not ours to import.
+_BROKEN_REPLIES = {
+    "ClientPayloadError",
+    "JSONDecodeError",
+    "ReadError",
+    "RemoteProtocolError",
+    "ServerDisconnectedError",
+}
 _LIBRARY_PREFIX = re.compile(r"^(litellm\.\w+: |\w+Error: )+")
 
 
@@ -38,6 +49,31 @@ def classify(error: Exception) -> ProviderError:
     return ProviderError(text, _kind(error, text), _retry_after(error))
 
 
+def lost_a_reply(error: Exception) -> bool:
+    """Whether the provider took the request and its answer never came whole, so that it may have billed for it."""
+    statuses = [getattr(cause, "status_code", None) for cause in _causes(error)]
+    if any(status in range(400, 500) and status != 422 for status in statuses):
+        return False
+    return 200 in statuses or any(type(cause).__name__ in _BROKEN_REPLIES for cause in _causes(error))
+
+
+def billed_completion(error: Exception) -> dict[str, Any] | None:
+    """litellm raises for a reply that OpenRouter ended with an error, even if that reply states a bill."""
+    for cause in _causes(error):
+        body = getattr(cause, "body", None)
+        if isinstance(body, dict) and isinstance(body.get("usage"), dict) and body["usage"].get("cost"):
+            return body
+    return None
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    causes: list[BaseException] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    return causes
+
+
 def _kind(error: Exception, text: str) -> Kind:
     status = getattr(error, "status_code", None)
     if not isinstance(status, int):
@@ -49,6 +85,8 @@ def _kind(error: Exception, text: str) -> Kind:
         return "fatal"
     if isinstance(error, litellm().ContextWindowExceededError) or _OVERFLOW.search(text):
         return "context_overflow"
+    if isinstance(error, litellm().ContentPolicyViolationError) or _POLICY.search(text):
+        return "content_policy"
     return "rejected"
 
 

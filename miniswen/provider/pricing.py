@@ -12,6 +12,8 @@ from miniswen.protocols import Spend
 
 _BILLING_PROVIDERS = ("openrouter",)
 _LOCAL_PROVIDERS = ("llamafile", "lm_studio", "ollama", "ollama_chat")
+# What Anthropic charges, relative to the input price, for writing to its five-minute cache.
+_CACHE_WRITE_FACTOR = 1.25
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,10 @@ class Prices:
     output: float
     cached_input: float | None = None
 
-    def cost(self, input_tokens: int, cached_tokens: int, output_tokens: int) -> float:
+    def cost(self, input_tokens: int, cached_tokens: int, output_tokens: int, written_tokens: int = 0) -> float:
+        """`input_tokens` includes those read from the cache and those written to it."""
         cached_price = self.input if self.cached_input is None else self.cached_input
-        uncached_tokens = input_tokens - cached_tokens
+        uncached_tokens = input_tokens - cached_tokens + written_tokens * (_CACHE_WRITE_FACTOR - 1)
         return (uncached_tokens * self.input + cached_tokens * cached_price + output_tokens * self.output) / 1e6
 
 
@@ -42,7 +45,7 @@ class Pricing:
         return self.prices is not None or self.in_registry or self.provider in _BILLING_PROVIDERS + _LOCAL_PROVIDERS
 
     def spend(self, usage: dict[str, Any], registry_cost: float | None) -> Spend:
-        billed = _amount(usage.get("cost"))
+        billed = _bill(usage)
         input_tokens = _count(usage, "prompt_tokens")
         # No prompt is empty: zero is how litellm shows a reply that stated no usage.
         if not input_tokens:
@@ -55,7 +58,9 @@ class Pricing:
         if billed is not None:
             return spend(billed, self._source("provider_reported"))
         if self.prices is not None:
-            return spend(self.prices.cost(input_tokens, cached_tokens, output_tokens), self._source("agent_prices"))
+            written_tokens = min(input_tokens - cached_tokens, _cache_writes(usage))
+            cost = self.prices.cost(input_tokens, cached_tokens, output_tokens, written_tokens)
+            return spend(cost, self._source("agent_prices"))
         if self.provider in _LOCAL_PROVIDERS:
             return spend(0.0, self._source("local_provider"))
         if self.in_registry and _amount(registry_cost):
@@ -69,6 +74,20 @@ class Pricing:
 @functools.cache
 def _registry() -> str:
     return f"litellm {importlib.metadata.version('litellm')}"
+
+
+def _bill(usage: dict[str, Any]) -> float | None:
+    """With the user's own upstream key, OpenRouter's `cost` is only its fee."""
+    cost = _amount(usage.get("cost"))
+    if cost is None or not usage.get("is_byok"):
+        return cost
+    upstream = _amount((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    return None if upstream is None else cost + upstream
+
+
+def _cache_writes(usage: dict[str, Any]) -> int:
+    details = usage.get("prompt_tokens_details")
+    return _count(usage, "cache_creation_input_tokens") or _count(details, "cache_write_tokens")
 
 
 def _amount(value: Any) -> float | None:

@@ -3,7 +3,10 @@
 from miniswen.atif import trajectory
 from miniswen.gateway_model import GatewayModel
 from miniswen.loop import Limits, Loop
+from miniswen.prompts import Prompts
 from miniswen.protocols import Failure, Output
+from miniswen.result import Result
+from miniswen.saved import read_result
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings
 from pytest_lemans.errors import ConfigError, SandboxError
@@ -23,32 +26,65 @@ _OUTCOMES: dict[str, OutcomeName] = {
 
 class MiniswenAgent(Agent):
     uses_model = True
+    recoverable = True
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         if model is None:
             raise ConfigError("agent miniswen needs a model: set agent.model in bench.yml, or pass --lemans-model")
         self._settings = settings
         self._model = model
+        self._prompts = prompts_of(settings)
 
     def run(self, context: AgentContext) -> AgentResponse:
         assert context.grant is not None
-        settings = self._settings
-        limits = Limits(settings.step_limit, settings.timeout, context.cost_limit, settings.exec_timeout)
-        model = GatewayModel(context.grant.socket, context.grant.token)
-        loop = Loop(model, _SandboxShell(context), limits, elapsed=context.elapsed, journal=context.journal)
-        result = loop.run(context.step.instruction)
-        return AgentResponse(
-            outcome="accounting_error" if result.history.cost_usd is None else _OUTCOMES[result.status],
-            detail=result.detail,
-            trajectory=trajectory(
-                result,
-                session_id=context.session_id,
-                model=self._model,
-                limits=limits,
-                max_output_tokens=settings.max_output_tokens,
-            ),
-            raw_result=result.to_json(),
+        loop = Loop(
+            GatewayModel(context.grant.socket, context.grant.token),
+            _SandboxShell(context),
+            limits_of(context, self._settings),
+            elapsed=context.elapsed,
+            journal=context.journal,
+            prompts=self._prompts,
         )
+        instruction = context.step.instruction
+        result = loop.run(instruction) if context.history is None else loop.resume(_saved(context.history), instruction)
+        return response_of(result, context, self._model, self._settings)
+
+
+def prompts_of(settings: AgentSettings) -> Prompts:
+    try:
+        return Prompts.from_options(settings.options)
+    except ValueError as error:
+        raise ConfigError(f"agent.options.{error}") from None
+
+
+def limits_of(context: AgentContext, settings: AgentSettings) -> Limits:
+    return Limits(settings.step_limit, settings.timeout, context.cost_limit, settings.exec_timeout)
+
+
+def response_of(result: Result, context: AgentContext, model: str, settings: AgentSettings) -> AgentResponse:
+    """The gateway has metered the spend, so the response states none."""
+    lost = sum(turn.get("lost_replies", 0) for turn in result.history.turns)
+    return AgentResponse(
+        outcome="accounting_error" if result.history.ends_unpriced else _OUTCOMES.get(result.status, "agent_error"),
+        detail=result.detail,
+        trajectory=trajectory(
+            result,
+            session_id=context.session_id,
+            model=model,
+            limits=limits_of(context, settings),
+            max_output_tokens=settings.max_output_tokens,
+            prompts=prompts_of(settings),
+        ),
+        raw_result=result.to_json(),
+        notes={"lost_replies": f"{lost}, which the provider may have billed beyond the stored cost"} if lost else {},
+    )
+
+
+def _saved(history: str) -> Result:
+    try:
+        return read_result(history)
+    except ValueError as error:
+        raise ConfigError(f"cannot recover from this agent.result.json: {error}. Run the step afresh.") from None
 
 
 class _SandboxShell:

@@ -27,10 +27,23 @@ class _Called(_Closed):
     arguments: str
 
 
+class _Signed(_Closed):
+    thought_signature: str
+
+
 class _ToolCall(_Closed):
     id: str
     type: Literal["function"]
     function: _Called
+    provider_specific_fields: _Signed | None = None
+
+
+class _Reasoning(BaseModel):
+    """Goes back as it came. It is placed among the message's parts, so it must not be another kind of part."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["thinking", "redacted_thinking", "reasoning"]
 
 
 class _Message(_Closed):
@@ -41,7 +54,8 @@ class _Message(_Closed):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning_details: list[dict[str, Any]] | None = None
-    thinking_blocks: list[dict[str, Any]] | None = None
+    thinking_blocks: list[_Reasoning] | None = None
+    reasoning_items: list[_Reasoning] | None = None
 
 
 class _Function(_Closed):
@@ -67,6 +81,7 @@ class _Request(_Closed):
     top_p: float | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
+    prompt_cache_key: str | None = Field(default=None, max_length=256)
     stream: Literal[False] = False
 
 

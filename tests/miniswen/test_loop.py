@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ class Conversation:
         self.result = loop.run(instruction)
         self.stored = json.loads(self.result.to_json())
 
-    def complete(self, messages, tools):
+    def complete(self, messages, tools, cache_id):
         self.requests.append(messages)
         return Reply(next(self.replies).body, SPEND)
 
@@ -59,7 +60,9 @@ def test_a_run_is_stored_in_the_gems_format():
         "thinking_tokens": 80,
         "cost_usd": 0.5,
         "error": None,
-        "cache_id": None,
+        "detail": None,
+        "elapsed_seconds": 2,
+        "cache_id": str(uuid.UUID(run.stored["cache_id"])),
         "version": pytest_lemans.__version__,
     }
     assert [message["role"] for message in run.journal] == ["system", "user", "assistant", "tool", "assistant", "tool"]
