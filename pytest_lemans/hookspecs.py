@@ -1,4 +1,4 @@
-"""The hooks that an extension implements, in a `conftest.py` at or above the bench or in an installed plugin."""
+"""The hooks that an extension implements, in a `conftest.py`, an installed plugin or a `--lemans-require` file."""
 
 from __future__ import annotations
 

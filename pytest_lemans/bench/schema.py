@@ -159,9 +159,11 @@ class PricesSection(Section):
 
 
 def _parse_agent_file(written: object, info: ValidationInfo) -> SetupFile:
-    local, remote = written if isinstance(written, list) and len(written) == 2 else (written, written)
-    if not isinstance(local, str) or not isinstance(remote, str):
-        raise ValueError(f"{values.describe(written)} is not a file; write a path, or a pair [local, remote]")
+    if not isinstance(written, list) or len(written) != 2 or not isinstance(written[1], str):
+        if not isinstance(written, str):
+            raise ValueError(f"{values.describe(written)} is not a file; write a path, or a pair [local, remote]")
+        return SetupFile(values.parse_host_path(written, info), values.parse_inner_path(written))
+    local, remote = written
     root = next((root for root in ("/", "~/") if remote.startswith(root)), "")
     return SetupFile(values.parse_host_path(local, info), root + values.parse_inner_path(remote.removeprefix(root)))
 
@@ -204,8 +206,8 @@ class VariantSection(Section):
         default={}, description="Settings for the agent itself, such as miniswen's prompts."
     )
     files: Annotated[
-        tuple[Annotated[SetupFile, PlainValidator(_parse_agent_file, json_schema_input_type=str | list[str])], ...],
-        BeforeValidator(values.as_list),
+        tuple[Annotated[SetupFile, PlainValidator(_parse_agent_file)], ...],
+        BeforeValidator(values.as_list, json_schema_input_type=InnerPathText | list[InnerPathText | tuple[str, str]]),
     ] = Field(
         default=(),
         description="Files or folders for the agent: each a relative path, or a pair [local, remote]. "

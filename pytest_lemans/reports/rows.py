@@ -18,6 +18,7 @@ class Row:
     task: str
     agent: str
     model: str | None
+    variant: str | None = None
     outcome: str
     detail: str | None
     reward: float | None
@@ -51,6 +52,7 @@ class Row:
             task=result.task,
             agent=result.agent,
             model=result.model,
+            variant=result.variant,
             outcome=sys.intern(result.outcome.name),
             detail=result.outcome.detail,
             reward=result.reward if scored else None,

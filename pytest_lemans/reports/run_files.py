@@ -18,14 +18,20 @@ from pytest_lemans.results.redaction import Redactor
 
 
 def write_run_files(
-    runs_directory: Path, run_id: str, rows: Sequence[Row], superseded: Sequence[Row] = (), skipped: int = 0
+    runs_directory: Path,
+    run_id: str,
+    rows: Sequence[Row],
+    superseded: Sequence[Row] = (),
+    skipped: int = 0,
+    budget_cut: str | None = None,
 ) -> None:
     """Write summary.json, summary.md and report.csv. `skipped` counts the trials that were not run."""
     redactor = Redactor.from_environment()
     rows = [_filtered(row, redactor) for row in rows]
     runs_directory.mkdir(parents=True, exist_ok=True)
-    write_atomically(runs_directory / "summary.json", json_text(_summary(run_id, rows, superseded, skipped)))
-    write_atomically(runs_directory / "summary.md", _page(rows, superseded, skipped))
+    summary = _summary(run_id, rows, superseded, skipped) | ({"budget_cut": budget_cut} if budget_cut else {})
+    write_atomically(runs_directory / "summary.json", json_text(summary))
+    write_atomically(runs_directory / "summary.md", _page(rows, superseded, skipped, budget_cut))
     write_atomically(runs_directory / "report.csv", trial_csv(rows))
 
 
@@ -40,8 +46,7 @@ def _summary(run_id: str, rows: Sequence[Row], superseded: Sequence[Row], skippe
         **_figures(Tally.of(rows, superseded)),
         "skipped": skipped,
         "groups": [
-            {"agent": entrant.agent, "model": entrant.model, **_figures(tally)}
-            for entrant, tally in tally_by_entrant(rows, superseded).items()
+            {**entrant._asdict(), **_figures(tally)} for entrant, tally in tally_by_entrant(rows, superseded).items()
         ],
         "trial_ids": [row.trial for row in in_default_order(rows)],
         "superseded_trial_ids": [row.trial for row in in_default_order(superseded)],
@@ -63,8 +68,10 @@ def _figures(tally: Tally) -> dict[str, Any]:
     }
 
 
-def _page(rows: Sequence[Row], superseded: Sequence[Row], skipped: int) -> str:
+def _page(rows: Sequence[Row], superseded: Sequence[Row], skipped: int, budget_cut: str | None) -> str:
     lines = summary_lines(rows, superseded=superseded)
     if skipped:
         lines.append(f"{counted(skipped, 'trial')} skipped")
+    if budget_cut:
+        lines.append(budget_cut)
     return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"

@@ -1,13 +1,11 @@
 """The lines under a report."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from pytest_lemans.reports.figures import counted, fixed, percent
 from pytest_lemans.reports.layout import padded
 from pytest_lemans.reports.rows import Row, has_partial_credit
-from pytest_lemans.reports.tally import Entrant, Tally, grouped, tally_by_entrant
-from pytest_lemans.results.model import short_model
+from pytest_lemans.reports.tally import Entrant, Tally, entrant_labels, grouped, tally_by_entrant
 from pytest_lemans.text import one_line
 
 _MOST_TASKS_NAMED = 5
@@ -35,22 +33,10 @@ def summary_lines(rows: Sequence[Row], unreadable: int = 0, superseded: Sequence
 def _labelled_tallies(tallies: dict[Entrant, Tally], total: Tally) -> list[tuple[str, Tally]]:
     if len(tallies) <= 1:
         return [("", total)]
-    named = sorted(zip(_labels(tallies), tallies.values(), strict=True), key=lambda pair: pair[0])
+    named = sorted(zip(entrant_labels(tallies), tallies.values(), strict=True), key=lambda pair: pair[0])
     named.append(("total", total))
     labels = padded([label for label, _ in named])
     return [(f"{label}  ", tally) for label, (_, tally) in zip(labels, named, strict=True)]
-
-
-def _labels(entrants: Collection[Entrant]) -> list[str]:
-    """The least that tells the entrants apart."""
-    models = {entrant.model for entrant in entrants}
-    if len(models) == 1:
-        return [entrant.agent for entrant in entrants]
-    uses = Counter(map(short_model, models))
-    names = {model: model if model and uses[short_model(model)] > 1 else short_model(model) for model in models}
-    if len({entrant.agent for entrant in entrants}) == 1:
-        return [names[entrant.model] for entrant in entrants]
-    return [f"{agent} {names[model]}" if model else agent for agent, model in entrants]
 
 
 def _summary(tally: Tally, show_credit: bool) -> str:
@@ -82,9 +68,7 @@ def _mixed_digest_warnings(rows: Sequence[Row]) -> list[str]:
         "task_digest": _mixed_tasks(rows, lambda row: row.task, lambda row: row.task_digest),
         "profile_digest": _mixed_tasks(rows, lambda row: row.task, lambda row: row.profile_digest),
         # Settings name the agent and the model, so they differ between entrants by design.
-        "settings_digest": _mixed_tasks(
-            rows, lambda row: (row.task, row.agent, row.model), lambda row: row.settings_digest
-        ),
+        "settings_digest": _mixed_tasks(rows, lambda row: (row.task, Entrant.of(row)), lambda row: row.settings_digest),
     }
     return [
         f"warning: mixed {digest}, so these tasks' trials did not all measure the same thing: {_listed(tasks)}"

@@ -25,10 +25,15 @@ def _features(row: Row) -> str:
     return f"{sum(row.features.values())}/{len(row.features)}" if row.features else figures.MISSING
 
 
+def _has_variants(rows: Sequence[Row]) -> bool:
+    return any(row.variant for row in rows)
+
+
 _COLUMNS = (
     Column("task", lambda row: row.task),
     Column("agent", lambda row: row.agent),
     Column("model", lambda row: short_model(row.model)),
+    Column("variant", lambda row: row.variant or figures.MISSING, _has_variants),
     Column("reward", lambda row: figures.number(row.reward)),
     Column("credit", lambda row: figures.number(row.credit), has_partial_credit),
     Column("progress", _progress, lambda rows: any(row.completed_steps is not None for row in rows)),
@@ -89,6 +94,8 @@ def _cells(rows: Sequence[Row]) -> Iterator[list[str]]:
 
 
 def _values(rows: Sequence[Row]) -> Iterator[list[CsvValue]]:
-    yield list(_CSV_COLUMNS)
+    # The gem's header stays as it is for a bench that the gem could run.
+    columns = _CSV_COLUMNS | ({"variant": lambda row: row.variant} if _has_variants(rows) else {})
+    yield list(columns)
     for row in rows:
-        yield [value(row) for value in _CSV_COLUMNS.values()]
+        yield [value(row) for value in columns.values()]

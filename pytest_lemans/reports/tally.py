@@ -1,12 +1,13 @@
 """The counts and sums of a set of rows, from which every summary is written."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.results.model import short_model
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -16,6 +17,11 @@ class Entrant(NamedTuple):
 
     agent: str
     model: str | None
+    variant: str | None = None
+
+    @classmethod
+    def of(cls, row: Row) -> "Entrant":
+        return cls(row.agent, row.model, row.variant)
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,26 @@ class Tally:
         return self.trials - self.scored
 
 
+def entrant_labels(entrants: Collection[Entrant]) -> list[str]:
+    """The least that tells the entrants apart."""
+    agents, models, variants = ({entrant[part] for entrant in entrants} for part in range(3))
+    uses = Counter(map(short_model, models))
+
+    def label(agent: str, model: str | None, variant: str | None) -> str:
+        name = model if model and uses[short_model(model)] > 1 else short_model(model)
+        shown = [
+            agent if len(agents) > 1 else None,
+            name if len(models) > 1 and (model or len(agents) == 1) else None,
+            variant if len(variants) > 1 else None,
+        ]
+        return " ".join(filter(None, shown)) or (name if model else agent)
+
+    return [label(*entrant) for entrant in entrants]
+
+
 def tally_by_entrant(rows: Sequence[Row], superseded: Sequence[Row] = ()) -> dict[Entrant, Tally]:
-    current, replaced = (grouped(part, lambda row: Entrant(row.agent, row.model)) for part in (rows, superseded))
-    entrants = sorted({*current, *replaced}, key=lambda entrant: (entrant.agent, entrant.model or ""))
+    current, replaced = (grouped(part, Entrant.of) for part in (rows, superseded))
+    entrants = sorted({*current, *replaced}, key=lambda entrant: [part or "" for part in entrant])
     return {entrant: Tally.of(current.get(entrant, ()), replaced.get(entrant, ())) for entrant in entrants}
 
 
@@ -79,7 +102,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def _pass_at_k(rows: Iterable[Row]) -> PassAtK | None:
-    groups = grouped((row for row in rows if row.scored), lambda row: (row.agent, row.model, row.task)).values()
+    groups = grouped((row for row in rows if row.scored), lambda row: (Entrant.of(row), row.task)).values()
     sizes = {len(group) for group in groups}
     if sizes <= {1}:
         return None

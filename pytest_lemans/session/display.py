@@ -19,13 +19,15 @@ _FAULTY_TASKS = {
 
 
 def header(plan: Plan) -> list[str]:
-    tasks = {cell.task.name: cell.task for cell in plan.cells.values()}.values()
+    tasks = {(cell.task.name, cell.task.variant): cell.task for cell in plan.cells.values()}.values()
     settings = [f"agent {listed(task.agent.name for task in tasks)}"]
-    if plan.bench.models:
-        settings.append(f"model {listed(plan.bench.models)}")
+    if models := {cell.model for cell in plan.cells.values() if cell.model}:
+        settings.append(f"model {listed(models)}")
+    if plan.bench.variants:
+        settings.append(f"variant {listed(plan.bench.variants)}")
     settings.append(f"backend {listed(task.environment.backend for task in tasks)}")
     settings.append(f"isolation {listed(task.verifier.isolation for task in tasks)}")
-    size = f"{counted(len(tasks), 'task')}, {counted(plan.options.attempts, 'attempt')}"
+    size = f"{counted(len({task.name for task in tasks}), 'task')}, {counted(plan.options.attempts, 'attempt')}"
     lines = [f"lemans: bench {printable(str(plan.bench.directory))} ({size})", f"lemans: {'; '.join(settings)}"]
     if plan.options.resume:
         lines.append(f"lemans: resuming, with {len(plan.reused)} of {counted(len(plan.cells), 'trial')} already scored")

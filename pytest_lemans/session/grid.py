@@ -35,7 +35,11 @@ class Cell:
 
 
 def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell]:
-    labels = _labels(bench.models) or {None: ""}
+    labels = [
+        (variant, model, label)
+        for variant, models in (bench.variants.items() or [(None, bench.models)])
+        for model, label in (_labels(models) or {None: ""}).items()
+    ]
     tasks = _chosen_tasks(bench, options)
     if len(tasks) * len(labels) * options.attempts > LARGEST_GRID:
         raise ConfigError(
@@ -45,10 +49,11 @@ def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell
     cells: list[Cell] = []
     for task in tasks:
         file_id = node_path(task.instruction_file, config)
-        for model, label in labels.items():
+        for variant, model, label in labels:
+            varied = task.as_variant(variant)
+            entrant = "+".join(filter(None, [label or varied.agent.name, variant]))
             for attempt in range(1, options.attempts + 1):
-                name = f"{task.name}[{label or task.agent.name}-{attempt}]"
-                cells.append(Cell(len(cells), file_id, name, task, model, attempt))
+                cells.append(Cell(len(cells), file_id, f"{task.name}[{entrant}-{attempt}]", varied, model, attempt))
     return cells
 
 

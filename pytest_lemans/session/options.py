@@ -1,5 +1,6 @@
 """The plugin's options. Each is also an ini key, which its flag overrides."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,8 +24,11 @@ _DECLARED: list[tuple[str, _Kind, str | None, str]] = [
     ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
     ("resume", "bool", None, "Report a trial that is already scored instead of running it again."),
     ("retries", "int", "N", "Run an invalid trial again, up to N times. Default: 0."),
+    ("max_cost", "float", "USD", "The most that all the trials may cost, resumed ones and retries included."),
     ("fail_under", "float", "RATE", "Exit 0 when at least this share (0 to 1) of the scored trials passed."),
     ("max_invalid", "float", "RATE", "The share of invalid trials that --lemans-fail-under allows. Default: 0."),
+    ("dry_run", "bool", None, "Show the trials that would run and their likely cost. Run nothing."),
+    ("require", "args", "FILE", "Load this extension: a Python file that registers agents or backends. Repeatable."),
     ("host_path", "args", "DIR", "Let tasks on the local backend read this host folder. Repeatable."),
 ]
 _FLAG_SETTINGS: dict[_Kind, dict[str, Any]] = {
@@ -48,8 +52,10 @@ class Options(NamedTuple):
     runs_directory: Path
     resume: bool
     retries: int
+    max_cost: float | None
     fail_under: float | None
     max_invalid: float
+    dry_run: bool
     host_paths: tuple[Path, ...]
 
 
@@ -78,13 +84,20 @@ def read(config: pytest.Config) -> Options:
         runs_directory=absolute(runs.base, runs.value) if runs.value else config.invocation_params.dir / "runs",
         resume=bool(given("resume").value),
         retries=given("retries").at_least(0) or 0,
+        max_cost=given("max_cost").dollars(),
         fail_under=given("fail_under").rate(),
         max_invalid=given("max_invalid").rate() or 0,
+        dry_run=bool(given("dry_run").value),
         host_paths=given("host_path").folders(),
     )
     if config.getoption("lemans_max_invalid") is not None and options.fail_under is None:
         raise ConfigError("--lemans-max-invalid only loosens --lemans-fail-under: give that too")
     return options
+
+
+def required_files(config: pytest.Config) -> list[Path]:
+    given = _given(config, "require")
+    return [absolute(given.base, name) for name in given.names()]
 
 
 def absolute(base: Path, path: str) -> Path:
@@ -118,6 +131,11 @@ class _Given(NamedTuple):
         if self.value is not None and self.value < least:
             raise ConfigError(f"{self.source} must be {least} or more, not {self.value}")
         return None if self.value is None else int(self.value)
+
+    def dollars(self) -> float | None:
+        if self.value is not None and not 0 <= self.value < math.inf:
+            raise ConfigError(f"{self.source} must be an amount of US dollars, such as 20, not {self.value:g}")
+        return None if self.value is None else float(self.value)
 
     def rate(self) -> float | None:
         if self.value is not None and not 0 <= self.value <= 1:

@@ -9,7 +9,7 @@ from pytest_lemans.reports.rows import Row
 from pytest_lemans.results.store import Store, StoredTrial, TrialDirectory, Unreadable
 from pytest_lemans.session.grid import Cell
 
-_Identity = tuple[str, str | None, str, str | None, str | None]
+_Identity = tuple[str, str | None, str, str | None, str | None, str | None]
 
 
 @dataclass
@@ -23,9 +23,11 @@ class Resumption:
 
 def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
     attempts: dict[_Identity, dict[int, Cell]] = defaultdict(dict)
+    identity: _Identity
     for cell in cells:
         task = cell.task
-        attempts[task.name, cell.model, task.agent.name, task.profile_digest, task.task_digest][cell.attempt] = cell
+        identity = (task.name, cell.model, task.agent.name, task.variant, task.profile_digest, task.task_digest)
+        attempts[identity][cell.attempt] = cell
 
     resumption = Resumption()
     stored: dict[_Identity, list[StoredTrial]] = defaultdict(list)
@@ -34,7 +36,7 @@ def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
             resumption.unreadable.append(found)
             continue
         result = found.result
-        identity = (result.task, result.model, result.agent, result.profile_digest, result.task_digest)
+        identity = (result.task, result.model, result.agent, result.variant, result.profile_digest, result.task_digest)
         if identity in attempts:
             stored[identity].append(found)
 

@@ -15,6 +15,7 @@ from pytest_lemans.sandboxes.labels import RUN, TRIAL
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.registry import builtin_backends
 from pytest_lemans.sandboxes.sweep import sweep
+from pytest_lemans.session.budget import Budget, NotLaunched
 from pytest_lemans.session.grid import Cell, listed
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.trial.procedure import run_trial
@@ -27,16 +28,35 @@ class Runner:
         self._plan = plan
         self._progress = progress
         self._built_backends: dict[str, Backend] = {}
+        self.budget = None if plan.options.max_cost is None else Budget(plan, plan.options.max_cost)
 
     def run(self, cell: Cell) -> StoredTrial:
-        """The cell's stored trial under a resume, or else its last try."""
+        """The cell's stored trial under a resume, or else its last try. Raises `NotLaunched` if it has neither."""
         plan = self._plan
         if directory := plan.reused.get(cell.nodeid):
             return StoredTrial(directory, directory.load())
         while True:
-            trial = run_trial(self.request(cell), on_start=lambda directory: plan.journal.record(cell, directory))
+            try:
+                trial = self._try(cell)
+            except NotLaunched:
+                if not (tries := plan.tries(cell)):
+                    raise
+                return StoredTrial(tries[-1], tries[-1].load())
             if not plan.wants_another_try(cell, trial.result):
                 return trial
+
+    def _try(self, cell: Cell) -> StoredTrial:
+        budget = self._budget_of(cell)
+        try:
+            if budget:
+                budget.reserve(cell)
+            return run_trial(self.request(cell), on_start=lambda directory: self._plan.journal.record(cell, directory))
+        finally:
+            if budget:
+                budget.release(cell)
+
+    def _budget_of(self, cell: Cell) -> Budget | None:
+        return self.budget if self.budget and self.budget.covers(cell) else None
 
     def sweep(self, trial: str | None = None) -> list[str]:
         """Remove what is left of this run's sandboxes, or of one trial's. Returns what went wrong."""
@@ -54,7 +74,13 @@ class Runner:
 
     def needs_model(self, cell: Cell) -> bool:
         agent = self._agents.get(cell.task.agent.name)
-        return agent is not None and agent.uses_model
+        if agent is None or not agent.uses_model:
+            return False
+        try:
+            return agent(cell.task.agent, cell.model).uses_gateway
+        except ConfigError:
+            # The check before the first trial reports it.
+            return False
 
     def request(self, cell: Cell) -> TrialRequest:
         plan, task = self._plan, cell.task
@@ -68,6 +94,7 @@ class Runner:
         if name not in self._built_backends:
             self._built_backends[name] = self._known("backend", name, self._backends, "environment.backend")()
         runs = plan.options.runs_directory
+        budget = self._budget_of(cell)
         context = RunContext(
             run_id=plan.run_id,
             runs_directory=runs,
@@ -76,6 +103,7 @@ class Runner:
             host_paths=plan.options.host_paths,
             hidden_paths=(*plan.bench.source_directories, runs),
             progress=self._progress,
+            purse=budget.purse if budget else None,
         )
         return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context)
 

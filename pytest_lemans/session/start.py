@@ -14,6 +14,8 @@ from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest, aim_at
 from pytest_lemans.session.collection import TrialCollection
 from pytest_lemans.session.controller import CONTROLLER, Controller
+from pytest_lemans.session.dry_run import DryRun
+from pytest_lemans.session.extensions import load_extension
 from pytest_lemans.session.grid import cells_of
 from pytest_lemans.session.interrupts import Interrupts
 from pytest_lemans.session.journal import Journal
@@ -27,6 +29,8 @@ from pytest_lemans.text import one_line
 def start(config: pytest.Config, request: BenchRequest) -> None:
     resources = ExitStack()
     config.add_cleanup(resources.close)
+    for file in options.required_files(config):
+        load_extension(config.pluginmanager, file)
     handed_down = plan_from_controller(config)
     plan = handed_down or _make_plan(config, request, resources)
     if plan is None:
@@ -41,6 +45,8 @@ def start(config: pytest.Config, request: BenchRequest) -> None:
     config.pluginmanager.register(TrialCollection(plan, runner, only_trials=request.by_flag))
     if handed_down:
         config.pluginmanager.register(PausingWorker())
+    elif plan.options.dry_run:
+        config.pluginmanager.register(DryRun(config, plan, runner))
     else:
         config.stash[CONTROLLER] = Controller(config, plan, runner, interrupts)
         config.pluginmanager.register(config.stash[CONTROLLER])

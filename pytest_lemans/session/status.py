@@ -100,6 +100,7 @@ def _properties(result: Result) -> tuple[tuple[str, object], ...]:
         "task": result.task,
         "agent": result.agent,
         "model": result.model,
+        "variant": result.variant,
         "reward": result.reward,
         "credit": result.credit,
         "outcome": result.outcome.name,

@@ -20,6 +20,7 @@ VALUES = yaml.safe_load("""
 OWN_VALUES = {
     "hosts": [None, "a.test", ["*.a.test", "10.0.0.0/8", "::1"], "https://a.test", "a, b", [3], {}],
     "keep_processes": [None, True, False, "maybe", []],
+    "expose_credentials": [None, True, False, "maybe", []],
 }
 
 

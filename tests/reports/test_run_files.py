@@ -28,7 +28,7 @@ def test_the_three_files(tmp_path, monkeypatch):
         "run_id": "run-1",
         **figures,
         "skipped": 3,
-        "groups": [{"agent": "miniswen", "model": "host/m", **figures}],
+        "groups": [{"agent": "miniswen", "model": "host/m", "variant": None, **figures}],
         "trial_ids": ["a__abcdefg", "b__abcdefg"],
         "superseded_trial_ids": ["earlier"],
     }
