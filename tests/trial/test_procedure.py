@@ -1,4 +1,5 @@
 import json
+import math
 import threading
 
 import pytest
@@ -278,3 +279,15 @@ def test_a_junit_report_is_stored_as_checks(tmp_path):
     trial = run_task(tmp_path, {**GREETING, "tests/test.sh": f"echo '{report}' > $LOGS/junit.xml\n"})
     assert trial.result.reward == 0
     assert json.loads((trial.directory.path / "checks.json").read_text())["checks"] == {"a": "pass", "b": "fail"}
+
+
+def test_a_command_without_a_timeout_of_its_own_ends_with_the_agents_time(tmp_path):
+    ran = []
+
+    def work(context):
+        ran.append(context.sandbox.exec(f"{SOLVE}; echo started; sleep 999", timeout=math.inf, cwd="/app"))
+        return AgentResponse(notes={"version": "1.2\n3"})
+
+    result = run_task(tmp_path, GREETING, by=doing(work), agent={"timeout": 2}).result
+    assert (result.outcome.name, result.reward, result.agent_notes) == ("agent_timeout", 1, {"version": "1.2"})
+    assert (ran[0].timed_out, ran[0].exit_code, ran[0].output) == (True, 124, "started\n")
