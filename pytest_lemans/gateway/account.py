@@ -33,7 +33,11 @@ class Account:
         self.model = endpoint.model
         self.fatal: str | None = None
         self.over_budget = False
-        self._endpoint = endpoint
+        # What came of the Messages and Responses calls.
+        self.turns = 0
+        self.ending: dict[str, str] | None = None
+        self.given_up: Refusal | None = None
+        self.endpoint = endpoint
         self._purse = purse
         self._cost_limit = cost_limit
         self._ledger_file = ledger_file
@@ -52,7 +56,7 @@ class Account:
 
     async def complete(self, request: dict[str, Any], wanted: Callable[[], bool]) -> Reply:
         async def attempt(record: Recorder) -> Reply:
-            reply = await self._endpoint.complete(request)
+            reply = await self.endpoint.complete(request)
             record(reply.spend)
             return reply
 
@@ -64,7 +68,7 @@ class Account:
         `attempt` gives its argument whatever the provider may bill, before it returns or raises. Raises `Refusal`.
         """
         async with self._turn:
-            self._admit()
+            self.admit()
             try:
                 return await self._retrier.call(lambda: self._attempt(attempt), wanted)
             except ProviderError as error:
@@ -82,7 +86,7 @@ class Account:
         if self._attempt_in_flight:
             self._record(Spend())
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
         if self._closed:
             raise Refusal("invalid_token", "this token has been revoked")
         if self._uncounted:
@@ -95,7 +99,7 @@ class Account:
 
     async def _attempt(self, attempt: Callable[[Recorder], Awaitable[T]]) -> T:
         # A failed attempt can be billed, and other trials spend while this one waits.
-        self._admit()
+        self.admit()
         self._attempt_in_flight = True
         try:
             return await attempt(self._record)

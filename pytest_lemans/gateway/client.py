@@ -19,12 +19,24 @@ _CLOSE_TIMEOUT = 3600
 
 
 @dataclass(frozen=True)
+class Ending:
+    """Why the latest Messages or Responses call got no reply."""
+
+    reason: str
+    """`cost_limit`, `context_overflow`, `content_policy`, `accounting`, `provider`, or another `refusal.Reason`."""
+    message: str
+
+
+@dataclass(frozen=True)
 class GrantReport:
     waited: float
     fatal: str | None
     """A fault that every other trial of this model would meet too, such as a bad key."""
     over_budget: bool = False
     """A call was refused because the whole run's budget is spent."""
+    ending: Ending | None = None
+    turns: int = 0
+    """The Messages and Responses calls that got a reply."""
 
 
 class GatewayClient:
@@ -77,9 +89,18 @@ class Grant:
         """Seconds lost to failed calls and the pauses after them, a pause in progress included."""
         return float(_control(self._address, "/waited", token=self.token)["waited"])
 
+    def ending(self) -> Ending | None:
+        """None if the latest Messages or Responses call got its reply."""
+        ending = _control(self._address, "/ending", token=self.token)["ending"]
+        return Ending(**ending) if ending else None
+
+    def turns(self) -> int:
+        return int(_control(self._address, "/ending", token=self.token)["turns"])
+
     def close(self) -> GrantReport:
         """Revoke the token, and wait until the spend of a call in flight is in the ledger. May be called twice."""
-        return GrantReport(**_control(self._address, "/close", timeout=_CLOSE_TIMEOUT, token=self.token))
+        report = _control(self._address, "/close", timeout=_CLOSE_TIMEOUT, token=self.token)
+        return GrantReport(**report | {"ending": report["ending"] and Ending(**report["ending"])})
 
 
 def _control(address: str, route: str, *, timeout: float = _CONTROL_TIMEOUT, **body: Any) -> Any:

@@ -18,6 +18,7 @@ from miniswen.provider.pricing import Prices
 from miniswen.provider.retries import Backoff
 from pytest_lemans.gateway.account import Account
 from pytest_lemans.gateway.chat import read_request
+from pytest_lemans.gateway.passthrough.routes import Passthrough
 from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.gateway.refusal import Refusal
 from pytest_lemans.results.redaction import Redactor
@@ -35,8 +36,11 @@ class Gateway:
 
     async def listen(self, control: socket.socket, model: socket.socket) -> None:
         grants: dict[str, Handler] = {"/grant": self._grant, "/waited": self._waited, "/close": self._close}
-        await self._serve(control, {"/check": self._check, "/throttled": self._throttled, **grants})
-        await self._serve(model, {"/v1/chat/completions": self._chat})
+        await self._serve(
+            control, {"/check": self._check, "/throttled": self._throttled, "/ending": self._ending, **grants}
+        )
+        passthrough = Passthrough(self._account, self._explain)
+        await self._serve(model, {"/v1/chat/completions": self._chat, **passthrough.routes})
 
     async def drain(self, seconds: float) -> None:
         """Close every grant. A call that is still in flight after `seconds` is recorded with an unknown cost."""
@@ -92,11 +96,23 @@ class Gateway:
     async def _waited(self, request: web.Request) -> web.Response:
         return web.json_response({"waited": self._account((await request.json())["token"]).waited})
 
+    async def _ending(self, request: web.Request) -> web.Response:
+        account = self._account((await request.json())["token"])
+        return web.json_response({"ending": account.ending, "turns": account.turns})
+
     async def _close(self, request: web.Request) -> web.Response:
         account = self._account((await request.json())["token"])
         await account.close()
         fatal = account.fatal and self._safe(account.fatal)
-        return web.json_response({"waited": account.waited, "fatal": fatal, "over_budget": account.over_budget})
+        return web.json_response(
+            {
+                "waited": account.waited,
+                "fatal": fatal,
+                "over_budget": account.over_budget,
+                "ending": account.ending,
+                "turns": account.turns,
+            }
+        )
 
     async def _chat(self, request: web.Request) -> web.Response:
         account = self._account(request.headers.get("Authorization", "").removeprefix("Bearer "))
@@ -108,6 +124,10 @@ class Gateway:
         if token not in self._accounts:
             raise Refusal("invalid_token", "this is not a token of this run")
         return self._accounts[token]
+
+    def _explain(self, error: Exception) -> Refusal:
+        refusal = _as_refusal(error)
+        return Refusal(refusal.reason, self._safe(str(refusal)))
 
     def _safe(self, message: str) -> str:
         """Providers quote keys in their errors. Redacting comes first, as a cut could leave half a key."""
