@@ -169,6 +169,8 @@ class Result(Record):
     settings: dict[str, Any] | None = None
     agent_notes: dict[str, str] | None = None
     """What the agent says of itself, such as its program's version."""
+    provider_wait: float | None = None
+    """Seconds lost to the provider's rate limits and failures, which `agent.timeout` does not count."""
     tags: list[str] = []
     metadata: dict[str, Any] = {}
     phases: list[Phase] = []

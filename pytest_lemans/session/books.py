@@ -45,6 +45,8 @@ class Books:
             # It died before it stored anything. That is a try too, or it could die for ever.
             plan.journal.record(cell, TrialRecord(self._runner.request(cell)).directory)
         trial = self._settled(cell, "harness_crash", f"the worker that ran this trial ({worker}) died")
+        if self._runner.budget:
+            self._runner.budget.release(cell)
         if trial:
             # What fails here is tried again, and reported, at the end of the run.
             self._runner.sweep(trial.directory.id)
@@ -69,6 +71,8 @@ class Books:
 
     def sum_up(self, selected: Sequence[Cell], resumption: Resumption) -> RunOutcome:
         outcome = RunOutcome(unreadable=len(resumption.unreadable))
+        if self._runner.budget and selected:
+            outcome.budget = self._runner.budget.report()
         for cell in selected:
             results = []
             for directory in self._plan.tries(cell):

@@ -1,13 +1,13 @@
 """The one process that leads a run: it checks, supervises, settles what was abandoned and sums up."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_lemans.bench.revision import bench_revision
-from pytest_lemans.errors import LemansError
+from pytest_lemans.errors import GatewayError, LemansError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.reports.run_files import write_run_files
 from pytest_lemans.results.store import Store
@@ -80,6 +80,8 @@ class Controller:
         except BaseException:
             # After a second Ctrl-C there is no more waiting.
             with suppress(KeyboardInterrupt):
+                if self._runner.budget:
+                    self._runner.budget.stop()
                 if self._workers:
                     self._workers.cancel()
             self._report_the_rest(interrupted=True)
@@ -94,6 +96,7 @@ class Controller:
     def stop(self, reason: str) -> None:
         if self._workers:
             self._workers.stop(reason)
+            self._turn_away_waiting_trials()
         else:
             self._session.shouldstop = reason
 
@@ -116,7 +119,16 @@ class Controller:
                 readiness.check_runs_directory(plan.options.runs_directory)
         except LemansError as error:
             raise pytest.UsageError(printable(str(error))) from None
+        if self._runner.budget:
+            self._runner.budget.count_resumed(selected, self._resumption)
         self.selected = selected
+
+    def throttled(self, models: Collection[str]) -> Collection[str]:
+        # A gateway that has gone shows in the trials.
+        with suppress(GatewayError):
+            if self.plan.gateway_address:
+                return GatewayClient(self.plan.gateway_address).throttled(models)
+        return ()
 
     def recover(self, nodeid: str, worker: str) -> bool:
         assert self._workers
@@ -135,6 +147,7 @@ class Controller:
         if fatal := getattr(report, FATAL, None):
             self._fatal = self._fatal or fatal
             self.stop("stopping after a config error")
+        self._turn_away_waiting_trials()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -142,7 +155,11 @@ class Controller:
         self._stop_gateway()
         outcome = self.outcome = self._books.sum_up(self.selected, self._resumption)
         options = self.plan.options
-        if outcome.trials:
+        if outcome.budget:
+            self._closing_lines.append(outcome.budget.line)
+        if outcome.budget_cut:
+            self._closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
+        if outcome.trials or outcome.budget_cut:
             self._write_files()
         if not self._runs_trials or session.exitstatus not in _GATED_EXIT_CODES:
             return
@@ -166,6 +183,10 @@ class Controller:
 
     def pytest_unconfigure(self) -> None:
         self._stop_gateway()
+
+    def _turn_away_waiting_trials(self) -> None:
+        if self._runner.budget and (self.stopping or self._session.shouldfail):
+            self._runner.budget.stop()
 
     def _needing_a_model(self, cells: Sequence[Cell]) -> list[Cell]:
         return [
@@ -197,7 +218,8 @@ class Controller:
     def _write_files(self) -> None:
         outcome, runs = self.outcome, self.plan.options.runs_directory
         try:
-            write_run_files(runs, self.plan.run_id, outcome.rows, outcome.superseded, outcome.skipped + outcome.missing)
+            skipped = outcome.skipped + outcome.missing
+            write_run_files(runs, self.plan.run_id, outcome.rows, outcome.superseded, skipped, outcome.budget_cut)
         except OSError as error:
             self._closing_lines.append(f"warning: the summary could not be written to {runs}: {error.strerror}")
         else:

@@ -9,6 +9,7 @@ import pytest
 
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.session.budget import NotLaunched
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.guard import SealedFolder
 from pytest_lemans.session.plan import Plan
@@ -80,6 +81,8 @@ class Trial(pytest.Item):
         folder = self.parent.parent
         try:
             return Status.of(folder.runner.run(self.cell))
+        except NotLaunched as reason:
+            raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
         except ConfigError as error:
             tries = folder.plan.tries(self.cell)
             return Status.stopped(StoredTrial(tries[-1], tries[-1].load()) if tries else None, str(error))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.session.budget import BudgetReport
 from pytest_lemans.session.status import PASSING, Word
 
 
@@ -13,20 +14,28 @@ class RunOutcome:
     """One for each selected cell that has a result."""
     superseded: list[Row] = field(default_factory=list)
     skipped: int = 0
-    """Cells that a marker kept from running."""
+    """Cells that a marker or the budget kept from running."""
     missing: int = 0
     """Cells that should have a result and have none."""
     unreadable: int = 0
+    budget: BudgetReport | None = None
 
     @property
     def rows(self) -> list[Row]:
         return [row for _, row in self.trials]
+
+    @property
+    def budget_cut(self) -> str | None:
+        """How the budget cut the grid, if it did."""
+        return self.budget.line if self.budget and self.budget.cut_the_grid else None
 
     def gate(self, fail_under: float, max_invalid: float) -> tuple[bool, str]:
         """Whether the run passes `--lemans-fail-under`, and why."""
         invalid = sum(word == "INVALID" for word, _ in self.trials)
         passed = sum(word in PASSING for word, _ in self.trials)
         scored = len(self.trials) - invalid
+        if self.budget_cut:
+            return False, "the budget cut the grid"
         if not scored:
             return False, "no trial was scored"
         if self.missing:

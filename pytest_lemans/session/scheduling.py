@@ -4,12 +4,16 @@ A worker starts an item only once it knows the next. So every worker adds a `Pau
 and every batch ends with that.
 """
 
-from collections import deque
-from collections.abc import Container, Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, Protocol
 
 import pytest
+
+from pytest_lemans.session.budget import FREE_AGENTS
+from pytest_lemans.session.lanes import Batch, Lanes
+from pytest_lemans.session.plan import Plan
 
 Node = Any
 
@@ -45,19 +49,23 @@ class Supervisor(Protocol):
     def recover(self, nodeid: str, worker: str) -> bool:
         """A trial's worker has died. Returns whether the trial is to run again."""
 
+    def throttled(self, models: Collection[str]) -> Collection[str]:
+        """Those whose calls are paused just now."""
+
 
 class OneTrialAtATime:
     """Ordinary tests go out a file at a time, or all together where they are not to be split."""
 
-    def __init__(self, supervisor: Supervisor, trials: Container[str], workers: int, *, split_tests: bool) -> None:
+    def __init__(self, supervisor: Supervisor, plan: Plan, workers: int, *, split_tests: bool) -> None:
         self._supervisor = supervisor
-        self._trials = trials
+        self._plan = plan
         self._workers = workers
         self._split_tests = split_tests
         self._collection: list[str] | None = None
         self._collected: set[Node] = set()
         self._assigned: dict[Node, list[int]] = {}
-        self._queue: deque[list[int]] = deque()
+        self._running: dict[Node, Batch] = {}
+        self._queue = Lanes(supervisor.throttled)
         self._begun = False
 
     @property
@@ -96,7 +104,8 @@ class OneTrialAtATime:
         if not self._begun:
             assert self._collection is not None
             self._supervisor.begin(self._collection)
-            self._queue.extend(self._batches(self._collection))
+            for batch in self._batches(self._collection):
+                self._queue.add(batch)
             self._begun = True
         self._dispatch()
 
@@ -107,7 +116,7 @@ class OneTrialAtATime:
 
     def mark_test_pending(self, item: str) -> None:
         assert self._collection
-        self._queue.appendleft([self._collection.index(item)])
+        self._queue.put_back(self._batch(-1, [self._collection.index(item)]))
         self._dispatch()
 
     def remove_node(self, node: Node) -> str | None:
@@ -117,18 +126,26 @@ class OneTrialAtATime:
             return None
         assert self._collection
         nodeid = self._collection[batch[0]]
-        is_trial = nodeid in self._trials
+        is_trial = nodeid in self._plan.cells
         unfinished = batch if is_trial and self._supervisor.recover(nodeid, node.gateway.id) else batch[1:]
         if unfinished:
-            self._queue.appendleft(unfinished)
+            self._queue.put_back(replace(self._running[node], indices=unfinished))
         self._dispatch()
         return None if is_trial else nodeid
 
-    def _batches(self, collection: list[str]) -> list[list[int]]:
-        trials = [[index] for index, nodeid in enumerate(collection) if nodeid in self._trials]
-        tests = [index for index, nodeid in enumerate(collection) if nodeid not in self._trials]
+    def _batches(self, collection: list[str]) -> list[Batch]:
+        trials = [[index] for index, nodeid in enumerate(collection) if nodeid in self._plan.cells]
+        tests = [index for index, nodeid in enumerate(collection) if nodeid not in self._plan.cells]
         files = groupby(tests, key=lambda index: self._split_tests and collection[index].partition("::")[0])
-        return [list(indices) for _, indices in files] + trials
+        groups = [list(indices) for _, indices in files] + trials
+        return [self._batch(position, indices) for position, indices in enumerate(groups)]
+
+    def _batch(self, position: int, indices: list[int]) -> Batch:
+        assert self._collection
+        cell = self._plan.cells.get(self._collection[indices[0]])
+        if not cell or not cell.model or cell.nodeid in self._plan.reused or cell.task.agent.name in FREE_AGENTS:
+            return Batch(position, indices)
+        return Batch(position, indices, cell.model, cell.task.agent.concurrency_of(cell.model))
 
     def _dispatch(self) -> None:
         for node, batch in self._assigned.items():
@@ -137,9 +154,15 @@ class OneTrialAtATime:
             if batch or node not in self._collected or node.shutting_down:
                 continue
             assert self._collection
+            running = [self._running[busy] for busy in self.busy_nodes]
+            chosen = self._queue.take(running, last_worker=len(running) + 1 == len(self._assigned))
+            if chosen is None:
+                return
             try:
-                node.send_runtest_some([*self._queue[0], len(self._collection)])
+                node.send_runtest_some([*chosen.indices, len(self._collection)])
             except OSError:
                 # It has just died, and xdist is about to say so.
+                self._queue.put_back(chosen)
                 continue
-            batch.extend(self._queue.popleft())
+            self._running[node] = chosen
+            batch.extend(chosen.indices)

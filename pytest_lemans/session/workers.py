@@ -48,7 +48,7 @@ class Workers:
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_make_scheduler(self) -> OneTrialAtATime:
         split_tests = self._config.getoption("dist") != "loadgroup"
-        self._scheduler = OneTrialAtATime(self._supervisor, self._plan.cells, self._count, split_tests=split_tests)
+        self._scheduler = OneTrialAtATime(self._supervisor, self._plan, self._count, split_tests=split_tests)
         return self._scheduler
 
     @property

@@ -4,7 +4,7 @@ from concurrent.futures import wait
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError
-from pytest_lemans.gateway.client import Grant
+from pytest_lemans.gateway.client import Grant, GrantReport
 from pytest_lemans.results.ledger import Spend, append_spend
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.text import one_line
@@ -19,11 +19,15 @@ from pytest_lemans.trial.workspace import Workspace
 
 GRACE_SECONDS = 15.0
 """How long an agent that is out of time gets to hand back its trajectory."""
+_OVER_BUDGET = "the run's budget (--lemans-max-cost) is spent"
 
 
 def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, workspace: Workspace, stage: Stage) -> Outcome:
     """Returns a scored outcome, or raises."""
     settings = request.task.agent
+    purse = request.run.purse
+    if purse and purse.left() <= 0:
+        raise TrialFailure("cancelled", _OVER_BUDGET)
     spent = record.usage().cost_usd or 0
     cost_limit = None if settings.cost_limit is None else max(settings.cost_limit - spent, 0)
     grant = _grant(request, record, stage, cost_limit) if agent.uses_gateway else None
@@ -53,10 +57,14 @@ def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, workspac
     wait([closing] if closing else [])
     wait([work], GRACE_SECONDS if grant else 0)
     limited.stop()
+    if closing and work.done() and work.exception():
+        _heed(record, closing.result())
     response = work.result() if work.done() else AgentResponse("agent_timeout", "the agent did not stop by itself")
+    if purse and response.usage and response.usage.cost_usd:
+        purse.add(response.usage.cost_usd)
     _store(record, stage, response)
-    if closing and (fatal := closing.result().fatal):
-        raise ConfigError(fatal)
+    if closing:
+        _heed(record, closing.result())
     return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
 
 
@@ -71,7 +79,18 @@ def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit:
         max_output_tokens=settings.max_output_tokens,
         ledger=record.ledger,
         step=stage.number,
+        purse=request.run.purse,
     )
+
+
+def _heed(record: TrialRecord, report: GrantReport) -> None:
+    """What the gateway saw outranks what the agent made of it."""
+    if report.waited:
+        record.result.provider_wait = round((record.result.provider_wait or 0) + report.waited, 3)
+    if report.fatal:
+        raise ConfigError(report.fatal)
+    if report.over_budget:
+        raise TrialFailure("cancelled", _OVER_BUDGET)
 
 
 def _session_id(record: TrialRecord, stage: Stage) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.bench.task import Task
 from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.results.model import Revision
 from pytest_lemans.sandboxes.protocol import Backend
 
@@ -22,6 +23,8 @@ class RunContext:
     host_paths: tuple[Path, ...] = ()
     hidden_paths: tuple[Path, ...] = ()
     progress: Callable[[str], None] = lambda line: None
+    purse: Purse | None = None
+    """The budget that this trial's spend counts against."""
 
 
 @dataclass(frozen=True)
