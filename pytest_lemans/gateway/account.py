@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from miniswen.protocols import Reply, Spend
 from miniswen.provider.endpoint import Endpoint
@@ -16,7 +16,11 @@ from pytest_lemans.results import ledger
 from pytest_lemans.results.model import CostSource
 
 T = TypeVar("T")
-Recorder = Callable[[Spend], None]
+
+
+class Recorder(Protocol):
+    def __call__(self, spend: Spend, turns: int = 1) -> None:
+        """`turns` is 0 for a reply that was billed but never reached the agent."""
 
 
 class Account:
@@ -106,9 +110,10 @@ class Account:
         finally:
             self._attempt_in_flight = False
 
-    def _record(self, spend: Spend) -> None:
+    def _record(self, spend: Spend, turns: int = 1) -> None:
         entry = ledger.Spend(
             step=self._step,
+            turns=turns,
             input_tokens=spend.input_tokens or 0,
             output_tokens=spend.output_tokens or 0,
             cached_tokens=spend.cached_tokens or 0,

@@ -61,7 +61,7 @@ class Passthrough:
             return await _reply_late(api, request, call)
         if isinstance(outcome := call.result(), Refusal):
             return _error_response(api, outcome)
-        return web.Response(body=bytes(outcome.body), content_type=outcome.content_type)
+        return web.Response(body=outcome.body, content_type=outcome.content_type)
 
     async def _call(self, api: Api, request: web.Request, account: Account, fields: Json) -> Answer | Refusal:
         if account.given_up:
@@ -97,7 +97,7 @@ class Passthrough:
                 raise Refusal("provider", f"the provider did not count the tokens (status {answer.status})")
         except Exception as error:
             return _error_response("messages", self._explain(error))
-        return web.Response(body=bytes(answer.body), content_type=answer.content_type)
+        return web.Response(body=answer.body, content_type=answer.content_type)
 
     def _account(self, request: web.Request) -> Account:
         bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -123,7 +123,7 @@ async def _reply_late(api: Api, request: web.Request, call: asyncio.Task[Answer 
             await stream.write(_PING)
             await asyncio.wait([call], timeout=_PING_SECONDS)
         outcome = call.result()
-        await stream.write(_error_event(api, outcome) if isinstance(outcome, Refusal) else bytes(outcome.body))
+        await stream.write(_error_event(api, outcome) if isinstance(outcome, Refusal) else outcome.body)
     # The client may have hung up, but its call is billed all the same.
     await call
     return stream

@@ -42,7 +42,7 @@ _STATUS_OF_ERROR = {
 
 @dataclass
 class Answer:
-    body: bytearray
+    body: bytes = b""
     status: int | None = None
     content_type: str = ""
     retry_after: str = ""
@@ -78,7 +78,7 @@ class Upstream:
         raise ProviderError(f"no whole reply came: {answer.fault or 'it was cut off'}", "transient")
 
     async def exchange(self, request: Json) -> Answer:
-        answer = Answer(bytearray())
+        answer, body = Answer(), bytearray()
         try:
             # A redirect would carry the key elsewhere.
             async with self._session.post(
@@ -87,23 +87,24 @@ class Upstream:
                 answer.status, answer.content_type = response.status, response.content_type
                 answer.retry_after = response.headers.get("Retry-After", "")
                 async for chunk in response.content.iter_any():
-                    answer.body += chunk
-                    if len(answer.body) > _LARGEST_REPLY:
+                    body += chunk
+                    if len(body) > _LARGEST_REPLY:
                         break
         except (aiohttp.ClientError, OSError) as error:
             answer.fault = error
+        answer.body = bytes(body)
         return answer
 
     def _record_broken(self, transcript: Transcript, answer: Answer, record: Recorder) -> None:
         spend = spend_of(transcript, self._pricing)
         stated = spend != Spend()
         if stated:
-            record(spend)
+            record(spend, turns=0)
         # The model may have been writing all the time that a stalled call took.
         stalled = isinstance(answer.fault, TimeoutError) and not isinstance(answer.fault, aiohttp.ClientError)
         turned_away = not transcript.began or (transcript.error and not transcript.wrote)
         if stalled or not (stated or turned_away):
-            record(Spend())
+            record(Spend(), turns=0)
 
 
 class _Failure(Exception):
