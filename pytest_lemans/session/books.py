@@ -84,6 +84,9 @@ class Books:
             outcome.superseded += map(Row.from_result, results[:-1])
             if results:
                 outcome.trials.append((word_of(results[-1]), Row.from_result(results[-1])))
+                outcome.agent_notes.update(
+                    (results[-1].agent, *note) for note in (results[-1].agent_notes or {}).items()
+                )
             elif cell.nodeid in self._skipped:
                 outcome.skipped += 1
             else:

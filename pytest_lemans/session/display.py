@@ -12,6 +12,7 @@ from pytest_lemans.text import one_line, printable
 
 _MOST_ROWS = 30
 _MOST_WARNINGS = 20
+_MOST_NOTES = 6
 _FAULTY_TASKS = {
     "BROKEN": "broken tasks, whose own solution scores 0",
     "UNEARNED": "broken tasks, which reward doing nothing",
@@ -47,6 +48,8 @@ def report(outcome: RunOutcome) -> list[str]:
     lines = []
     if outcome.trials:
         lines += [*_table(outcome), *summary_lines(outcome.rows, outcome.unreadable, outcome.superseded)]
+    for (agent, subject, note), trials in outcome.agent_notes.most_common(_MOST_NOTES):
+        lines.append(one_line(f"{agent}, in {counted(trials, 'trial')}: {subject.replace('_', ' ')}: {note}", 300))
     for word, description in _FAULTY_TASKS.items():
         if tasks := [row.task for found, row in outcome.trials if found == word]:
             lines.append(f"{description}: {listed(tasks)}")

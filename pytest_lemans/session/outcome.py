@@ -1,5 +1,6 @@
 """What a run came to."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from pytest_lemans.reports.figures import counted
@@ -18,6 +19,8 @@ class RunOutcome:
     missing: int = 0
     """Cells that should have a result and have none."""
     unreadable: int = 0
+    agent_notes: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    """How many trials have each agent, subject and note."""
     budget: BudgetReport | None = None
 
     @property

@@ -65,6 +65,10 @@ def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, workspac
     _store(record, stage, response)
     if closing:
         _heed(record, closing.result())
+        failure = closing.result().ending
+        if failure and failure.reason == "provider" and (limited.ran_out_of_time or not work.done()):
+            # The time ran out on a call that the provider then failed.
+            raise TrialFailure("agent_error", failure.message)
     return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
 
 

@@ -46,6 +46,9 @@ class Scripted(Agent):
     def fail(self, context, _):
         return AgentResponse("agent_error", "the provider is down")
 
+    def note(self, context, _):
+        return AgentResponse(notes={"ran_on": "the host"})
+
     def refuse(self, context, _):
         raise ConfigError("the key was refused")
 

@@ -89,3 +89,8 @@ def test_a_variants_faults_are_named_by_its_key(project):
     assert run.ret == 4
     for key in ("a.files", "b.timeout", "b.environment.network"):
         assert f"agent.variants.{key}" in run.text
+
+
+def test_the_summary_shows_what_agents_say_of_themselves(project):
+    project.scripted_bench({"a": "note", "b": "note"})
+    assert "scripted, in 2 trials: ran on: the host" in project.run(BENCH).outlines
