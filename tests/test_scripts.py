@@ -89,13 +89,21 @@ def confined(runnable):
 def test_setup_installs_once_and_again_when_the_lock_changes(checkout):
     assert checkout.run("bin/setup").returncode == 0
     assert checkout.calls == [
-        "uv pip install --quiet --compile-bytecode --python .venv/bin/python -r requirements.lock -e ."
+        "uv pip install --quiet --compile-bytecode --python .venv/bin/python -r .venv/requirements.txt -e ."
     ]
     done = checkout.run("bin/setup")
     assert (done.returncode, done.stderr, checkout.calls) == (0, "", [])
     (checkout.path / "requirements.lock").write_text("uv==2\n")
     checkout.run("bin/setup")
     assert len(checkout.calls) == 1
+
+
+def test_only_the_tests_wait_for_the_agents_programs(checkout):
+    lock = "claude-agent-sdk==1\nopenai-codex-cli-bin==1\nuv==1\n"
+    (checkout.path / "requirements.lock").write_text(lock)
+    for arguments, installed in (([], "uv==1\n"), (["test"], lock), ([], lock)):
+        assert checkout.run("bin/setup", *arguments).returncode == 0
+        assert (checkout.path / ".venv/requirements.txt").read_text() == installed
 
 
 def test_a_failed_install_is_tried_again(checkout):
@@ -117,7 +125,7 @@ def test_root_gets_what_is_missing_and_the_demo_does_not_wait_for_the_tests_need
     assert lacking.run("bin/setup").returncode == 0
     assert lacking.calls[:2] == ["apt-get update -qq", "apt-get install -y sandboxer-package"]
     lacking.run("bin/setup", "test")
-    assert lacking.calls[-1] == "apt-get install -y sandboxer-package browser-package"
+    assert lacking.calls[:2] == ["apt-get update -qq", "apt-get install -y sandboxer-package browser-package"]
     lacking.program("machine/docker", "")
     lacking.run("bin/setup")
     assert lacking.calls[-1] == "apt-get install -y sandboxer-package"
