@@ -125,6 +125,7 @@ class CodexAgent(Agent):
         login: bytes | None = None,
     ) -> ProgramRun:
         inputs = {name: text.encode(errors="replace") for name, text in earlier.sessions.items()}
+        inputs["launch.sh"] = _LAUNCH.encode()
         if login:
             inputs["auth.json"] = login
         prompt = context.step.instruction
@@ -133,7 +134,7 @@ class CodexAgent(Agent):
         arguments = [*_FLAGS, f"--model={self._model_id}", *config_arguments(self._config | provider)]
         if earlier.id:
             arguments, prompt = [*arguments, "resume", earlier.id], _CONTINUE
-        command = ["bash", "-c", _LAUNCH, "codex", self._program.path, *arguments, "-"]
+        command = ["bash", f"{INPUT_DIRECTORY}/launch.sh", self._program.path, *arguments, "-"]
         return run_program(context, command, env=env or {}, stdin=prompt, inputs=inputs)
 
 

@@ -109,8 +109,8 @@ def _host_of(key: str, url: Any) -> str:
 @functools.cache
 def _registry_prices(model_id: str) -> Prices | None:
     """From litellm's data file, since importing litellm costs each worker seconds and 250 MB."""
-    registry = json.loads(importlib.metadata.distribution("litellm").locate_file(_REGISTRY_FILE).read_bytes())
-    entry = registry.get(model_id) or {}
+    registry = Path(str(importlib.metadata.distribution("litellm").locate_file(_REGISTRY_FILE)))
+    entry = json.loads(registry.read_bytes()).get(model_id) or {}
     if not entry.get("input_cost_per_token") or not entry.get("output_cost_per_token"):
         return None
     cached = entry.get("cache_read_input_token_cost", entry["input_cost_per_token"])

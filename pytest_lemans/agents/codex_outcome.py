@@ -23,7 +23,7 @@ _MODELS_OWN_FAULT = re.compile("context window|context_length_exceeded|max_outpu
 
 def outcome_of(run: ProgramRun, grant: Grant | None, *, replies: int | None) -> tuple[OutcomeName, str | None]:
     """`replies` is Codex's own count of the model's replies. Where there is a gateway, its word counts instead."""
-    last = next(reversed(run.events()), {})
+    last = table(next(reversed(run.events()), None))
     if run.exit_code == 0 and last.get("type") == "turn.completed":
         return "completed", None
     failed = last.get("type") == "turn.failed"

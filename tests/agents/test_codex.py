@@ -227,6 +227,8 @@ def log_in(tmp_path, monkeypatch):
 
 
 class StandIn(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if self.path != "/codex/responses":
