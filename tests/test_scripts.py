@@ -130,7 +130,7 @@ def test_root_gets_what_is_missing_and_the_demo_does_not_wait_for_the_tests_need
     lacking.run("bin/setup")
     assert lacking.calls[-1] == "apt-get install -y sandboxer-package"
     lacking.run("bin/setup", "test")
-    assert lacking.calls[-1] == "apt-get install -y sandboxer-package browser-package bootstrap-package"
+    assert lacking.calls[1] == "apt-get install -y sandboxer-package browser-package bootstrap-package"
 
 
 @pytest.mark.parametrize("needs_password", [True, False])
