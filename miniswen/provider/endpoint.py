@@ -55,7 +55,7 @@ class Endpoint:
             response = await asyncio.wait_for(litellm().acompletion(**self._arguments(request)), self._timeout)
         except asyncio.TimeoutError:
             # The model may have been writing all that time, so this is spend of an unknown size.
-            return Reply({"choices": [], "given_up": f"a call got no reply in {self._timeout:g} seconds"}, Spend())
+            return Reply({"choices": [], "given_up": f"a call got no reply in {self._timeout:g} s"}, Spend())
         except Exception as error:
             return self._reply_in(error)
         completion = response.model_dump(mode="json", exclude_none=True, warnings=False)

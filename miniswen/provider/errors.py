@@ -85,7 +85,8 @@ def _kind(error: Exception, text: str) -> Kind:
         return "fatal"
     if isinstance(error, litellm().ContextWindowExceededError) or _OVERFLOW.search(text):
         return "context_overflow"
-    if isinstance(error, litellm().ContentPolicyViolationError) or _POLICY.search(text):
+    codes = " ".join(str(getattr(cause, "code", "")) for cause in _causes(error))
+    if isinstance(error, litellm().ContentPolicyViolationError) or _POLICY.search(f"{text} {codes}"):
         return "content_policy"
     return "rejected"
 

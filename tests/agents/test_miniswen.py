@@ -7,11 +7,13 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_lemans.agents.miniswen import MiniswenAgent
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
 from pytest_lemans.sandboxes.registry import builtin_backends
 from pytest_lemans.trial.procedure import run_trial
+from tests.support.atif import assert_valid
 from tests.support.benches import stored_results, write_bench
 from tests.support.provider import (
     COST_PER_REPLY,
@@ -20,6 +22,7 @@ from tests.support.provider import (
     USAGE,
     Reply,
     bash,
+    cut_off,
     failure,
     reply,
     shared_gateway,
@@ -208,3 +211,66 @@ def test_reasoning_goes_back_to_the_model_unchanged(request_of):
 
     assert scripted.requests[1]["messages"][2]["reasoning_details"] == details
     assert stored(trial, "trajectory.json")["steps"][2]["reasoning_content"] == "Plan."
+
+
+def test_passing_trouble_ends_solved_and_a_lost_reply_is_noted(request_of):
+    scripted = script(bash(SOLVE), submit()).inject(failure(429), failure(500), cut_off())
+
+    trial = run_trial(request_of(scripted.model))
+
+    assert (trial.result.solved, trial.result.usage.cost_usd) == (True, 2 * COST_PER_REPLY)
+    assert trial.result.agent_notes["lost_replies"].startswith("1, which the provider may have billed")
+
+
+def test_its_prompts_are_options_and_the_trajectory_shows_them(request_of):
+    options = {"system_template": "Be {brief}.", "instance_template": "Task: {{instruction}}"}
+    scripted = script(submit())
+
+    atif = stored(run_trial(request_of(scripted.model, options=options)), "trajectory.json")
+
+    sent = [message["content"] for message in scripted.requests[0]["messages"]]
+    assert sent == ["Be {brief}.", "Task: Write hello into greeting.txt."]
+    assert options.items() <= atif["agent"]["extra"]["agent_config"].items()
+    assert_valid(atif)
+
+
+@pytest.mark.parametrize(
+    ("options", "fault"),
+    [
+        ({"system_prompt": "Hi."}, "agent.options.system_prompt is not an option"),
+        ({"instance_template": "Do {instruction}."}, "agent.options.instance_template must hold {{instruction}}"),
+        ({"system_template": ["Hi."]}, "agent.options.system_template must be text"),
+    ],
+)
+def test_bad_options_are_refused(request_of, options, fault):
+    settings = request_of("openai/never-called", options=options).task.agent
+
+    with pytest.raises(ConfigError, match=fault):
+        MiniswenAgent(settings, "openai/never-called")
+
+
+def test_a_recovered_run_pays_only_for_its_new_turns(request_of):
+    scripted = script(bash("true"), bash(SOLVE), submit()).inject(bash("true"), failure(400))
+    failed = run_trial(request_of(scripted.model))
+    history = (failed.directory.path / "agent.result.json").read_text()
+
+    class Recovering(MiniswenAgent):
+        def run(self, context):
+            return super().run(replace(context, history=history))
+
+    trial = run_trial(replace(request_of(scripted.model, step_limit=2), agent=Recovering))
+
+    assert (trial.result.outcome.name, trial.result.solved) == ("step_limit_reached", True)
+    assert trial.result.usage.cost_usd == failed.result.usage.cost_usd == COST_PER_REPLY
+    assert scripted.requests[2] == scripted.requests[1]
+    assert stored(trial, "agent.result.json")["cost_usd"] == 2 * COST_PER_REPLY
+
+
+@pytest.mark.parametrize("cost", [0.25, 0])
+def test_an_unlisted_model_costs_what_its_reply_states(request_of, cost):
+    scripted = script(submit(usage={**USAGE, "cost": cost}), model="openrouter/lab/states-its-cost")
+
+    result = run_trial(request_of(scripted.model, prices={})).result
+
+    assert (result.outcome.name, result.usage.cost_usd) == ("completed", cost)
+    assert result.usage.cost_source.name == "provider_reported"

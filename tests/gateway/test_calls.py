@@ -127,7 +127,7 @@ def test_a_call_that_cannot_be_recorded_ends_the_spending(grant_for, ledger):
     [
         ("openai/gpt-9", "no known price"),
         ("openai/never-heard-of-it#high", "no known price"),
-        ("anthropic/claude-sonnet-4-5", "needs ANTHROPIC_API_KEY"),
+        ("mistral/mistral-large-latest", "needs MISTRAL_API_KEY"),
         ("nobody/model", "no known provider"),
         ("no-provider", "no known provider"),
     ],
@@ -170,6 +170,7 @@ def test_parallel_calls_pass_the_cost_limit_by_one_call_at_most(grant_for, ledge
         {"tools": [{"type": "function", "function": {"name": "f"}, "googleSearch": {}}]},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
         {"api_base": shared_provider().environment["OPENAI_API_BASE"]},
+        {"messages": [{"role": "assistant", "thinking_blocks": [{"type": "document"}]}]},
         {"stream": True},
         {"messages": []},
     ],

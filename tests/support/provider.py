@@ -102,7 +102,7 @@ class Script:
         return self
 
     def answer(self, request):
-        turn = sum(message["role"] == "assistant" for message in request["messages"])
+        turn = sum(message["role"] == "assistant" for message in request.get("messages", ()))
         with self._lock:
             self.requests.append(request)
             answer = self._injected.pop(0) if self._injected else self._turns[min(turn, len(self._turns) - 1)]
