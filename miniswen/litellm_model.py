@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import re
 import threading
@@ -25,9 +26,6 @@ class LitellmModel:
     def __init__(self, model: str, prices: Prices | None = None, max_output_tokens: int = 0) -> None:
         """`model` is `provider/id#effort`. Raises `UnusableModel` for what can be known without a call."""
         self._endpoint = Endpoint(model, prices, max_output_tokens)
-        # One event loop for all calls, because litellm ties its connections and background tasks to it.
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._retrier = self._wait_for(_new_retrier())
 
     @property
@@ -46,11 +44,19 @@ class LitellmModel:
             raise Failure(f"the call to {self._endpoint.model} failed: {said}") from None
 
     def _wait_for(self, work: Coroutine[Any, Any, _T]) -> _T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        future = asyncio.run_coroutine_threadsafe(work, _event_loop())
         try:
             return future.result()
         finally:
             future.cancel()
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole process, because litellm ties its connections and background tasks to it."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 async def _new_retrier() -> Retrier:
