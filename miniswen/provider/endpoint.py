@@ -28,8 +28,8 @@ class Endpoint:
         _require_settings(self.name, provider)
         entry = _registry_entry(self.name)
         in_registry = bool(entry.get("input_cost_per_token") or entry.get("output_cost_per_token"))
-        self._pricing = Pricing(model, provider, f"{provider}/{model_id}", prices, in_registry)
-        if not self._pricing.possible:
+        self.pricing = Pricing(model, provider, f"{provider}/{model_id}", prices, in_registry)
+        if not self.pricing.possible:
             raise UnusableModel(
                 f"model {self.name} has no known price, so its spend could not be counted. Check its name, or price "
                 f'it in bench.yml, in dollars per million tokens (0 is allowed): agent: {{prices: {{"{self.name}": '
@@ -38,9 +38,9 @@ class Endpoint:
         if self._effort:
             _require_effort(self.name, model_id, provider, self._effort)
         self._model_id = model_id
-        self._timeout = _call_timeout()
+        self.timeout = _call_timeout()
         self._lost_replies = 0
-        self._output_cap = min(max_output_tokens, entry.get("max_output_tokens") or max_output_tokens)
+        self.output_cap = min(max_output_tokens, entry.get("max_output_tokens") or max_output_tokens)
 
     async def complete(self, request: dict[str, Any]) -> Reply:
         """One attempt at a chat completion. Raises `ProviderError`, unless there is spend or a refusal to record."""
@@ -52,30 +52,30 @@ class Endpoint:
     async def _attempt(self, request: dict[str, Any]) -> Reply:
         try:
             # litellm's own timeout is for each read, so a reply that trickles would outlast it.
-            response = await asyncio.wait_for(litellm().acompletion(**self._arguments(request)), self._timeout)
+            response = await asyncio.wait_for(litellm().acompletion(**self._arguments(request)), self.timeout)
         except asyncio.TimeoutError:
             # The model may have been writing all that time, so this is spend of an unknown size.
-            return Reply({"choices": [], "given_up": f"a call got no reply in {self._timeout:g} s"}, Spend())
+            return Reply({"choices": [], "given_up": f"a call got no reply in {self.timeout:g} s"}, Spend())
         except Exception as error:
             return self._reply_in(error)
         completion = response.model_dump(mode="json", exclude_none=True, warnings=False)
         if upstream := response._hidden_params.get("upstream_provider"):
             completion["provider"] = upstream
-        spend = self._pricing.spend(completion.get("usage") or {}, response._hidden_params.get("response_cost"))
+        spend = self.pricing.spend(completion.get("usage") or {}, response._hidden_params.get("response_cost"))
         return Reply(completion, spend)
 
     def _arguments(self, request: dict[str, Any]) -> dict[str, Any]:
-        arguments = in_dialect(request, self._pricing.provider, self._model_id)
-        arguments.update(model=self.name, max_retries=0, timeout=2 * self._timeout)
+        arguments = in_dialect(request, self.pricing.provider, self._model_id)
+        arguments.update(model=self.name, max_retries=0, timeout=2 * self.timeout)
         if self._effort:
             arguments["reasoning_effort"] = self._effort
-        if self._output_cap:
-            arguments["max_tokens"] = min(self._output_cap, request.get("max_tokens") or self._output_cap)
+        if self.output_cap:
+            arguments["max_tokens"] = min(self.output_cap, request.get("max_tokens") or self.output_cap)
         return arguments
 
     def _reply_in(self, error: Exception) -> Reply:
         if billed := billed_completion(error):
-            return Reply(_without_text("error"), self._pricing.spend(billed["usage"], None))
+            return Reply(_without_text("error"), self.pricing.spend(billed["usage"], None))
         failure = classify(error)
         if failure.kind == "content_policy":
             return Reply(_without_text("content_filter"), Spend(0, 0, 0, 0, 0.0))

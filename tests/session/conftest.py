@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.session.project")
-
 
 @pytest.fixture
 def project(pytester):

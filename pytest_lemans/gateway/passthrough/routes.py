@@ -72,7 +72,7 @@ class Passthrough:
 
         try:
             upstream = Upstream(self._session, account.endpoint, api, request.headers)
-            capped = with_output_cap(fields, api, account.endpoint._output_cap)
+            capped = with_output_cap(fields, api, account.endpoint.output_cap)
             answer = await account.metered(functools.partial(upstream.call, capped), wanted)
         except Exception as error:
             refusal = self._ended(account, error)

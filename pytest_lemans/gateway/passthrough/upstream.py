@@ -19,7 +19,7 @@ EVENT_STREAM = "text/event-stream"
 
 _LARGEST_REPLY = 128 * 2**20
 _CONNECT_TIMEOUT = 60
-_PASSED_HEADERS = ("anthropic-version", "anthropic-beta")
+_PASSED_HEADERS = ("anthropic-version", "anthropic-beta", "x-openai-internal-codex-responses-lite")
 # In litellm's order.
 _BASE_URLS = {
     "anthropic": ("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL", "https://api.anthropic.com"),
@@ -54,8 +54,8 @@ class Upstream:
     def __init__(self, session: aiohttp.ClientSession, endpoint: Endpoint, path: str, sent: Mapping[str, str]) -> None:
         """`path` is what follows `/v1/`, and `sent` the client's headers."""
         self._session = session
-        self._pricing = endpoint._pricing
-        self._timeout = aiohttp.ClientTimeout(total=endpoint._timeout, sock_connect=_CONNECT_TIMEOUT)
+        self._pricing = endpoint.pricing
+        self._timeout = aiohttp.ClientTimeout(total=endpoint.timeout, sock_connect=_CONNECT_TIMEOUT)
         self._url = f"{_base_url(self._pricing.provider)}/{path}"
         passed = {name: sent[name] for name in _PASSED_HEADERS if name in sent}
         self._headers = passed | _credentials(self._pricing.provider)

@@ -77,11 +77,27 @@ def _command(layout: Layout, scratch: Path, files: Mapping[Path, int], control: 
     # uid cannot reach a Python in root's home, so a first bubblewrap assembles the files while it is still root.
     setpriv = _require(find_tool("setpriv"), "setpriv when run as root", "util-linux")
     return [
-        *(bwrap, "--dev-bind", "/", "/", "--tmpfs", "/tmp", "--tmpfs", _STAGE),
+        *(bwrap, *_launcher_mounts(bwrap), "--tmpfs", _STAGE),
         *_mount_arguments(layout, scratch, files, _STAGE),
         *("--", setpriv, f"--reuid={UNPRIVILEGED_ID}", f"--regid={UNPRIVILEGED_ID}", "--clear-groups"),
         *(bwrap, *_CONFINEMENT, "--bind", _STAGE, "/", *_DEVICES, *server),
     ]
+
+
+def _launcher_mounts(bwrap: str) -> list[str]:
+    """Just enough to start the second bubblewrap. Binding all of / fails when some mount, a container's, goes away."""
+    arguments = ["--perms", "0755", "--dir", "/etc", "--perms", "0755", "--dir", "/tmp"]
+    arguments += ["--bind", "/proc", "/proc", "--dev", "/dev"]
+    for path in ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/nix/store"):
+        arguments += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
+    if not bwrap.startswith(("/usr/", "/bin/", "/nix/store/")):
+        # One from conda has its libraries beside it.
+        prefix = Path(bwrap).parent.parent
+        for parent in reversed(Path(bwrap).parents[1:-1]):
+            arguments += ["--perms", "0755", "--dir", str(parent)]
+        for folder in {Path(bwrap).parent, prefix / "lib"} - {Path("/lib")}:
+            arguments += ["--ro-bind-try", str(folder), str(folder)]
+    return arguments
 
 
 def _require(found: str | None, what: str, package: str) -> str:

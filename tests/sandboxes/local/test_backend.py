@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 from pathlib import Path
@@ -6,6 +7,8 @@ import pytest
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.local.bubblewrap import server_command
+from pytest_lemans.sandboxes.local.layout import plan_layout
 from pytest_lemans.sandboxes.local.system import python_paths
 from tests.support.sandboxes import local_spec, output_of
 
@@ -87,3 +90,11 @@ def test_commands_still_run_when_the_workdir_is_locked(sandbox):
     output_of(sandbox, "chmod 000 /app")
     assert sandbox.exec("true", cwd="/app").exit_code == 126
     assert output_of(sandbox, "pwd") == "/\n"
+
+
+def test_a_start_does_not_depend_on_the_hosts_other_mounts(tmp_path):
+    """bubblewrap fails if a mount below a bound folder goes away meanwhile, as a container's does."""
+    with server_command(plan_layout(local_spec()), tmp_path, control=0) as (command, _):
+        bound = {source for flag, source in itertools.pairwise(command) if "bind" in flag and flag.startswith("--")}
+    assert "/usr" in bound
+    assert not bound & {"/", "/var", "/run"}

@@ -15,7 +15,10 @@ def test_everything_holds_for_an_ordinary_user(pytestconfig):
     # A mount namespace lets that user reach a Python or a checkout in root's home, and changes nothing on the host.
     needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, pytestconfig.rootpath)]
     locked = {parent for path in needed for parent in path.parents if not parent.stat().st_mode & 0o001}
-    command = ["bwrap", "--dev-bind", "/", "/", "--die-with-parent", "--perms", "1777", "--tmpfs", "/tmp"]
+    command = ["bwrap", "--die-with-parent", "--perms", "1777", "--tmpfs", "/tmp"]
+    # Docker's mounts below /var and /run come and go, which fails a bind of those folders.
+    for entry in set(Path("/").iterdir()) - {Path("/var"), Path("/run"), Path("/tmp")}:
+        command += ["--symlink", entry.readlink(), entry] if entry.is_symlink() else ["--dev-bind", entry, entry]
     for folder in sorted(locked):
         command += ["--tmpfs", folder]
     for path in sorted(needed):
