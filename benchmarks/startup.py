@@ -34,8 +34,8 @@ def plugin_overhead(directory: Path, rounds: int) -> list[float]:
     return differences[1:]
 
 
-def oracle_trial(directory: Path, rounds: int) -> list[float]:
-    arguments = (f"--lemans-bench={EXAMPLE_BENCH}", "--lemans-agent=oracle", "--lemans-task=fix-invoice-total")
+def oracle_trial(directory: Path, rounds: int, task: str) -> list[float]:
+    arguments = (f"--lemans-bench={EXAMPLE_BENCH}", "--lemans-agent=oracle", f"--lemans-task={task}")
     return [time_pytest(directory, "-p", "no:cacheprovider", *arguments) for _ in range(rounds + 1)][1:]
 
 
@@ -52,7 +52,8 @@ def main() -> None:
         parser.error("--rounds must be 2 or more")
     with tempfile.TemporaryDirectory() as scratch:
         show("plugin overhead", plugin_overhead(Path(scratch), rounds))
-        show("one oracle trial", oracle_trial(Path(scratch), rounds))
+        for task, grader in (("busiest-clients", "a script"), ("fix-invoice-total", "pytest and `submission`")):
+            show(f"one oracle trial, graded by {grader}", oracle_trial(Path(scratch), rounds, task))
 
 
 if __name__ == "__main__":

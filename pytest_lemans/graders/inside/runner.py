@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from types import ModuleType
 from typing import IO, Iterator
 
 import pytest
@@ -24,7 +25,7 @@ def run(test_file: str, arguments: list[str], journal: IO[str], confining: bool)
     config = next(filter(os.path.isfile, configs), os.devnull)
     options = ["-c", config, f"--rootdir={tests}", f"--confcutdir={tests}", "-p", "no:cacheprovider", "--tb=short"]
     recorder = Recorder(journal)
-    plugins: list[object] = [recorder, _Fixtures(recorder, confining)]
+    plugins: list[object] = [recorder, _fixtures(recorder, confining)]
     if confining:
         _forget_workdir()
     else:
@@ -43,25 +44,28 @@ class _ImportableWorkdir:
         open_workdir(os.environ["WORKDIR"])
 
 
-class _Fixtures:
-    def __init__(self, recorder: Recorder, confining: bool) -> None:
-        self._recorder, self._confining = recorder, confining
-        self._search_path = os.environ.get("PATH", os.defpath)
+def _fixtures(recorder: Recorder, confining: bool) -> ModuleType:
+    """A plugin that is a module, since pytest is dropping session fixtures that are methods."""
+    search_path = os.environ.get("PATH", os.defpath)
+
+    def give_up(message: str) -> None:
+        recorder.record("fault", message=message)
+        pytest.exit(message)
 
     @pytest.fixture(scope="session")
-    def submission(self) -> Iterator[object]:
+    def submission() -> Iterator[object]:
         """Runs the agent's code in a confined process."""
-        if not self._confining:
-            self._give_up("the submission fixture was not seen in time. Name it as an argument of a test or fixture.")
+        if not confining:
+            give_up("the submission fixture was not seen in time. Name it as an argument of a test or fixture.")
         from .submission import Submission
 
-        submission = Submission(self._search_path, self._give_up)
-        yield submission
-        submission._close()
+        confined = Submission(search_path, give_up)
+        yield confined
+        confined._close()
 
-    def _give_up(self, message: str) -> None:
-        self._recorder.record("fault", message=message)
-        pytest.exit(message)
+    plugin = ModuleType("lemans_fixtures")
+    vars(plugin)["submission"] = submission
+    return plugin
 
 
 def _forget_workdir() -> None:
