@@ -9,12 +9,11 @@ from pytest_lemans.text import one_line
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        f"{__doc__} It takes only those that you started on this machine, from a process that has ended. "
+        f"{__doc__}\n\nIt takes only those that you started on this machine, from a process that has ended.\n"
         "A live run's sandboxes, other people's, images and stored results are never touched."
     )
     parser.add_argument("--backend", metavar="NAME", help="only this backend (default: all that can be reached)")
     parser.add_argument("--dry-run", action="store_true", help="list them, and remove nothing")
-    parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -183,6 +183,8 @@ class Result(Record):
     """Why the grade is what it is, where the checks do not say."""
     outcome: Outcome = Outcome()
     usage: Usage | None = None
+    inherited_usage: Usage | None = None
+    """The part of a restart's `usage` that its source paid for."""
     warnings: list[str] | None = None
     duration: float | None = None
     """Leave it unset, and the phases decide it."""

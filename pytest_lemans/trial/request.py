@@ -10,6 +10,7 @@ from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.results.model import Revision
 from pytest_lemans.sandboxes.protocol import Backend
+from pytest_lemans.trial.restart import Restart
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,4 @@ class TrialRequest:
     agent: type[Agent]
     backend: Backend
     run: RunContext
+    restart: Restart | None = None

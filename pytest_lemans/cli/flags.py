@@ -1,0 +1,29 @@
+"""Flags and prompts that several commands share."""
+
+import argparse
+from pathlib import Path
+
+from pytest_lemans.errors import ConfigError
+
+DEFAULT_RUNS = Path("runs")
+
+
+def add_runs_directory(parser: argparse.ArgumentParser) -> None:
+    """`[RUNS_DIR]`, and `--runs-dir` as its other spelling."""
+    parser.add_argument("runs", nargs="?", type=Path, metavar="RUNS_DIR", help="where trials are stored (./runs)")
+    parser.add_argument("--runs-dir", type=Path, metavar="DIR", help="the same as RUNS_DIR")
+
+
+def runs_directory(options: argparse.Namespace) -> Path:
+    if options.runs and options.runs_dir and options.runs != options.runs_dir:
+        raise ConfigError(f"both {options.runs} and --runs-dir {options.runs_dir} were given; name one folder")
+    return Path(options.runs or options.runs_dir or DEFAULT_RUNS)
+
+
+def confirm(question: str) -> bool:
+    """No is the default, also when nobody is there to answer."""
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        return False
