@@ -147,6 +147,22 @@ class Revision(Record):
     dirty: bool | None = None
 
 
+class PreviousGrade(Record):
+    """A grade that a regrade or an invalidation replaced."""
+
+    reward: float | None = None
+    credit: float | None = None
+    features: dict[str, bool] | None = None
+    grade_detail: str | None = None
+    outcome: Outcome = Outcome()
+    profile_digest: str | None = None
+    task_digest: str | None = None
+    settings_digest: str | None = None
+    replaced_at: datetime | None = None
+    reason: str | None = None
+    invalidated: bool | None = None
+
+
 class Result(Record):
     format: int | None = None
     """Absent in the gem's results."""
@@ -159,6 +175,7 @@ class Result(Record):
     profile_digest: str | None = None
     task_digest: str | None = None
     settings_digest: str | None = None
+    instruction_digest: str | None = None
     revision: Revision | None = None
     restarted_from: RestartSource | None = None
     lemans_version: str | None = None
@@ -181,6 +198,8 @@ class Result(Record):
     features: dict[str, bool] | None = None
     grade_detail: str | None = None
     """Why the grade is what it is, where the checks do not say."""
+    previous_grades: list[PreviousGrade] | None = None
+    """Oldest first."""
     outcome: Outcome = Outcome()
     usage: Usage | None = None
     inherited_usage: Usage | None = None
@@ -208,6 +227,10 @@ class Result(Record):
     @property
     def scored(self) -> bool:
         return self.outcome.scored and self.reward is not None
+
+    @property
+    def invalidated(self) -> bool:
+        return self.outcome.name == "cancelled" and bool(self.previous_grades and self.previous_grades[-1].invalidated)
 
     @property
     def solved(self) -> bool:
