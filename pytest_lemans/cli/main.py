@@ -14,6 +14,8 @@ from pytest_lemans.text import printable
 
 # In the order of `lemans --help`. Each is a module here, with `declare(parser)` and `run(options)`.
 COMMANDS = (
+    "tasks",
+    "run",
     "cleanup",
     "version",
 )

@@ -46,7 +46,7 @@ class Controller:
         self._books = Books(config, plan, runner)
         self._fatal: str | None = None
         self._others_failed = False
-        self._closing_lines: list[str] = []
+        self.closing_lines: list[str] = []
         options = config.option
         self._runs_trials = not (options.collectonly or getattr(options, "setuponly", False))
 
@@ -156,9 +156,9 @@ class Controller:
         outcome = self.outcome = self._books.sum_up(self.selected, self._resumption)
         options = self.plan.options
         if outcome.budget:
-            self._closing_lines.append(outcome.budget.line)
+            self.closing_lines.append(outcome.budget.line)
         if outcome.budget_cut:
-            self._closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
+            self.closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
         if outcome.trials or outcome.budget_cut:
             self._write_files()
         if not self._runs_trials or session.exitstatus not in _GATED_EXIT_CODES:
@@ -166,14 +166,14 @@ class Controller:
         if options.fail_under is not None:
             passed, reason = outcome.gate(options.fail_under, options.max_invalid)
             verdict = "met" if passed else "not met"
-            self._closing_lines.append(f"--lemans-fail-under {options.fail_under:g} is {verdict}: {reason}")
+            self.closing_lines.append(f"--lemans-fail-under {options.fail_under:g} is {verdict}: {reason}")
             failed = self._others_failed or not passed
             session.exitstatus = pytest.ExitCode.TESTS_FAILED if failed else pytest.ExitCode.OK
         elif outcome.missing:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        lines = display.report(self.outcome) + self._closing_lines
+        lines = display.report(self.outcome) + self.closing_lines
         if not terminalreporter.showheader or terminalreporter.no_header:
             lines = display.warnings(self.plan, self._resumption) + lines
         if lines:
@@ -213,7 +213,7 @@ class Controller:
         self._stop_gateway()
         self._books.close(self.selected, interrupted=interrupted)
         for failure in self._runner.sweep() if self.selected else ():
-            self._closing_lines.append(f"warning: {one_line(failure, 500)}; run `lemans cleanup`")
+            self.closing_lines.append(f"warning: {one_line(failure, 500)}; run `lemans cleanup`")
 
     def _write_files(self) -> None:
         outcome, runs = self.outcome, self.plan.options.runs_directory
@@ -221,9 +221,9 @@ class Controller:
             skipped = outcome.skipped + outcome.missing
             write_run_files(runs, self.plan.run_id, outcome.rows, outcome.superseded, skipped, outcome.budget_cut)
         except OSError as error:
-            self._closing_lines.append(f"warning: the summary could not be written to {runs}: {error.strerror}")
+            self.closing_lines.append(f"warning: the summary could not be written to {runs}: {error.strerror}")
         else:
-            self._closing_lines.append(f"trials, summary.json, summary.md and report.csv are in {runs}")
+            self.closing_lines.append(f"trials, summary.json, summary.md and report.csv are in {runs}")
 
 
 CONTROLLER = pytest.StashKey[Controller]()

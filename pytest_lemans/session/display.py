@@ -48,6 +48,11 @@ def report(outcome: RunOutcome) -> list[str]:
     lines = []
     if outcome.trials:
         lines += [*_table(outcome), *summary_lines(outcome.rows, outcome.unreadable, outcome.superseded)]
+    return lines + notes(outcome)
+
+
+def notes(outcome: RunOutcome) -> list[str]:
+    lines = []
     for (agent, subject, note), trials in outcome.agent_notes.most_common(_MOST_NOTES):
         lines.append(one_line(f"{agent}, in {counted(trials, 'trial')}: {subject.replace('_', ' ')}: {note}", 300))
     for word, description in _FAULTY_TASKS.items():

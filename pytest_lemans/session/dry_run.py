@@ -38,7 +38,7 @@ class DryRun:
         self._store = Store(plan.options.runs_directory)
         self._resumption = find_stored(self._store, plan.cells.values()) if plan.options.resume else Resumption()
         plan.reused = self._resumption.scored
-        self._lines: list[str] = []
+        self.lines: list[str] = []
         self._workers = len(getattr(config.option, "tx", ())) or 1
         # xdist is configured after this, and then starts no worker.
         config.option.dist, config.option.tx = "no", []
@@ -50,15 +50,15 @@ class DryRun:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         cells = [self._plan.cells[item.nodeid] for item in session.items if item.nodeid in self._plan.cells]
         try:
-            self._lines = self._describe(cells) if cells else []
+            self.lines = self._describe(cells) if cells else []
         except ConfigError as error:
             raise pytest.UsageError(printable(str(error))) from None
         return True
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._lines:
+        if self.lines:
             terminalreporter.write_sep("=", "lemans dry run")
-        for line in self._lines:
+        for line in self.lines:
             terminalreporter.write_line(line)
 
     def _describe(self, cells: Sequence[Cell]) -> list[str]:

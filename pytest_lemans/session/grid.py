@@ -14,6 +14,7 @@ from pytest_lemans.results.model import short_model
 from pytest_lemans.session.guard import node_path
 from pytest_lemans.session.options import Options
 from pytest_lemans.text import one_line
+from pytest_lemans.trial.restart import Restart
 
 LARGEST_GRID = 1_000_000
 
@@ -28,10 +29,35 @@ class Cell:
     task: Task
     model: str | None
     attempt: int
+    restart: Restart | None = None
 
     @property
     def nodeid(self) -> str:
         return f"{self.file_id}::{self.name}"
+
+
+@dataclass(frozen=True)
+class CellSpec:
+    """A cell that a command asks for by itself. `label` tells it from the task's others."""
+
+    task: Task
+    model: str | None
+    attempt: int
+    label: str
+    restart: Restart | None = None
+
+
+def cells_from(specs: Iterable[CellSpec], config: pytest.Config) -> list[Cell]:
+    cells: list[Cell] = []
+    uses: Counter[str] = Counter()
+    for spec in specs:
+        name = f"{spec.task.name}[{spec.label}-{spec.attempt}]"
+        uses[name] += 1
+        if uses[name] > 1:
+            name = f"{name}{uses[name]}"
+        file_id = node_path(spec.task.instruction_file, config)
+        cells.append(Cell(len(cells), file_id, name, spec.task, spec.model, spec.attempt, spec.restart))
+    return cells
 
 
 def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell]:
@@ -40,7 +66,7 @@ def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell
         for variant, models in (bench.variants.items() or [(None, bench.models)])
         for model, label in (_labels(models) or {None: ""}).items()
     ]
-    tasks = _chosen_tasks(bench, options)
+    tasks = chosen_tasks(bench, options.tasks, options.tags)
     if len(tasks) * len(labels) * options.attempts > LARGEST_GRID:
         raise ConfigError(
             f"tasks x models x attempts is {len(tasks):,} x {len(labels):,} x {options.attempts:,}, and a run holds at "
@@ -68,17 +94,17 @@ def _labels(models: Sequence[str]) -> dict[str | None, str]:
     return {model: short_model(model) if uses[short_model(model)] == 1 else model for model in models}
 
 
-def _chosen_tasks(bench: Bench, options: Options) -> list[Task]:
-    names = [unicodedata.normalize("NFC", name) for name in options.tasks]
+def chosen_tasks(bench: Bench, names: Sequence[str], tags: Sequence[str]) -> list[Task]:
+    names = [unicodedata.normalize("NFC", name) for name in names]
     _refuse_unknown("task", names, {task.name for task in bench.tasks}, bench)
     tasks = [
         task
         for task in bench.tasks
-        if (not names or task.name in names) and (not options.tags or not set(options.tags).isdisjoint(task.tags))
+        if (not names or task.name in names) and (not tags or not set(tags).isdisjoint(task.tags))
     ]
     if not tasks:
-        _refuse_unknown("tag", options.tags, {tag for task in bench.tasks for tag in task.tags}, bench)
-        raise ConfigError(f"none of the tasks {listed(options.tasks)} has one of the tags {listed(options.tags)}")
+        _refuse_unknown("tag", tags, {tag for task in bench.tasks for tag in task.tags}, bench)
+        raise ConfigError(f"none of the tasks {listed(names)} has one of the tags {listed(tags)}")
     return tasks
 
 

@@ -8,36 +8,7 @@ from typing import Any, Literal, NamedTuple
 import pytest
 
 from pytest_lemans.errors import ConfigError
-
-_Kind = Literal["string", "args", "int", "float", "bool"]
-
-_DECLARED: list[tuple[str, _Kind, str | None, str]] = [
-    ("bench", "string", "DIR", "Run this bench. The flag runs no other test; the ini key adds it to them."),
-    ("task", "args", "NAME", "Run only this task. Repeatable."),
-    ("tag", "args", "TAG", "Run only the tasks with this tag. Repeatable."),
-    ("agent", "string", "NAME", "Use this agent instead of the bench's."),
-    ("model", "args", "MODEL", "Use this model instead of the bench's. Repeatable."),
-    ("backend", "string", "NAME", "Use this sandbox backend instead of the bench's."),
-    ("isolation", "string", "MODE", "Grade in the agent's sandbox (shared) or in a new one (fresh)."),
-    ("max_output_tokens", "int", "N", "Cap each model reply. 0 leaves it to the provider."),
-    ("attempts", "int", "K", "Trials for each task and model. Default: 1."),
-    ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
-    ("resume", "bool", None, "Report a trial that is already scored instead of running it again."),
-    ("retries", "int", "N", "Run an invalid trial again, up to N times. Default: 0."),
-    ("max_cost", "float", "USD", "The most that all the trials may cost, resumed ones and retries included."),
-    ("fail_under", "float", "RATE", "Exit 0 when at least this share (0 to 1) of the scored trials passed."),
-    ("max_invalid", "float", "RATE", "The share of invalid trials that --lemans-fail-under allows. Default: 0."),
-    ("dry_run", "bool", None, "Show the trials that would run and their likely cost. Run nothing."),
-    ("require", "args", "FILE", "Load this extension: a Python file that registers agents or backends. Repeatable."),
-    ("host_path", "args", "DIR", "Let tasks on the local backend read this host folder. Repeatable."),
-]
-_FLAG_SETTINGS: dict[_Kind, dict[str, Any]] = {
-    "string": {},
-    "args": {"action": "append"},
-    "int": {"type": int},
-    "float": {"type": float},
-    "bool": {"action": "store_true"},
-}
+from pytest_lemans.session.option_table import DECLARED, flag, flag_settings
 
 
 class Options(NamedTuple):
@@ -61,9 +32,9 @@ class Options(NamedTuple):
 
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("lemans", "benchmarking coding agents")
-    for name, kind, metavar, description in _DECLARED:
-        settings = _FLAG_SETTINGS[kind] | ({"metavar": metavar} if metavar else {})
-        group.addoption(_flag(name), dest=f"lemans_{name}", default=None, help=description, **settings)
+    for name, kind, metavar, description in DECLARED:
+        settings = flag_settings(kind, metavar)
+        group.addoption(flag(name), dest=f"lemans_{name}", default=None, help=description, **settings)
         parser.addini(f"lemans_{name}", description, type=kind, default=None)
 
 
@@ -153,15 +124,11 @@ class _Given(NamedTuple):
 def _given(config: pytest.Config, name: str) -> _Given:
     value = config.getoption(f"lemans_{name}")
     if value == "":
-        raise ConfigError(f"{_flag(name)} is empty: give it a value, or leave it out")
+        raise ConfigError(f"{flag(name)} is empty: give it a value, or leave it out")
     if value is not None:
-        return _Given(value, _flag(name), config.invocation_params.dir)
+        return _Given(value, flag(name), config.invocation_params.dir)
     value = ini_value(config, name)
     return _Given(None if value == "" else value, _ini_key(config, name), ini_directory(config))
-
-
-def _flag(name: str) -> str:
-    return f"--lemans-{name.replace('_', '-')}"
 
 
 def _ini_key(config: pytest.Config, name: str) -> str:

@@ -22,6 +22,8 @@ class Plan:
     reused: dict[str, TrialDirectory] = field(default_factory=dict)
     """The scored trials that a resume found, by node id."""
     gateway_address: str | None = None
+    shuffled: bool = False
+    """Whether the scheduler hands trials out in a random order."""
 
     def tries(self, cell: Cell) -> list[TrialDirectory]:
         """The last one is the cell's result."""

@@ -105,15 +105,15 @@ class Runner:
             progress=self._progress,
             purse=budget.purse if budget else None,
         )
-        return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context)
+        return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context, cell.restart)
 
     @cached_property
     def _agents(self) -> dict[str, type[Agent]]:
-        return _merged(builtin_agents(), self._hook.pytest_lemans_agents())
+        return merged(builtin_agents(), self._hook.pytest_lemans_agents())
 
     @cached_property
     def _backends(self) -> dict[str, type[Backend]]:
-        return _merged(builtin_backends(), self._hook.pytest_lemans_backends())
+        return merged(builtin_backends(), self._hook.pytest_lemans_backends())
 
     def _known(self, kind: str, name: str, known: Mapping[str, Any], key: str) -> Any:
         if name not in known:
@@ -124,6 +124,6 @@ class Runner:
         return known[name]
 
 
-def _merged(builtin: Mapping[str, Any], extensions: list[Mapping[str, Any]]) -> dict[str, Any]:
+def merged(builtin: Mapping[str, Any], extensions: list[Mapping[str, Any]]) -> dict[str, Any]:
     # pluggy lists the plugin registered last first.
     return {name: value for mapping in (builtin, *reversed(extensions)) for name, value in mapping.items()}

@@ -4,6 +4,7 @@ A worker starts an item only once it knows the next. So every worker adds a `Pau
 and every batch ends with that.
 """
 
+import random
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -135,6 +136,8 @@ class OneTrialAtATime:
 
     def _batches(self, collection: list[str]) -> list[Batch]:
         trials = [[index] for index, nodeid in enumerate(collection) if nodeid in self._plan.cells]
+        if self._plan.shuffled:
+            random.SystemRandom().shuffle(trials)
         tests = [index for index, nodeid in enumerate(collection) if nodeid not in self._plan.cells]
         files = groupby(tests, key=lambda index: self._split_tests and collection[index].partition("::")[0])
         groups = [list(indices) for _, indices in files] + trials

@@ -16,7 +16,8 @@ from pytest_lemans.session.collection import TrialCollection
 from pytest_lemans.session.controller import CONTROLLER, Controller
 from pytest_lemans.session.dry_run import DryRun
 from pytest_lemans.session.extensions import load_extension
-from pytest_lemans.session.grid import cells_of
+from pytest_lemans.session.fronted import FRONT
+from pytest_lemans.session.grid import cells_from, cells_of
 from pytest_lemans.session.interrupts import Interrupts
 from pytest_lemans.session.journal import Journal
 from pytest_lemans.session.plan import Plan
@@ -80,7 +81,9 @@ def _make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStac
             raise ConfigError(f"{bench.directory} has no tasks: add one as tasks/NAME/instruction.md")
         # Other tools have a bench.yml too.
         return None
-    cells = {cell.nodeid: cell for cell in cells_of(bench, chosen, config)}
+    front = config.stash.get(FRONT, None)
+    grid = cells_from(front.cells(bench), config) if front and front.cells else cells_of(bench, chosen, config)
+    cells = {cell.nodeid: cell for cell in grid}
     journal = Journal.open()
     resources.callback(journal.discard)
-    return Plan(secrets.token_hex(8), bench, chosen, cells, journal)
+    return Plan(secrets.token_hex(8), bench, chosen, cells, journal, shuffled=front is not None)

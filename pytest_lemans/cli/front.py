@@ -1,0 +1,105 @@
+"""What `lemans run` and `lemans restart` share: a pytest session, with the gem's display and exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.session.option_table import DECLARED, flag, flag_settings, unprefixed
+from pytest_lemans.text import tail
+
+if TYPE_CHECKING:
+    from pytest_lemans.bench.task import Bench
+    from pytest_lemans.session.controller import Controller
+    from pytest_lemans.session.grid import CellSpec
+
+SESSION_OPTIONS = ("runs_dir", "backend", "max_output_tokens", "agent")
+_SHORT_FLAGS = {"attempts": ["-k"]}
+_INTERRUPTED = 130
+
+
+def add_session_flags(parser: argparse.ArgumentParser) -> None:
+    add_bench_flag(parser)
+    parser.add_argument("-c", "--concurrency", type=int, default=4, metavar="N", help="Trials at a time. Default: 4.")
+    add_plugin_flags(parser, SESSION_OPTIONS)
+    parser.set_defaults(runs_dir="runs")
+
+
+def add_bench_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--bench", default=".", metavar="DIR", help="The bench's folder. Default: the current one.")
+
+
+def add_plugin_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
+    for name, kind, metavar, description in DECLARED:
+        if name in names:
+            spellings = [*_SHORT_FLAGS.get(name, ()), flag(name, "--")]
+            parser.add_argument(*spellings, default=None, help=unprefixed(description), **flag_settings(kind, metavar))
+
+
+def plugin_arguments(options: argparse.Namespace, names: Collection[str]) -> list[str]:
+    """Those of the named flags that were given, as pytest spells them."""
+    arguments = []
+    for name in names:
+        value = getattr(options, name)
+        if value is True:
+            arguments.append(flag(name))
+        elif value is not None:
+            arguments += [f"{flag(name)}={each}" for each in (value if isinstance(value, list) else [value])]
+    return arguments
+
+
+def bench_path(options: argparse.Namespace) -> Path:
+    if not options.bench:
+        raise ConfigError("--bench is empty: give it the bench's folder")
+    return Path(os.path.abspath(os.path.expanduser(options.bench)))
+
+
+def run_session(
+    options: argparse.Namespace, pytest_arguments: list[str], *, cells: Callable[[Bench], list[CellSpec]] | None = None
+) -> int:
+    """Passes on `-r` and the flags of `add_session_flags` by itself. With `cells`, the grid is exactly those."""
+    if options.concurrency < 1:
+        raise ConfigError(f"--concurrency must be 1 or more, not {options.concurrency}")
+    from pytest_lemans.session import display
+    from pytest_lemans.session.controller import Controller
+    from pytest_lemans.session.embedded import run_pytest
+    from pytest_lemans.session.fronted import Front, say
+
+    front = Front(cells)
+    arguments = [f"--numprocesses={options.concurrency}", *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
+    status = run_pytest(bench_path(options), [*arguments, *pytest_arguments], front)
+    leader = front.leader
+    if isinstance(leader, Controller):
+        if not front.interrupted:
+            _print_report(leader.plan.options.runs_directory)
+        say(display.notes(leader.outcome) + leader.closing_lines, sys.stderr)
+    elif leader:
+        say(leader.lines, sys.stdout)
+    if front.interrupted:
+        return _INTERRUPTED
+    if front.broken or not leader:
+        raise LemansError(f"the run stopped early. pytest said:\n{tail(front.transcript.getvalue(), 4000)}")
+    return int(_failed(leader, status)) if isinstance(leader, Controller) else 0
+
+
+def _failed(controller: Controller, pytest_status: int) -> bool:
+    if controller.plan.options.fail_under is not None:
+        return pytest_status != 0
+    outcome = controller.outcome
+    return bool(outcome.missing) or any(word == "INVALID" for word, _ in outcome.trials)
+
+
+def _print_report(runs: Path) -> None:
+    from pytest_lemans.reports.rows import Row
+    from pytest_lemans.reports.summary import summary_lines
+    from pytest_lemans.reports.table import trial_table
+    from pytest_lemans.results.store import Store, StoredTrial
+
+    found = list(Store(runs).scan())
+    if rows := [Row.from_result(each.result) for each in found if isinstance(each, StoredTrial)]:
+        print("", trial_table(rows), "", *summary_lines(rows, len(found) - len(rows)), sep="\n", flush=True)

@@ -1,0 +1,75 @@
+"""The plugin that fits a pytest session to the `lemans` command, which speaks for it."""
+
+import io
+import sys
+from collections.abc import Callable, Generator, Iterable
+from typing import TextIO
+
+import pytest
+from _pytest._io import TerminalWriter
+
+from pytest_lemans.bench.task import Bench
+from pytest_lemans.session.controller import Controller
+from pytest_lemans.session.dry_run import DryRun
+from pytest_lemans.session.embedded import errors_as_ours
+from pytest_lemans.session.grid import CellSpec
+from pytest_lemans.session.option_table import unprefixed
+
+
+class Front:
+    def __init__(self, cells: Callable[[Bench], list[CellSpec]] | None) -> None:
+        self.cells = cells
+        self.leader: Controller | DryRun | None = None
+        self.interrupted = False
+        self.broken = False
+        """Whether pytest met a fault outside any trial, which only `transcript` explains."""
+        self.transcript = io.StringIO()
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
+        with errors_as_ours():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        config.stash[FRONT] = self
+        with errors_as_ours():
+            return (yield)
+
+    def pytest_plugin_registered(self, plugin: object) -> None:
+        if isinstance(plugin, pytest.TerminalReporter):
+            # It stays registered, since xdist and other plugins count on it.
+            plugin._tw = TerminalWriter(self.transcript)
+        elif isinstance(plugin, Controller | DryRun):
+            self.leader = plugin
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """After the controller has found what a resume reuses, and before xdist starts its workers."""
+        assert self.leader
+        for line in self.leader.pytest_report_header():
+            is_warning = line.startswith(("lemans: warning: ", "lemans: and "))
+            say([line if is_warning else line.removeprefix("lemans: ")], sys.stderr if is_warning else sys.stdout)
+        if isinstance(self.leader, Controller):
+            plan = self.leader.plan
+            del session.config.option.tx[max(1, len(plan.cells) - len(plan.reused)) :]
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self.broken |= report.failed
+
+    def pytest_internalerror(self) -> None:
+        self.broken = True
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        # pytest and xdist stop a session with subclasses of their own.
+        if excinfo.type is KeyboardInterrupt:
+            self.interrupted = True
+        else:
+            self.broken = True
+
+
+FRONT = pytest.StashKey[Front]()
+
+
+def say(lines: Iterable[str], stream: TextIO) -> None:
+    for line in lines:
+        print(unprefixed(line), file=stream, flush=True)
