@@ -12,6 +12,8 @@ from pytest_lemans.bench.task import Overrides
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest, aim_at
+from pytest_lemans.session.board import notices
+from pytest_lemans.session.board.plugin import attach
 from pytest_lemans.session.collection import TrialCollection
 from pytest_lemans.session.controller import CONTROLLER, Controller
 from pytest_lemans.session.dry_run import DryRun
@@ -40,7 +42,7 @@ def start(config: pytest.Config, request: BenchRequest) -> None:
     aim_at(config, request, plan.bench.directory, [task.directory for task in plan.bench.tasks])
     for tag in sorted({tag for task in plan.bench.tasks for tag in task.tags}):
         config.addinivalue_line("markers", f"{one_line(tag)}: a tag of the bench's tasks")
-    runner = Runner(config, plan, _progress_to_terminal(resources))
+    runner = Runner(config, plan, _progress_to_terminal(resources, plan.journal))
     interrupts = Interrupts(impatient=not handed_down)
     resources.enter_context(interrupts.handled())
     config.pluginmanager.register(TrialCollection(plan, runner, only_trials=request.by_flag))
@@ -51,15 +53,18 @@ def start(config: pytest.Config, request: BenchRequest) -> None:
     else:
         config.stash[CONTROLLER] = Controller(config, plan, runner, interrupts)
         config.pluginmanager.register(config.stash[CONTROLLER])
+        attach(config, config.stash[CONTROLLER])
 
 
-def _progress_to_terminal(resources: ExitStack) -> Callable[[str], None]:
+def _progress_to_terminal(resources: ExitStack, journal: Journal) -> Callable[[str], None]:
     """Takes a copy of standard error now, since pytest captures it while a trial runs. Workers share it."""
     terminal = resources.enter_context(open(os.dup(2), "wb", buffering=0))  # noqa: SIM115
 
     def show(line: str) -> None:
-        with suppress(OSError, ValueError):
-            terminal.write(f"lemans: {one_line(line)}\n".encode())
+        text = f"lemans: {one_line(line)}"
+        if not notices.post(journal, text):
+            with suppress(OSError, ValueError):
+                terminal.write(f"{text}\n".encode())
 
     return show
 
