@@ -30,7 +30,7 @@ class AgentContext:
     grant: Grant | None = None
     """Access to the trial's model, for an agent that `uses_model`."""
     cost_limit: float | None = None
-    """What is left of the trial's cost limit."""
+    """What the earlier steps left of the trial's cost limit. The spend of a recovered `history` counts against it."""
     history: str | None = None
     """For a `recoverable` agent: the `raw_result` of a conversation to continue."""
 

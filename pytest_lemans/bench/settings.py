@@ -32,6 +32,11 @@ def settings_digest(task: Task, model: str | None) -> str:
     return _digest(_settings(task, model, with_defaults=False))
 
 
+def instruction_digest(task: Task) -> str:
+    """Of what the agent is told. Unlike the task's digest, it outlives a change to the tests."""
+    return _digest([step.instruction for step in task.steps])
+
+
 def _settings(task: Task, model: str | None, *, with_defaults: bool) -> dict[str, Any]:
     # The local backend runs no image.
     image = task.environment.image if task.environment.backend != "local" else None

@@ -28,6 +28,11 @@ class Spend(Record):
     """None means unknown, never free."""
     cost_source: CostSource | None = None
 
+    @classmethod
+    def of(cls, usage: Usage, step: int) -> "Spend":
+        """One line for spend that did not pass the gateway call by call."""
+        return cls(step=step, turns=usage.steps or 0, **usage.model_dump(exclude_none=True, exclude={"steps"}))
+
 
 def append_spend(path: Path, spend: Spend) -> None:
     append_line(path, json_text(spend.stored(), indent=None))

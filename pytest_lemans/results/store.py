@@ -32,7 +32,7 @@ _CUT_SHORT = frozenset({"pending", "cancelled", "harness_crash"})
 # and filtering it there would make the result unreadable or hide it from a resume.
 _UNFILTERED = frozenset(
     {"trial", "task", "agent", "model", "variant", "run_id", "restarted_from", "revision", "lemans_version"}
-    | {"profile_digest", "task_digest", "settings_digest", "backend", "isolation", "image_id"}
+    | {"profile_digest", "task_digest", "settings_digest", "instruction_digest", "backend", "isolation", "image_id"}
     | {"phases", "started_at", "finished_at", "usage", "name"}
 )
 

@@ -5,7 +5,7 @@ from concurrent.futures import wait
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant, GrantReport
-from pytest_lemans.results.ledger import Spend, append_spend
+from pytest_lemans.results.ledger import Spend, append_spend, read_spend, usage_of
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.artifacts import store_artifacts
@@ -22,15 +22,16 @@ GRACE_SECONDS = 15.0
 _OVER_BUDGET = "the run's budget (--lemans-max-cost) is spent"
 
 
-def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, workspace: Workspace, stage: Stage) -> Outcome:
-    """Returns a scored outcome, or raises."""
+def run_agent(
+    request: TrialRequest, record: TrialRecord, agent: Agent, workspace: Workspace, stage: Stage, history: str | None
+) -> Outcome:
+    """Returns a scored outcome, or raises. `history` is the conversation to go on with, if any."""
     settings = request.task.agent
     purse = request.run.purse
     if purse and purse.left() <= 0:
         raise TrialFailure("cancelled", _OVER_BUDGET)
-    spent = record.usage().cost_usd or 0
-    cost_limit = None if settings.cost_limit is None else max(settings.cost_limit - spent, 0)
-    grant = _grant(request, record, stage, cost_limit) if agent.uses_gateway else None
+    spends = read_spend(record.ledger)
+    grant = _grant(request, record, stage, _left(settings.cost_limit, spends)) if agent.uses_gateway else None
     clock = AgentClock(settings.timeout, grant)
     limited = AgentSandbox(workspace.sandbox, clock, workspace.kill_agent_processes)
     context = AgentContext(
@@ -41,7 +42,8 @@ def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, workspac
         elapsed=clock.elapsed,
         journal=lambda entry: record.directory.append_json(stage.agent_name("agent.history.jsonl"), entry),
         grant=grant,
-        cost_limit=cost_limit,
+        cost_limit=_left(settings.cost_limit, [spend for spend in spends if spend.step < stage.number]),
+        history=history,
     )
     work = in_background(lambda: agent.run(context))
     try:
@@ -70,6 +72,10 @@ def run_agent(request: TrialRequest, record: TrialRecord, agent: Agent, workspac
             # The time ran out on a call that the provider then failed.
             raise TrialFailure("agent_error", failure.message)
     return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
+
+
+def _left(cost_limit: float | None, spends: list[Spend]) -> float | None:
+    return None if cost_limit is None else max(cost_limit - (usage_of(spends).cost_usd or 0), 0)
 
 
 def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit: float | None) -> Grant:
@@ -103,8 +109,7 @@ def _session_id(record: TrialRecord, stage: Stage) -> str:
 
 def _store(record: TrialRecord, stage: Stage, response: AgentResponse) -> None:
     if usage := response.usage:
-        figures = usage.model_dump(exclude_none=True, exclude={"steps"})
-        append_spend(record.ledger, Spend(step=stage.number, turns=usage.steps or 0, **figures))
+        append_spend(record.ledger, Spend.of(usage, stage.number))
     if response.notes:
         notes = {one_line(name, 50): one_line(note, 300) for name, note in response.notes.items()}
         record.result.agent_notes = (record.result.agent_notes or {}) | notes

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from pytest_lemans.agents.protocol import Agent
-from pytest_lemans.errors import ConfigError
+from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.trial.agent_phase import run_agent
+from pytest_lemans.trial.inheritance import inherit, stored_bytes
 from pytest_lemans.trial.kit import packed
 from pytest_lemans.trial.outcomes import TrialFailure, blame, outcome_of
 from pytest_lemans.trial.provision import deliver_agent_files, provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.restart import Restart
 from pytest_lemans.trial.seal import Seal
 from pytest_lemans.trial.stage import Stage, stages_of
 from pytest_lemans.trial.workspace import Workspace
@@ -40,7 +42,7 @@ def run_trial(request: TrialRequest, on_start: Callable[[TrialDirectory], None] 
 
 
 def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -> tuple[Outcome, Grade]:
-    task = request.task
+    task, restart = request.task, request.restart
     with record.phase("environment_setup", "environment_error"):
         agent = request.agent(task.agent, request.model)
         kit = resources.enter_context(packed(task))
@@ -48,12 +50,18 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
         kit.protected.snapshot(sandbox)
         deliver_agent_files(sandbox, task, kit)
         workspace = Workspace(task, record, sandbox)
-        agent.install(task, sandbox)
+        if not restart or restart.needs_agent(task):
+            agent.install(task, sandbox)
         workspace.open()
+    if restart:
+        inherit(restart, task, record)
 
     for stage, exam in zip(stages_of(task), kit.exams, strict=True):
-        ending = _work(request, record, agent, workspace, stage)
-        if not exam:
+        if restart and restart.replays(stage):
+            ending = _replay(restart, workspace, stage)
+        else:
+            ending = _work(request, record, agent, workspace, stage)
+        if not exam or (restart and stage.number < restart.step):
             continue
         with record.phase(stage.grading_name("verifier"), "verifier_error"):
             verdict = Seal(request, record, kit).grade(sandbox, exam, stage)
@@ -67,11 +75,25 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
     raise AssertionError("a task's last step always has tests")
 
 
+def _replay(restart: Restart, workspace: Workspace, stage: Stage) -> Outcome:
+    with blame("environment_error"):
+        if not restart.file(stage, "agent.patch").exists():
+            raise LemansError(f"step {stage.number} is now reached, and was never run; use `lemans restart --reverify`")
+        workspace.apply(stored_bytes(restart, stage, "agent.patch"))
+        workspace.close(stage)
+    return restart.outcome(stage)
+
+
 def _work(request: TrialRequest, record: TrialRecord, agent: Agent, workspace: Workspace, stage: Stage) -> Outcome:
+    history = None
+    if request.restart and request.restart.recovers(stage):
+        with blame("environment_error"):
+            workspace.apply(stored_bytes(request.restart, stage, "agent.patch"))
+            history = stored_bytes(request.restart, stage, "agent.result.json").decode(errors="replace")
     try:
         with record.phase(stage.agent_name("agent"), "agent_error"):
             try:
-                ending = run_agent(request, record, agent, workspace, stage)
+                ending = run_agent(request, record, agent, workspace, stage, history)
             except Exception:
                 # What was paid for is kept even when it cannot be graded.
                 with suppress(TrialFailure):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from pytest_lemans import __version__
-from pytest_lemans.bench.settings import settings_digest, stored_settings
+from pytest_lemans.bench.settings import instruction_digest, settings_digest, stored_settings
 from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import FORMAT, Outcome, OutcomeName, Phase, Result, StepResult, Usage
@@ -37,6 +37,7 @@ class TrialRecord:
             profile_digest=task.profile_digest,
             task_digest=task.task_digest,
             settings_digest=settings_digest(task, request.model),
+            instruction_digest=instruction_digest(task),
             revision=request.run.revision,
             lemans_version=__version__,
             run_id=request.run.run_id,
@@ -52,8 +53,12 @@ class TrialRecord:
 
     @contextmanager
     def phase(self, name: str, failure: OutcomeName) -> Iterator[None]:
-        phase = Phase(name=name, started_at=datetime.now(UTC))
-        self.result.phases.append(phase)
+        phases = self.result.phases
+        # A recovered step goes on with the phase that it inherited.
+        if not phases or phases[-1].name != name:
+            phases.append(Phase(name=name, started_at=datetime.now(UTC)))
+        phase = phases[-1]
+        phase.finished_at = None
         self.directory.save(self.result)
         try:
             with blame(failure):

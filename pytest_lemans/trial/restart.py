@@ -1,15 +1,104 @@
-"""Where a new trial takes up a stored one."""
+"""Where a new trial takes up a stored one, and whether it can."""
 
+import json
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from pytest_lemans.bench.task import Task
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.results.model import Outcome, OutcomeName, StepResult, Usage
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.trial.stage import Stage, stages_of
 
-Mode = Literal["recover", "reverify"]
+Mode = Literal["recover", "reverify", "replay"]
+"""`replay` grades every stored step again, and never calls the agent."""
+
+_LIMITS: dict[str, OutcomeName] = {
+    "step_limit": "step_limit_reached",
+    "time_limit": "agent_timeout",
+    "cost_limit": "cost_ceiling_reached",
+}
 
 
 @dataclass(frozen=True)
 class Restart:
     source: StoredTrial
     step: int
+    """The steps before it are settled: they are copied, and neither run nor graded."""
     mode: Mode | None = None
+
+    def replays(self, stage: Stage) -> bool:
+        """Whether the stored patch stands in for the agent."""
+        return self.mode == "replay" or stage.number < self.step + (self.mode == "reverify")
+
+    def recovers(self, stage: Stage) -> bool:
+        return self.mode == "recover" and stage.number == self.step
+
+    def needs_agent(self, task: Task) -> bool:
+        return not all(map(self.replays, stages_of(task)))
+
+    def file(self, stage: Stage, name: str) -> Path:
+        return self.source.directory.path / stage.agent_name(name)
+
+    def outcome(self, stage: Stage) -> Outcome:
+        """How the agent ended. An invalid result of one step has the grader's failure in its place."""
+        stored = (self._step(stage) or self.source.result).outcome
+        if stored.scored:
+            return stored
+        return Outcome(name=_LIMITS.get(str(self._raw_result(stage).get("status")), "completed"))
+
+    def usage(self, stage: Stage) -> Usage:
+        stored = self._step(stage) if stage.multistep else self.source.result
+        if stored and stored.usage:
+            return stored.usage
+        # The gem drops the usage of a step that fails, but its agent's own file has it.
+        try:
+            return Usage.model_validate({key: self._raw_result(stage).get(key) for key in Usage.model_fields})
+        except ValueError:
+            return Usage()
+
+    def _step(self, stage: Stage) -> StepResult | None:
+        steps = self.source.result.steps or []
+        return steps[stage.number - 1] if stage.number <= len(steps) else None
+
+    def _raw_result(self, stage: Stage) -> dict[str, Any]:
+        try:
+            raw = json.loads(self.file(stage, "agent.result.json").read_bytes())
+        except (OSError, ValueError, RecursionError):
+            return {}
+        return raw if isinstance(raw, dict) else {}
+
+
+def plan_restart(source: StoredTrial, task: Task, mode: Mode | None, *, allow_scored: bool = False) -> Restart:
+    """Raises `ConfigError` with the reason why `source` cannot be taken up that way."""
+    result = source.result
+    stages = stages_of(task)
+    phases = {phase.name for phase in result.phases}
+    if result.scored and mode not in ("reverify", "replay") and not allow_scored:
+        raise ConfigError("it is scored; pass --allow-scored to run it again all the same")
+    if result.total_steps not in (None, len(stages)) or ("agent" if task.multistep else "agent.1") in phases:
+        raise ConfigError("its task has a different number of steps now")
+
+    begun = [stage for stage in stages if stage.agent_name("agent") in phases]
+    graded = [stage for stage in stages if stage.grading_name("verifier") in phases]
+    if mode in ("reverify", "replay"):
+        if not graded:
+            raise ConfigError("it never reached grading")
+        needed = stages[: graded[-1].number]
+        restart = Restart(source, needed[-1].number if mode == "reverify" else 1, mode)
+    else:
+        restart = Restart(source, begun[-1].number if begun else 1, mode)
+        needed = stages[: restart.step - (mode != "recover")]
+        if not needed:
+            raise ConfigError("none of its steps is settled; use --recover or --reverify, or `lemans run --resume`")
+
+    names = [(stage, "agent.patch") for stage in needed]
+    if mode == "recover":
+        names.insert(0, (needed[-1], "agent.result.json"))
+    for stage, name in names:
+        if not restart.file(stage, name).is_file():
+            raise ConfigError(f"it has no {stage.agent_name(name)}")
+    if mode != "replay" and any(restart.usage(stage).cost_usd is None for stage in needed):
+        raise ConfigError("the cost of what it would pass on is unknown, so the new trial could not be scored")
+    return restart

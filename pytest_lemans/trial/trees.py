@@ -7,7 +7,7 @@ import weakref
 from pytest_lemans.errors import TransferError
 from pytest_lemans.sandboxes.commands import CommandError, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
-from pytest_lemans.sandboxes.transfer import MEGABYTE, fetch_files, spool
+from pytest_lemans.sandboxes.transfer import MEGABYTE, Parcel, fetch_files, spool
 from pytest_lemans.trial.shell import STAGING, call
 
 PATCH_LIMIT = 64 * MEGABYTE
@@ -52,6 +52,14 @@ class Trees:
             return fetch_files(self.sandbox, STAGING, limit=PATCH_LIMIT).get("patch", b"")
         finally:
             self.sandbox.exec(remove_directories(STAGING))
+
+    def apply(self, patch: bytes) -> None:
+        if not patch.strip():
+            return
+        self._run("making room for the stored patch", empty_directories(STAGING))
+        with Parcel(generated={"patch": patch}) as parcel:
+            parcel.deliver(self.sandbox, STAGING)
+        self._run("applying the stored patch", call("trees", "apply_patch", _PATCH_FILE) + remove_directories(STAGING))
 
     def reset(self, tree: str) -> None:
         """Make the workdir hold the latest `tree` again. What the task ignores stays, as does what was left out."""

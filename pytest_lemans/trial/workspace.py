@@ -33,6 +33,10 @@ class Workspace:
         self._spared = Processes.record(self.sandbox)
         self.sandbox.switch_network(self._task.agent.network)
 
+    def apply(self, patch: bytes) -> None:
+        """Redo work that an earlier trial stored."""
+        self._trees.apply(patch)
+
     def kill_agent_processes(self) -> None:
         self._spared.kill_others()
 

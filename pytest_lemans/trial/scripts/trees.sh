@@ -142,3 +142,8 @@ reset_to() {
     git read-tree --reset -u "$1"
     unrecorded | xargs -0 rm -rf --
 }
+
+# Under the same attributes as write_patch, so that every byte comes back as it was.
+apply_patch() {
+    git apply --binary --whitespace=nowarn "$1"
+}
