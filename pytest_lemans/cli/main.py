@@ -14,6 +14,7 @@ from pytest_lemans.text import printable
 
 # In the order of `lemans --help`. Each is a module here, with `declare(parser)` and `run(options)`.
 COMMANDS = (
+    "init",
     "tasks",
     "run",
     "cleanup",
