@@ -17,6 +17,8 @@ COMMANDS = (
     "init",
     "tasks",
     "run",
+    "report",
+    "clobber",
     "cleanup",
     "version",
 )

@@ -1,15 +1,25 @@
 """A result, cut down to what reports show. Rows are small, so a report can hold every trial of a large store."""
 
+import math
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Self
+from typing import NamedTuple, Self
 
 from pytest_lemans.results.model import Result, Usage
 
 _AGENTS_WITHOUT_MODEL = ("oracle", "nop")
 _NO_USAGE = Usage()
+
+
+class Inheritance(NamedTuple):
+    """The part of a restart's cost that its source paid."""
+
+    source: str
+    cost_usd: float
+    all_of_source: bool = False
+    """It also took over an unfinished step, whose cost only the source states."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -31,6 +41,7 @@ class Row:
     cost_usd: float | None
     cost_unknown: bool
     """Tells spend that nobody priced from a trial that ended before it could spend."""
+    inheritance: Inheritance | None = None
     steps: int | None
     """Model turns."""
     tokens: int | None
@@ -62,6 +73,7 @@ class Row:
             total_steps=result.total_steps,
             cost_usd=usage.cost_usd,
             cost_unknown=usage.cost_usd is None and _may_have_spent(result),
+            inheritance=_inheritance(result),
             steps=usage.steps,
             tokens=(usage.input_tokens or 0) + (usage.output_tokens or 0) if counted_tokens else None,
             duration=result.elapsed,
@@ -90,6 +102,23 @@ def _may_have_spent(result: Result) -> bool:
     return result.format is None and any(phase.name.startswith("agent") for phase in result.phases)
 
 
+def _inheritance(result: Result) -> Inheritance | None:
+    origin = result.restarted_from
+    if origin is None or origin.trial is None:
+        return None
+    if result.inherited_usage is not None:
+        return Inheritance(origin.trial, result.inherited_usage.cost_usd or 0)
+    # The gem does not state it. It copies the steps before the one it starts at, and that one too to reverify it.
+    copied: list[Usage | None]
+    if result.steps:
+        count = (origin.step or 1) - (origin.mode != "reverify")
+        copied = [step.usage for step in result.steps[:count]]
+    else:
+        copied = [result.usage] if origin.mode == "reverify" else []
+    cost = math.fsum(usage.cost_usd or 0 for usage in copied if usage)
+    return Inheritance(origin.trial, cost, all_of_source=origin.mode == "recover")
+
+
 def in_default_order(rows: Iterable[Row]) -> list[Row]:
     """By task, start time and id. A trial without a start time comes last in its task."""
     return sorted(rows, key=lambda row: (row.task, row.started_at is None, row.started_at, row.trial))
@@ -106,6 +135,15 @@ def with_total_steps(rows: Iterable[Row]) -> list[Row]:
         else row
         for row in rows
     ]
+
+
+def common_features(rows: Iterable[Row]) -> list[str]:
+    """The names that every task with features has, sorted."""
+    by_task: dict[str, set[str]] = {}
+    for row in rows:
+        if row.features:
+            by_task.setdefault(row.task, set()).update(row.features)
+    return sorted(set.intersection(*by_task.values())) if by_task else []
 
 
 def has_partial_credit(rows: Iterable[Row]) -> bool:

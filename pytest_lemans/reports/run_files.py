@@ -43,28 +43,13 @@ def _summary(run_id: str, rows: Sequence[Row], superseded: Sequence[Row], skippe
     return {
         "format": FORMAT,
         "run_id": run_id,
-        **_figures(Tally.of(rows, superseded)),
+        **Tally.of(rows, superseded).figures(),
         "skipped": skipped,
         "groups": [
-            {**entrant._asdict(), **_figures(tally)} for entrant, tally in tally_by_entrant(rows, superseded).items()
+            {**entrant._asdict(), **tally.figures()} for entrant, tally in tally_by_entrant(rows, superseded).items()
         ],
         "trial_ids": [row.trial for row in in_default_order(rows)],
         "superseded_trial_ids": [row.trial for row in in_default_order(superseded)],
-    }
-
-
-def _figures(tally: Tally) -> dict[str, Any]:
-    return {
-        "trials": tally.trials,
-        "scored": tally.scored,
-        "invalid": tally.invalid,
-        "solved": tally.solved,
-        "solve_rate": tally.solved / tally.scored if tally.scored else None,
-        "solve_rate_with_invalid": tally.solved / tally.trials if tally.trials else None,
-        "credit": tally.credit,
-        "cost_usd": None if tally.unknown_costs else tally.cost_usd,
-        "known_cost_usd": tally.cost_usd,
-        "unknown_costs": tally.unknown_costs,
     }
 
 

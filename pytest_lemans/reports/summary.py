@@ -25,8 +25,12 @@ def summary_lines(rows: Sequence[Row], unreadable: int = 0, superseded: Sequence
     lines += [label + _rate_with_invalid(tally) for label, tally in labelled if tally.invalid]
     if superseded:
         lines.append(f"the cost includes {counted(len(superseded), 'invalid try', 'invalid tries')} since replaced")
-    if total.unknown_costs:
-        lines.append(f"warning: the spend of {counted(total.unknown_costs, 'trial')} is unknown, and not in the cost")
+    return lines + caveats(rows, superseded)
+
+
+def caveats(rows: Sequence[Row], superseded: Sequence[Row] = ()) -> list[str]:
+    unknown = sum(row.cost_unknown for row in (*rows, *superseded))
+    lines = [f"warning: the spend of {counted(unknown, 'trial')} is unknown, and not in the cost"] if unknown else []
     return lines + _mixed_digest_warnings(rows)
 
 

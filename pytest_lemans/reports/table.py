@@ -1,52 +1,15 @@
 """The per-trial report: one line a trial."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 
 from pytest_lemans.reports import figures
 from pytest_lemans.reports.layout import CsvValue, csv_table, markdown_table, text_table
-from pytest_lemans.reports.rows import Row, has_partial_credit, in_default_order, with_total_steps
+from pytest_lemans.reports.rows import Row, common_features, has_partial_credit, in_default_order, with_total_steps
+from pytest_lemans.reports.view import Column, View, figure_column, name_column
 from pytest_lemans.results.encoding import timestamp
 from pytest_lemans.results.model import short_model
 
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    show: Callable[[Row], str]
-    wanted: Callable[[Sequence[Row]], bool] = lambda rows: True
-
-
-def _progress(row: Row) -> str:
-    return figures.MISSING if row.completed_steps is None else f"{row.completed_steps}/{row.total_steps or '?'}"
-
-
-def _features(row: Row) -> str:
-    return f"{sum(row.features.values())}/{len(row.features)}" if row.features else figures.MISSING
-
-
-def _has_variants(rows: Sequence[Row]) -> bool:
-    return any(row.variant for row in rows)
-
-
-_COLUMNS = (
-    Column("task", lambda row: row.task),
-    Column("agent", lambda row: row.agent),
-    Column("model", lambda row: short_model(row.model)),
-    Column("variant", lambda row: row.variant or figures.MISSING, _has_variants),
-    Column("reward", lambda row: figures.number(row.reward)),
-    Column("credit", lambda row: figures.number(row.credit), has_partial_credit),
-    Column("progress", _progress, lambda rows: any(row.completed_steps is not None for row in rows)),
-    Column("features", _features, lambda rows: any(row.features for row in rows)),
-    Column("outcome", lambda row: row.outcome),
-    Column("cost_usd", lambda row: "?" if row.cost_unknown else figures.dollars(row.cost_usd)),
-    Column("steps", lambda row: figures.MISSING if row.steps is None else str(row.steps)),
-    Column("tokens", lambda row: figures.token_count(row.tokens)),
-    Column("duration", lambda row: figures.duration(row.duration)),
-    Column("trial", lambda row: row.trial),
-)
-
-_CSV_COLUMNS: dict[str, Callable[[Row], CsvValue]] = {
+_FIELDS: dict[str, Callable[[Row], CsvValue]] = {
     "task": lambda row: row.task,
     "agent": lambda row: row.agent,
     "model": lambda row: row.model,
@@ -70,32 +33,70 @@ _CSV_COLUMNS: dict[str, Callable[[Row], CsvValue]] = {
 
 
 def trial_table(rows: Iterable[Row]) -> str:
-    return text_table(_cells(_arranged(rows)))
+    return text_table(_default_view(rows).cells())
 
 
 def trial_markdown(rows: Iterable[Row]) -> str:
-    return markdown_table(_cells(_arranged(rows)))
+    return markdown_table(_default_view(rows).cells())
 
 
 def trial_csv(rows: Iterable[Row]) -> str:
-    """Raw values, where the table rounds and shortens."""
-    return csv_table(_values(_arranged(rows)))
+    return csv_table(_default_view(rows).values())
 
 
-def _arranged(rows: Iterable[Row]) -> list[Row]:
-    return in_default_order(with_total_steps(rows))
+def _default_view(rows: Iterable[Row]) -> View[Row]:
+    return trial_view(in_default_order(with_total_steps(rows)))
 
 
-def _cells(rows: Sequence[Row]) -> Iterator[list[str]]:
-    columns = [column for column in _COLUMNS if column.wanted(rows)]
-    yield [column.name for column in columns]
-    for row in rows:
-        yield [column.show(row) for column in columns]
-
-
-def _values(rows: Sequence[Row]) -> Iterator[list[CsvValue]]:
+def trial_view(rows: Sequence[Row], show_features: bool = False) -> View[Row]:
+    has_variants = any(row.variant for row in rows)
+    features = [_feature_column(name, show_features) for name in common_features(rows)]
+    columns: list[Column[Row]] = [
+        name_column("task", lambda row: row.task),
+        name_column("agent", lambda row: row.agent),
+        name_column("model", lambda row: short_model(row.model)),
+        name_column("variant", lambda row: row.variant, has_variants),
+        figure_column("reward", lambda row: row.reward, figures.number),
+        figure_column("credit", lambda row: row.credit, figures.number, has_partial_credit(rows)),
+        Column("progress", _progress, _share_of_steps, any(row.completed_steps is not None for row in rows)),
+        Column("features", _features, _share_of_features, any(row.features for row in rows)),
+        name_column("outcome", lambda row: row.outcome),
+        Column("cost_usd", _cost, lambda row: row.cost_usd),
+        Column("steps", lambda row: figures.MISSING if row.steps is None else str(row.steps), lambda row: row.steps),
+        figure_column("tokens", lambda row: row.tokens, figures.token_count),
+        figure_column("duration", lambda row: row.duration, figures.duration),
+        *features,
+        name_column("trial", lambda row: row.trial),
+    ]
+    fields = _FIELDS | {column.name: column.rank for column in features if show_features}
     # The gem's header stays as it is for a bench that the gem could run.
-    columns = _CSV_COLUMNS | ({"variant": lambda row: row.variant} if _has_variants(rows) else {})
-    yield list(columns)
-    for row in rows:
-        yield [value(row) for value in columns.values()]
+    return View(rows, columns, fields | ({"variant": lambda row: row.variant} if has_variants else {}))
+
+
+def _cost(row: Row) -> str:
+    return "?" if row.cost_unknown else figures.dollars(row.cost_usd)
+
+
+def _progress(row: Row) -> str:
+    return figures.MISSING if row.completed_steps is None else f"{row.completed_steps}/{row.total_steps or '?'}"
+
+
+def _share_of_steps(row: Row) -> float | None:
+    return row.completed_steps / row.total_steps if row.completed_steps is not None and row.total_steps else None
+
+
+def _features(row: Row) -> str:
+    return f"{sum(row.features.values())}/{len(row.features)}" if row.features else figures.MISSING
+
+
+def _share_of_features(row: Row) -> float | None:
+    return sum(row.features.values()) / len(row.features) if row.features else None
+
+
+def _feature_column(name: str, shown: bool) -> Column[Row]:
+    marks = {True: "✓", False: "✗", None: figures.MISSING}
+
+    def passed(row: Row) -> bool | None:
+        return row.features.get(name) if row.features else None
+
+    return Column(f"feat:{name}", lambda row: marks[passed(row)], passed, shown)

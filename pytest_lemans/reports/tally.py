@@ -4,9 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.reports.spend import known_spend
 from pytest_lemans.results.model import short_model
 
 Key = TypeVar("Key", bound=Hashable)
@@ -51,7 +52,7 @@ class Tally:
             scored=sum(row.scored for row in rows),
             solved=sum(row.solved for row in rows),
             credit=mean_of_task_means(rows, lambda row: row.credit),
-            cost_usd=math.fsum(row.cost_usd or 0 for row in paid),
+            cost_usd=known_spend(paid),
             unknown_costs=sum(row.cost_unknown for row in paid),
             pass_at_k=_pass_at_k(rows),
         )
@@ -59,6 +60,21 @@ class Tally:
     @property
     def invalid(self) -> int:
         return self.trials - self.scored
+
+    def figures(self) -> dict[str, Any]:
+        """As JSON gives them."""
+        return {
+            "trials": self.trials,
+            "scored": self.scored,
+            "invalid": self.invalid,
+            "solved": self.solved,
+            "solve_rate": self.solved / self.scored if self.scored else None,
+            "solve_rate_with_invalid": self.solved / self.trials if self.trials else None,
+            "credit": self.credit,
+            "cost_usd": None if self.unknown_costs else self.cost_usd,
+            "known_cost_usd": self.cost_usd,
+            "unknown_costs": self.unknown_costs,
+        }
 
 
 def entrant_labels(entrants: Collection[Entrant]) -> list[str]:
@@ -93,12 +109,17 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Ro
 
 def mean_of_task_means(rows: Iterable[Row], value: Callable[[Row], float | None]) -> float | None:
     """Each task weighs the same, however often it was tried. Missing values are skipped."""
-    return _mean(_mean(map(value, task_rows)) for task_rows in grouped(rows, lambda row: row.task).values())
+    means = task_means(rows, value)
+    return math.fsum(means) / len(means) if means else None
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return math.fsum(known) / len(known) if known else None
+def task_means(rows: Iterable[Row], value: Callable[[Row], float | None]) -> list[float]:
+    """The mean of each task that has a value."""
+    by_task = defaultdict(list)
+    for row in rows:
+        if (known := value(row)) is not None:
+            by_task[row.task].append(known)
+    return [math.fsum(values) / len(values) for values in by_task.values()]
 
 
 def _pass_at_k(rows: Iterable[Row]) -> PassAtK | None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from pytest_lemans.results.claims import claim, release
 from pytest_lemans.results.encoding import json_text, plain
 from pytest_lemans.results.files import append_line
 from pytest_lemans.results.files import write_atomically as write_atomically
@@ -22,7 +23,7 @@ from pytest_lemans.text import one_line
 
 RESULT = "result.json"
 _TRASH = "_trash"
-_TRIAL_ID = re.compile(r"__[A-Za-z0-9]{7}\Z")
+TRIAL_ID = re.compile(r"__[A-Za-z0-9]{7}\Z")
 _LONGEST_NAME = 100
 _LARGEST_RESULT = 16 * 1024 * 1024
 # A model call in flight can reach the ledger after such a result was written.
@@ -59,11 +60,17 @@ class TrialDirectory:
         append_line(self._file(name), json_text(plain(record, Redactor.from_environment().text), indent=None))
 
     def save(self, result: Result) -> None:
-        write_atomically(self._file(RESULT), json_text(_filtered(result.stored(), Redactor.from_environment())))
+        """From saving a `pending` result until saving another, this process claims the trial as running."""
+        file, running = self._file(RESULT), result.outcome.name == "pending"
+        if running:
+            claim(self.path)
+        write_atomically(file, json_text(_filtered(result.stored(), Redactor.from_environment())))
+        if not running:
+            release(self.path)
 
     def load(self) -> Result:
         """Raises OSError or ValueError. A trial that was cut short gets the spend of its ledger."""
-        result = Result.from_json(_read_result(f"{self.path}/{RESULT}"))
+        result = Result.from_json(read_result_file(f"{self.path}/{RESULT}"))
         if result.outcome.name in _CUT_SHORT and (spends := read_spend(self.path / LEDGER)):
             result.usage = usage_of(spends)
         return result
@@ -101,11 +108,11 @@ class Store:
 
     def create(self, task: str, agent: str, model: str | None) -> TrialDirectory:
         """A new, empty directory. Names may be simplified in its path: the result holds the real ones."""
-        group = _safe_name(short_model(model) if model else agent)
+        group = safe_name(short_model(model) if model else agent)
         parent = self.root / ("trash" if group == _TRASH else group)
         while True:
             suffix = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(7))
-            path = parent / f"{_safe_name(task)}__{suffix}"
+            path = parent / f"{safe_name(task)}__{suffix}"
             parent.mkdir(parents=True, exist_ok=True)
             try:
                 path.mkdir()
@@ -132,7 +139,7 @@ class Store:
             if found:
                 yield found
                 # Files below a trial came from a sandbox. A stray file elsewhere must not hide real trials.
-                if isinstance(found, StoredTrial) or _TRIAL_ID.search(path.name):
+                if isinstance(found, StoredTrial) or TRIAL_ID.search(path.name):
                     continue
             try:
                 unvisited.extend(path / name for name in sorted(_subdirectories(path), reverse=True))
@@ -161,7 +168,7 @@ def _subdirectories(path: Path) -> list[str]:
     return [name for name in names if name != _TRASH and not name.startswith(".")]
 
 
-def _read_result(path: str) -> bytes:
+def read_result_file(path: str | Path) -> bytes:
     # Without O_NONBLOCK, opening a named pipe would wait for ever.
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
@@ -184,7 +191,7 @@ def _reason(error: OSError | ValueError) -> str:
     return one_line(error.strerror or str(error) if isinstance(error, OSError) else str(error))
 
 
-def _safe_name(name: str) -> str:
+def safe_name(name: str) -> str:
     """One path segment that is short, not hidden, and needs no quotes in a shell."""
     safe = re.sub(r"[^\w.-]", "-", name).lstrip(".-")
     return safe.encode()[:_LONGEST_NAME].decode(errors="ignore") or "unnamed"

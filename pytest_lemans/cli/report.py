@@ -1,0 +1,97 @@
+"""Show stored trials, one a line or aggregated."""
+
+import argparse
+import gc
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from pytest_lemans.cli.flags import DEFAULT_RUNS
+from pytest_lemans.errors import ConfigError
+
+_EXAMPLES = """\
+examples:
+  lemans report runs -A                       a line for each task and model
+  lemans report -A model -S score-^cost       best first, and the cheaper of equals
+  lemans report --tag rails --format csv > rails.csv"""
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EXAMPLES
+    parser.add_argument("runs", nargs="*", type=Path, metavar="RUNS_DIR", help="where trials are stored (./runs)")
+    parser.add_argument(
+        "--runs-dir", action="append", default=[], type=Path, metavar="DIR", help="a further RUNS_DIR; repeatable"
+    )
+    for flag, metavar, meaning in (
+        ("--task", "NAME", "only this task"),
+        ("--tag", "TAG", "only tasks with this tag"),
+        ("--model", "MODEL", "only this model, by full id or short name"),
+        ("--metadata", "KEY:VALUE", "only tasks with this metadata (every pair must match)"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
+    parser.add_argument("--skip-invalid", action="store_true", help="leave out invalid trials, and their spend")
+    parser.add_argument(
+        "--format", choices=("table", "csv", "json", "markdown"), default="table", help="(default: table)"
+    )
+    parser.add_argument(
+        "-A",
+        "--aggregate",
+        nargs="?",
+        const="task-model",
+        metavar="SPEC",
+        help="group by any of task, agent, model and variant, joined by - (alone: task-model)",
+    )
+    parser.add_argument(
+        "-S", "--sort", metavar="SPEC", help="columns joined by -; numbers go high to low, names A to Z; ^ reverses one"
+    )
+    parser.add_argument("--show-features", action="store_true", help="a column for each feature that the tasks share")
+    parser.add_argument("--hide-columns", metavar="SPEC", help="columns joined by -; for table and markdown")
+
+
+def run(options: argparse.Namespace) -> int:
+    # Rows hold no cycles, and looking for some in a large store's takes a good part of the time.
+    gc.disable()
+    try:
+        _report(options)
+    finally:
+        gc.enable()
+    return 0
+
+
+def _report(options: argparse.Namespace) -> None:
+    from pytest_lemans.reports.aggregate import aggregate_view, parse_keys, pooling_warnings
+    from pytest_lemans.reports.formats import Report, unreadable_lines
+    from pytest_lemans.reports.selection import Filters, read_rows
+    from pytest_lemans.reports.table import trial_view
+    from pytest_lemans.reports.view import View
+
+    keys = None if options.aggregate is None else parse_keys(options.aggregate)
+    directories = [*options.runs, *options.runs_dir] or [DEFAULT_RUNS]
+    filters = Filters(options.task, options.tag, options.model, options.metadata)
+    rows, unreadable = read_rows(directories, filters, skip_invalid=options.skip_invalid)
+    if not rows:
+        filtered = options.skip_invalid or options.task or options.tag or options.model or options.metadata
+        problem = f"no {'matching ' if filtered else ''}results in {', '.join(map(str, directories))}"
+        raise ConfigError("\n".join([problem, *unreadable_lines(unreadable)]))
+
+    view: View[Any]
+    view = aggregate_view(rows, keys, options.show_features) if keys else trial_view(rows, options.show_features)
+    warnings = pooling_warnings(view.lines) if keys else []
+    if options.sort:
+        view = view.sorted_by(options.sort)
+    if options.hide_columns:
+        view = view.hiding(options.hide_columns)
+    report = Report(view, rows, unreadable, warnings)
+
+    if options.format == "table":
+        sys.stdout.write(report.table(_wants_colour()))
+    elif options.format == "markdown":
+        sys.stdout.write(report.markdown())
+    else:
+        sys.stderr.writelines(f"lemans: {note}\n" for note in report.notes())
+        sys.stdout.write(report.csv() if options.format == "csv" else report.json())
+
+
+def _wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
