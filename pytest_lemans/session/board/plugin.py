@@ -21,21 +21,17 @@ if TYPE_CHECKING:
 _REDRAW_SECONDS = 0.1
 
 
-def attach(config: pytest.Config, controller: Controller, *, plain_lines: bool = False) -> None:
-    """Every run gets this call, and so a board on a terminal under `-n`.
+def attach(config: pytest.Config, controller: Controller, *, plain_lines: bool) -> None:
+    """pytest gets a board on a terminal under `-n`, and is otherwise left as it is.
 
-    The `lemans` command calls again with `plain_lines`, at any time before the trials start. It then has a board
-    with or without workers, and the gem's lines on standard output where there is no terminal.
+    With `plain_lines`, for the `lemans` command, the last board stays, and the gem's lines stand in for it elsewhere.
     """
-    if _PROGRESS not in config.stash:
-        config.stash[_PROGRESS] = Progress(config, controller)
-        config.pluginmanager.register(config.stash[_PROGRESS])
-    config.stash[_PROGRESS].plain_lines |= plain_lines
+    config.pluginmanager.register(Progress(config, controller, plain_lines))
 
 
 class Progress:
-    def __init__(self, config: pytest.Config, controller: Controller) -> None:
-        self.plain_lines = False
+    def __init__(self, config: pytest.Config, controller: Controller, plain_lines: bool) -> None:
+        self._plain_lines = plain_lines
         self._config = config
         self._controller = controller
         self._plan = controller.plan
@@ -52,7 +48,7 @@ class Progress:
         live = interactive(_is_terminal(sys.stderr), os.environ)
         # What pytest sends down a pipe, say to tee, may reach the terminal at any moment.
         beside_pytest = self._config.pluginmanager.has_plugin("dsession") and _is_terminal(sys.stdout)
-        if not self.plain_lines and not (live and beside_pytest):
+        if not self._plain_lines and not (live and beside_pytest):
             return (yield)
         with ExitStack() as resources:
             self._output = _uncaptured(sys.stderr if live else sys.stdout, resources)
@@ -85,8 +81,8 @@ class Progress:
             finally:
                 screen.clear()
                 screen.say(notices.close())
-                if self.plain_lines and self._picture:
-                    screen.say([*self._picture.lines(*screen.size()), ""])
+                if self._plain_lines and self._picture:
+                    screen.say(self._picture.lines(*screen.size()))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -157,6 +153,3 @@ def _closing_quietly(file: TextIO) -> Iterator[None]:
     finally:
         with suppress(OSError):
             file.close()
-
-
-_PROGRESS = pytest.StashKey[Progress]()

@@ -50,9 +50,8 @@ class Try:
         self.phase = result.phases[-1].name if result.phases else self.phase
         self.turns = sum(spend.turns for spend in spends)
         self.unpriced = any(spend.cost_usd is None for spend in spends)
-        self.dollars = math.fsum(spend.cost_usd or 0 for spend in spends)
-        if result.inherited_usage and result.usage and result.usage.cost_usd is not None:
-            self.dollars = max(0, result.usage.cost_usd - (result.inherited_usage.cost_usd or 0))
+        inherited = result.inherited_usage.cost_usd if result.inherited_usage else None
+        self.dollars = max(0, math.fsum(spend.cost_usd or 0 for spend in spends) - (inherited or 0))
         return result
 
 
