@@ -19,6 +19,8 @@ COMMANDS = (
     "run",
     "report",
     "clobber",
+    "regrade",
+    "invalidate",
     "cleanup",
     "version",
 )

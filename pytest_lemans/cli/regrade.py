@@ -1,0 +1,131 @@
+"""Score stored trials again, by today's required and optional checks."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_lemans.cli.flags import add_runs_directory, runs_directory
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.text import one_line
+
+if TYPE_CHECKING:
+    from pytest_lemans.bench.task import Task
+    from pytest_lemans.results.model import Result
+    from pytest_lemans.results.store import StoredTrial
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        f"{__doc__}\n\nNothing runs: each trial's checks.json is relabelled, and its old grade is kept.\n"
+        "A reward that was 0 for any other reason than a check's label stays 0."
+    )
+    parser.epilog = (
+        "examples:\n  lemans regrade --task cart --dry-run\n  lemans regrade runs --task cart --mapping labels.json"
+    )
+    add_runs_directory(parser)
+    parser.add_argument("--bench", type=Path, metavar="DIR", help="the bench that holds today's tests (.)")
+    parser.add_argument("--task", action="append", required=True, metavar="NAME", help="a task to regrade; repeatable")
+    parser.add_argument(
+        "--mapping", type=Path, metavar="PATH", help="a JSON file that labels one task's checks, in place of its tests"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="show what would flip, and change nothing")
+
+
+def run(options: argparse.Namespace) -> int:
+    from pytest_lemans.graders.labels import Labels
+    from pytest_lemans.trial.regrade import plan_regrade, scanned_labels
+
+    runs, names = runs_directory(options), list(dict.fromkeys(options.task))
+    if options.mapping and len(names) > 1:
+        raise ConfigError("--mapping labels the checks of one task; give --task once")
+    tasks = _tasks(options, names)
+    trials = _trials(runs, names)
+    # Every task is planned before any is written, so that an error leaves all as it was.
+    plans = [
+        plan_regrade(
+            [trial for trial in trials if trial.result.task == name],
+            Labels.from_mapping(options.mapping) if options.mapping else scanned_labels(tasks[name]),
+            tasks.get(name),
+        )
+        for name in names
+    ]
+    changes = [change for plan in plans for change in plan.changes]
+    skipped = [skip for plan in plans for skip in plan.skipped]
+    if not options.dry_run:
+        for change in changes:
+            change.store()
+
+    print_flips((change.trial.result, change.revised) for change in changes)
+    for result, reason in skipped:
+        print(f"{one_line(result.trial)}: skipped: {one_line(reason, 600)}")
+    verb = "would be regraded" if options.dry_run else "regraded"
+    print(f"{len(changes)} {verb}, {sum(plan.unchanged for plan in plans)} unchanged, {len(skipped)} skipped")
+    if not options.dry_run:
+        _print_report(runs, names)
+    return 0
+
+
+def print_flips(pairs: Iterable[tuple[Result, Result]]) -> None:
+    """A line for each (old, new) pair whose grades differ, then how many went each way."""
+    gained = lost = 0
+    for old, new in pairs:
+        if differences := _differences(old, new):
+            print(f"{one_line(old.trial)}: {one_line(', '.join(differences), 600)}")
+        gained += new.solved and not old.solved
+        lost += old.solved and not new.solved
+    print(f"flips: {gained} to solved, {lost} to unsolved")
+
+
+def _differences(old: Result, new: Result) -> list[str]:
+    before, after = _shown_grade(old), _shown_grade(new)
+    pairs = {name: (before.get(name, "-"), after.get(name, "-")) for name in before | after}
+    return [f"{name} {was} -> {now}" for name, (was, now) in pairs.items() if was != now]
+
+
+def _shown_grade(result: Result) -> dict[str, str]:
+    numbers = {"reward": result.reward, "credit": result.credit}
+    return {
+        "outcome": result.outcome.name,
+        **{name: "-" if value is None else f"{value:g}" for name, value in numbers.items()},
+        **{f"feature {name}": "pass" if passed else "fail" for name, passed in (result.features or {}).items()},
+    }
+
+
+def _tasks(options: argparse.Namespace, names: list[str]) -> dict[str, Task]:
+    """Empty where a mapping is used away from any bench."""
+    from pytest_lemans.bench.load import load_bench
+
+    if options.mapping and not options.bench and not any(Path().glob("bench.y*ml")):
+        return {}
+    bench = load_bench(options.bench or Path())
+    tasks = {task.name: task for task in bench.tasks}
+    if unknown := [name for name in names if name not in tasks]:
+        raise ConfigError(f"no matching tasks: {bench.directory} has no {', '.join(unknown)}; see `lemans tasks`")
+    return tasks
+
+
+def _trials(runs: Path, names: list[str]) -> list[StoredTrial]:
+    from pytest_lemans.results.store import Store, Unreadable
+
+    trials = []
+    for found in Store(runs).scan():
+        if isinstance(found, Unreadable):
+            print(f"lemans: {one_line(str(found.path), 500)} is unreadable: {found.reason}", file=sys.stderr)
+        elif found.result.task in names:
+            trials.append(found)
+    if not trials:
+        raise ConfigError(f"no results of {', '.join(names)} in {runs}; name the runs directory that holds them")
+    return trials
+
+
+def _print_report(runs: Path, names: list[str]) -> None:
+    from pytest_lemans.reports.selection import Filters, read_rows
+    from pytest_lemans.reports.summary import summary_lines
+    from pytest_lemans.reports.table import trial_table
+
+    rows, unreadable = read_rows([runs], Filters(tasks=names))
+    print("", trial_table(rows).rstrip("\n"), *summary_lines(rows, len(unreadable)), sep="\n")
