@@ -18,16 +18,16 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from pytest_lemans.sandboxes.labels import TRIAL, is_abandoned
-    from pytest_lemans.sandboxes.registry import builtin_backends
     from pytest_lemans.sandboxes.sweep import Swept, sweep
+    from pytest_lemans.session.embedded import known_backends
 
-    backends = builtin_backends()
+    backends = known_backends(options.require)
     if options.backend and options.backend not in backends:
         raise ConfigError(f"unknown backend {options.backend!r}; give --backend one of: {', '.join(sorted(backends))}")
     failed = False
     for name in [options.backend] if options.backend else sorted(backends):
-        backend = backends[name]()
         try:
+            backend = backends[name]()
             if options.dry_run:
                 swept = Swept([leftover for leftover in backend.leftovers() if is_abandoned(leftover.labels)])
             else:

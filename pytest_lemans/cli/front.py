@@ -72,7 +72,12 @@ def run_session(
 
     front = Front(cells)
     arguments = [f"--numprocesses={options.concurrency}", *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
-    status = run_pytest(bench_path(options), [*arguments, *pytest_arguments], front)
+    try:
+        status = run_pytest(bench_path(options), [*arguments, *pytest_arguments], front)
+    except ConfigError:
+        # It may have come after trials that spent money, or left a sandbox.
+        say(front.leader.closing_lines if isinstance(front.leader, Controller) else (), sys.stderr)
+        raise
     leader = front.leader
     if isinstance(leader, Controller):
         if not front.interrupted:
@@ -95,11 +100,10 @@ def _failed(controller: Controller, pytest_status: int) -> bool:
 
 
 def _print_report(runs: Path) -> None:
-    from pytest_lemans.reports.rows import Row
+    from pytest_lemans.reports.selection import read_rows
     from pytest_lemans.reports.summary import summary_lines
     from pytest_lemans.reports.table import trial_table
-    from pytest_lemans.results.store import Store, StoredTrial
 
-    found = list(Store(runs).scan())
-    if rows := [Row.from_result(each.result) for each in found if isinstance(each, StoredTrial)]:
-        print("", trial_table(rows), "", *summary_lines(rows, len(found) - len(rows)), sep="\n", flush=True)
+    rows, unreadable = read_rows([runs] if runs.is_dir() else [])
+    if rows:
+        print("", trial_table(rows), "", *summary_lines(rows, len(unreadable)), sep="\n", flush=True)

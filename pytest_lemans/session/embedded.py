@@ -2,16 +2,21 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pytest
 from _pytest.config import ConftestImportFailure
 
 from pytest_lemans.bench.locate import find_bench
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.sandboxes.protocol import Backend
+from pytest_lemans.sandboxes.registry import builtin_backends
+from pytest_lemans.session.extensions import load_extension, merged
 from pytest_lemans.session.option_table import unprefixed
+from pytest_lemans.session.options import absolute
 
 
 def run_pytest(bench: Path, arguments: Sequence[str], plugin: object) -> int:
@@ -28,15 +33,44 @@ def run_pytest(bench: Path, arguments: Sequence[str], plugin: object) -> int:
     ]
     addopts = os.environ.pop("PYTEST_ADDOPTS", None)
     try:
-        return int(pytest.main([*ours, *arguments], plugins=[plugin]))
+        return int(pytest.main([*ours, *arguments], plugins=[plugin, _OurErrors()]))
     finally:
         if addopts is not None:
             os.environ["PYTEST_ADDOPTS"] = addopts
 
 
+def known_backends(required: Sequence[Path]) -> dict[str, type[Backend]]:
+    """Those that a run in the current folder would know."""
+    registered: list[Mapping[str, Any]] = []
+
+    class Asking:
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_cmdline_main(self, config: pytest.Config) -> int:
+            for file in required:
+                load_extension(config.pluginmanager, absolute(Path.cwd(), str(file)))
+            registered.extend(config.hook.pytest_lemans_backends())
+            return 0
+
+    run_pytest(Path.cwd(), [], Asking())
+    return merged(builtin_backends(), registered)
+
+
+class _OurErrors:
+    """pytest would print a usage error in its own way, and exit 4."""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_parse(self) -> Generator[None, object, object]:
+        with _as_config_error():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self) -> Generator[None, object, object]:
+        with _as_config_error():
+            return (yield)
+
+
 @contextmanager
-def errors_as_ours() -> Iterator[None]:
-    """pytest would print these in its own way, and exit 4."""
+def _as_config_error() -> Iterator[None]:
     try:
         yield
     except pytest.UsageError as error:

@@ -1,12 +1,14 @@
-"""Loads the files of `--lemans-require`."""
+"""Loads the files of `--lemans-require`, and lays what extensions register over the built-in."""
 
 import hashlib
 import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import Any
 
 import pluggy
 
@@ -33,3 +35,8 @@ def load_extension(plugins: pluggy.PluginManager, file: Path) -> None:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
         place = f"{file}:{lines[-1]}" if lines else file
         raise ConfigError(f"{place}: the extension failed to load: {type(error).__name__}: {error}") from error
+
+
+def merged(builtin: Mapping[str, Any], extensions: list[Mapping[str, Any]]) -> dict[str, Any]:
+    # pluggy lists the plugin registered last first.
+    return {name: value for mapping in (builtin, *reversed(extensions)) for name, value in mapping.items()}

@@ -2,16 +2,16 @@
 
 import io
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from typing import TextIO
 
 import pytest
 from _pytest._io import TerminalWriter
 
 from pytest_lemans.bench.task import Bench
+from pytest_lemans.session.board.plugin import attach
 from pytest_lemans.session.controller import Controller
 from pytest_lemans.session.dry_run import DryRun
-from pytest_lemans.session.embedded import errors_as_ours
 from pytest_lemans.session.grid import CellSpec
 from pytest_lemans.session.option_table import unprefixed
 
@@ -25,16 +25,9 @@ class Front:
         """Whether pytest met a fault outside any trial, which only `transcript` explains."""
         self.transcript = io.StringIO()
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
-        with errors_as_ours():
-            return (yield)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
         config.stash[FRONT] = self
-        with errors_as_ours():
-            return (yield)
 
     def pytest_plugin_registered(self, plugin: object) -> None:
         if isinstance(plugin, pytest.TerminalReporter):
@@ -50,6 +43,7 @@ class Front:
             is_warning = line.startswith(("lemans: warning: ", "lemans: and "))
             say([line if is_warning else line.removeprefix("lemans: ")], sys.stderr if is_warning else sys.stdout)
         if isinstance(self.leader, Controller):
+            attach(session.config, self.leader, plain_lines=True)
             plan = self.leader.plan
             del session.config.option.tx[max(1, len(plan.cells) - len(plan.reused)) :]
 

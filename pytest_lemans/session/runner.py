@@ -16,6 +16,7 @@ from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.registry import builtin_backends
 from pytest_lemans.sandboxes.sweep import sweep
 from pytest_lemans.session.budget import Budget, NotLaunched
+from pytest_lemans.session.extensions import merged
 from pytest_lemans.session.grid import Cell, listed
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.trial.procedure import run_trial
@@ -122,8 +123,3 @@ class Runner:
                 f"{self._plan.bench.directory}, one of: {listed(known, most=50)}"
             )
         return known[name]
-
-
-def merged(builtin: Mapping[str, Any], extensions: list[Mapping[str, Any]]) -> dict[str, Any]:
-    # pluggy lists the plugin registered last first.
-    return {name: value for mapping in (builtin, *reversed(extensions)) for name, value in mapping.items()}

@@ -5,6 +5,22 @@ from pathlib import Path
 
 import pytest
 
+FARM = """
+from pathlib import Path
+from pytest_lemans.sandboxes.labels import OWNER, sandbox_labels
+from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.protocol import Leftover
+
+class Farm(LocalBackend):
+    def leftovers(self):
+        labels = sandbox_labels(task="t", trial="t__1", run="r")
+        labels[OWNER] += "0"  # An earlier process with our pid.
+        return [Leftover("box", labels, Path(__file__).with_name("box").unlink)]
+
+def pytest_lemans_backends():
+    return {"farm": Farm}
+"""
+
 
 @pytest.fixture
 def lemans(tmp_path):
@@ -35,3 +51,11 @@ def test_a_folder_that_only_looks_like_ours_is_left_alone(lemans, tmp_path):
 
 def test_an_unknown_backend_is_named(lemans):
     assert "unknown backend 'dokcer'" in lemans("cleanup", "--backend", "dokcer").stderr
+
+
+def test_an_extensions_backend_is_swept(lemans, tmp_path):
+    (tmp_path / "farm.py").write_text(FARM)
+    (tmp_path / "box").touch()
+    swept = lemans("-r", tmp_path / "farm.py", "cleanup", "--backend", "farm")
+    assert (swept.returncode, swept.stdout) == (0, "farm: removed box, of trial t__1\n"), swept.stderr
+    assert not (tmp_path / "box").exists()

@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import pytest
+
+from pytest_lemans import __version__
+from pytest_lemans.cli.main import COMMANDS, main
+
+
+def test_the_version_has_three_spellings(capsys):
+    assert main(["version"]) == 0
+    for flag in ("-v", "--version"):
+        with pytest.raises(SystemExit, match="0"):
+            main([flag])
+    assert capsys.readouterr().out.split() == [__version__] * 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["runn"], "runn"),
+        (["--fast"], "--fast"),
+        (["run", "--fast"], "--fast"),
+        (["run", "--attempt", "2"], "--attempt"),
+        (["run", "-k", "many"], "many"),
+        (["run", "-r"], "--require"),
+    ],
+)
+def test_a_usage_error_exits_1_and_names_the_mistake(arguments, named, capsys):
+    assert main(arguments) == 1
+    output = capsys.readouterr()
+    assert not output.out
+    assert output.err.startswith("lemans: ")
+    assert named in output.err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_is_listed_and_explains_itself(command, capsys):
+    assert main([]) == 0
+    assert f"\n    {command}" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    explanation = capsys.readouterr().out
+    assert explanation.startswith(f"usage: lemans {command}")
+    assert "--lemans-" not in explanation
+
+
+def test_help_imports_no_library():
+    script = "import sys; from pytest_lemans.cli.main import main; main([]); print(*sys.modules, file=sys.stderr)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
+    assert "pytest_lemans.cli.run" in imported
+    assert not {"pytest", "pydantic", "yaml", "docker", "litellm", "rich", "scipy"} & set(imported)
