@@ -53,7 +53,7 @@ def start(config: pytest.Config, request: BenchRequest) -> None:
     else:
         config.stash[CONTROLLER] = Controller(config, plan, runner, interrupts)
         config.pluginmanager.register(config.stash[CONTROLLER])
-        attach(config, config.stash[CONTROLLER], plain_lines=FRONT in config.stash)
+        attach(config, config.stash[CONTROLLER])
 
 
 def _progress_to_terminal(resources: ExitStack, journal: Journal) -> Callable[[str], None]:

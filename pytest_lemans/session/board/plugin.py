@@ -21,17 +21,20 @@ if TYPE_CHECKING:
 _REDRAW_SECONDS = 0.1
 
 
-def attach(config: pytest.Config, controller: Controller, *, plain_lines: bool) -> None:
-    """pytest gets a board on a terminal under `-n`, and is otherwise left as it is.
+def attach(config: pytest.Config, controller: Controller, *, plain_lines: bool = False) -> None:
+    """Every run gets this call, and so a board on a terminal under `-n`.
 
-    With `plain_lines`, for the `lemans` command, the last board stays, and the gem's lines stand in for it elsewhere.
+    The `lemans` command calls again with `plain_lines`: its last board stays, and without one it has the gem's lines.
     """
-    config.pluginmanager.register(Progress(config, controller, plain_lines))
+    if _PROGRESS not in config.stash:
+        config.stash[_PROGRESS] = Progress(config, controller)
+        config.pluginmanager.register(config.stash[_PROGRESS])
+    config.stash[_PROGRESS].plain_lines |= plain_lines
 
 
 class Progress:
-    def __init__(self, config: pytest.Config, controller: Controller, plain_lines: bool) -> None:
-        self._plain_lines = plain_lines
+    def __init__(self, config: pytest.Config, controller: Controller) -> None:
+        self.plain_lines = False
         self._config = config
         self._controller = controller
         self._plan = controller.plan
@@ -48,7 +51,7 @@ class Progress:
         live = interactive(_is_terminal(sys.stderr), os.environ)
         # What pytest sends down a pipe, say to tee, may reach the terminal at any moment.
         beside_pytest = self._config.pluginmanager.has_plugin("dsession") and _is_terminal(sys.stdout)
-        if not self._plain_lines and not (live and beside_pytest):
+        if not self.plain_lines and not (live and beside_pytest):
             return (yield)
         with ExitStack() as resources:
             self._output = _uncaptured(sys.stderr if live else sys.stdout, resources)
@@ -81,7 +84,7 @@ class Progress:
             finally:
                 screen.clear()
                 screen.say(notices.close())
-                if self._plain_lines and self._picture:
+                if self.plain_lines and self._picture:
                     screen.say(self._picture.lines(*screen.size()))
 
     @contextmanager
@@ -153,3 +156,6 @@ def _closing_quietly(file: TextIO) -> Iterator[None]:
     finally:
         with suppress(OSError):
             file.close()
+
+
+_PROGRESS = pytest.StashKey[Progress]()
