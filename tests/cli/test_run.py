@@ -50,7 +50,7 @@ def test_a_run_takes_the_users_extensions_and_none_of_their_pytest_settings(lema
     assert [(result["task"], result["reward"]) for result in stored_results("runs")] == [("bad", 0), ("good", 1)]
     assert out.startswith(f"bench {Path.cwd()}/benches/one (2 tasks, 1 attempt)\n")
     assert out.splitlines()[-1] == "2 trials: 2 scored, 0 invalid, 1 solved (50%) · $0.0000"
-    assert "\n   completed  good  reward=1.0" in out
+    assert out.count("\n   completed  good  reward=1.0") == 1
     assert "verifer" in err
     assert "test session" not in out + err
     assert Path("workers").read_text() == "2"
