@@ -17,6 +17,7 @@ COMMANDS = (
     "init",
     "tasks",
     "run",
+    "restart",
     "report",
     "clobber",
     "regrade",

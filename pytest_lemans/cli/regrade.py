@@ -1,4 +1,4 @@
-"""Score stored trials again, by today's required and optional checks."""
+"""Score stored trials again by today's tests, calling no model."""
 
 from __future__ import annotations
 
@@ -13,26 +13,34 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import one_line
 
 if TYPE_CHECKING:
-    from pytest_lemans.bench.task import Task
+    from pytest_lemans.bench.task import Bench, Task
     from pytest_lemans.results.model import Result
     from pytest_lemans.results.store import StoredTrial
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        f"{__doc__}\n\nNothing runs: each trial's checks.json is relabelled, and its old grade is kept.\n"
+        f"{__doc__}\n\nWith --run, each stored patch is graded in a new sandbox.\n"
+        "Without it nothing runs: each trial's checks.json is relabelled, and its old grade is kept.\n"
         "A reward that was 0 for any other reason than a check's label stays 0."
     )
     parser.epilog = (
-        "examples:\n  lemans regrade --task cart --dry-run\n  lemans regrade runs --task cart --mapping labels.json"
+        "examples:\n  lemans regrade --task cart --dry-run\n  lemans regrade runs --task cart --mapping labels.json\n"
+        "  lemans regrade --task cart --run"
     )
     add_runs_directory(parser)
     parser.add_argument("--bench", type=Path, metavar="DIR", help="the bench that holds today's tests (.)")
     parser.add_argument("--task", action="append", required=True, metavar="NAME", help="a task to regrade; repeatable")
-    parser.add_argument(
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--run", dest="rerun", action="store_true", help="apply each patch in a new sandbox, and grade it")
+    how.add_argument(
         "--mapping", type=Path, metavar="PATH", help="a JSON file that labels one task's checks, in place of its tests"
     )
     parser.add_argument("--dry-run", action="store_true", help="show what would flip, and change nothing")
+    running = parser.add_argument_group("with --run")
+    running.add_argument("-c", "--concurrency", type=int, default=4, metavar="N", help="sandboxes at a time (4)")
+    running.add_argument("--backend", metavar="NAME", help="where they run (where each trial ran)")
+    running.add_argument("--host-path", action="append", metavar="DIR", help="a host folder for `local`; repeatable")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -42,6 +50,8 @@ def run(options: argparse.Namespace) -> int:
     runs, names = runs_directory(options), list(dict.fromkeys(options.task))
     if options.mapping and len(names) > 1:
         raise ConfigError("--mapping labels the checks of one task; give --task once")
+    if options.rerun:
+        return _run_again(options, runs, names)
     tasks = _tasks(options, names)
     trials = _trials(runs, names)
     # Every task is planned before any is written, so that an error leaves all as it was.
@@ -67,6 +77,19 @@ def run(options: argparse.Namespace) -> int:
     if not options.dry_run:
         _print_report(runs, names)
     return 0
+
+
+def _run_again(options: argparse.Namespace, runs: Path, names: list[str]) -> int:
+    from pytest_lemans.cli.regrade_run import regrade_by_running
+
+    regraded = regrade_by_running(_trials(runs, names), _bench(options, names), runs, options)
+    print_flips(regraded.changes)
+    for note in regraded.notes:
+        print(one_line(note, 600))
+    print(f"{len(regraded.changes)} {'would be regraded' if options.dry_run else 'regraded'}")
+    if not options.dry_run:
+        _print_report(runs, names)
+    return int(regraded.failed)
 
 
 def print_flips(pairs: Iterable[tuple[Result, Result]]) -> None:
@@ -97,15 +120,18 @@ def _shown_grade(result: Result) -> dict[str, str]:
 
 def _tasks(options: argparse.Namespace, names: list[str]) -> dict[str, Task]:
     """Empty where a mapping is used away from any bench."""
-    from pytest_lemans.bench.load import load_bench
-
     if options.mapping and not options.bench and not any(Path().glob("bench.y*ml")):
         return {}
-    bench = load_bench(options.bench or Path())
-    tasks = {task.name: task for task in bench.tasks}
-    if unknown := [name for name in names if name not in tasks]:
+    return {task.name: task for task in _bench(options, names).tasks}
+
+
+def _bench(options: argparse.Namespace, names: list[str]) -> Bench:
+    from pytest_lemans.bench.load import load_bench
+
+    bench = load_bench(Path(options.bench or ".").expanduser().absolute())
+    if unknown := sorted(set(names) - {task.name for task in bench.tasks}):
         raise ConfigError(f"no matching tasks: {bench.directory} has no {', '.join(unknown)}; see `lemans tasks`")
-    return tasks
+    return bench
 
 
 def _trials(runs: Path, names: list[str]) -> list[StoredTrial]:
@@ -128,4 +154,4 @@ def _print_report(runs: Path, names: list[str]) -> None:
     from pytest_lemans.reports.table import trial_table
 
     rows, unreadable = read_rows([runs], Filters(tasks=names))
-    print("", trial_table(rows).rstrip("\n"), *summary_lines(rows, len(unreadable)), sep="\n")
+    print("", trial_table(rows), "", *summary_lines(rows, len(unreadable)), sep="\n")

@@ -75,7 +75,7 @@ class Runner:
 
     def needs_model(self, cell: Cell) -> bool:
         agent = self._agents.get(cell.task.agent.name)
-        if agent is None or not agent.uses_model:
+        if agent is None or not agent.uses_model or (cell.restart and not cell.restart.needs_agent(cell.task)):
             return False
         try:
             return agent(cell.task.agent, cell.model).uses_gateway

@@ -1,5 +1,6 @@
 """Grades stored patches with today's tests, in new sandboxes, calling no model."""
 
+import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from pytest_lemans.bench.settings import instruction_digest
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Result
+from pytest_lemans.results.revisions import revise
 from pytest_lemans.results.store import RESULT, StoredTrial
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.text import one_line
@@ -18,6 +20,7 @@ from pytest_lemans.trial.request import RunContext, TrialRequest
 from pytest_lemans.trial.restart import plan_restart
 
 _GRADE = ("reward", "credit", "features", "grade_detail", "outcome", "isolation", "task_digest", "profile_digest")
+_VERDICT_FILE = re.compile(r"(checks|reward|junit|verifier)(\.\w+)*\.(json|txt|xml|log)")
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,6 @@ class Replayed:
     """What the new grading left."""
     resumable: bool
     """Whether the agent worked under today's settings, so that a resume may count the trial."""
-
-
-def as_it_was_run(task: Task, result: Result, *, agent: str | None = None, backend: str | None = None) -> Task:
-    """Today's task, with what flags had chosen for the stored trial."""
-    if result.variant and result.variant not in task.variants:
-        raise ConfigError(f"the bench no longer has its variant {result.variant!r}")
-    task = task.as_variant(result.variant)
-    cap = _section(result, "agent").get("max_output_tokens", task.agent.max_output_tokens)
-    return replace(
-        task,
-        agent=replace(task.agent, name=agent or result.agent, max_output_tokens=cap),
-        environment=replace(task.environment, backend=backend or result.backend or task.environment.backend),
-    )
 
 
 def replay_request(trial: StoredTrial, task: Task, backend: Backend, run: RunContext) -> TrialRequest:
@@ -72,6 +62,12 @@ def replay(request: TrialRequest) -> Replayed:
         changes["settings"] = {**old.settings, "verifier": _section(new, "verifier")}
         changes["settings_digest"] = new.settings_digest if resumable else old.settings_digest
     return Replayed(old.model_copy(update=changes), files, resumable)
+
+
+def store_replayed(source: StoredTrial, replayed: Replayed) -> None:
+    """The old grade is kept, with its files. None of them stays where it could pass for the new grading's."""
+    stale = dict.fromkeys(path.name for path in source.directory.path.iterdir() if _VERDICT_FILE.fullmatch(path.name))
+    revise(source.directory, replayed.result, reason="lemans regrade --run", files={**stale, **replayed.files})
 
 
 def _section(result: Result, name: str) -> dict[str, Any]:

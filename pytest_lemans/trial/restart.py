@@ -1,13 +1,13 @@
 """Where a new trial takes up a stored one, and whether it can."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_lemans.bench.task import Task
+from pytest_lemans.bench.task import Bench, Task
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.results.model import Outcome, OutcomeName, StepResult, Usage
+from pytest_lemans.results.model import Outcome, OutcomeName, Result, StepResult, Usage
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.trial.stage import Stage, stages_of
 
@@ -68,6 +68,31 @@ class Restart:
         except (OSError, ValueError, RecursionError):
             return {}
         return raw if isinstance(raw, dict) else {}
+
+
+def task_as_it_was_run(
+    bench: Bench,
+    result: Result,
+    *,
+    agent: str | None = None,
+    backend: str | None = None,
+    max_output_tokens: int | None = None,
+) -> Task:
+    """Today's task, with what flags had chosen for the stored trial unless they are given anew."""
+    task = next((task for task in bench.tasks if task.name == result.task), None)
+    if task is None:
+        raise ConfigError(f"{bench.directory} has no task {result.task!r}; name its bench with --bench")
+    if result.variant and result.variant not in task.variants:
+        raise ConfigError(f"{bench.directory} no longer has the variant {result.variant!r}")
+    task = task.as_variant(result.variant)
+    if max_output_tokens is None:
+        stored = (result.settings or {}).get("agent") or {}
+        max_output_tokens = stored.get("max_output_tokens", task.agent.max_output_tokens)
+    return replace(
+        task,
+        agent=replace(task.agent, name=agent or result.agent, max_output_tokens=max_output_tokens),
+        environment=replace(task.environment, backend=backend or result.backend or task.environment.backend),
+    )
 
 
 def plan_restart(source: StoredTrial, task: Task, mode: Mode | None, *, allow_scored: bool = False) -> Restart:
