@@ -66,8 +66,8 @@ def run(options: argparse.Namespace) -> int:
     changes = [change for plan in plans for change in plan.changes]
     skipped = [skip for plan in plans for skip in plan.skipped]
     if not options.dry_run:
-        for change in changes:
-            change.store()
+        for plan in plans:
+            plan.store()
 
     print_flips((change.trial.result, change.revised) for change in changes)
     for result, reason in skipped:

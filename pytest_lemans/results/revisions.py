@@ -5,14 +5,18 @@ a folder that the result does not count yet is from one that was interrupted, an
 """
 
 import fcntl
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.results.charsets import as_utf8, utf8_text
+from pytest_lemans.results.encoding import json_text
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.model import Outcome, PreviousGrade, Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
@@ -68,7 +72,7 @@ def undo_invalidation(directory: TrialDirectory) -> Result:
     with _locked(directory):
         refuse_invalidation(directory, directory.load(), undo=True)
         current = Result.from_json((directory.path / RESULT).read_bytes())
-        *earlier, last = current.previous_grades or ()
+        *earlier, last = current.previous_grades or []
         grade = {name: getattr(last, name) for name in _GRADE}
         restored = current.model_copy(update={**grade, "previous_grades": earlier or None})
         before = directory.path / _BEFORE_INVALIDATION
@@ -108,7 +112,16 @@ def _commit(
         else:
             directory.write(name, content)
     revised.previous_grades = [*(old.previous_grades or ()), previous]
+    file = directory.path / RESULT
+    stored_phases = _json_of(file).get("phases")
     directory.save(revised)
+    if isinstance(stored_phases, dict) and revised.phases == old.phases:
+        # The gem's earliest results hold their phases by name, and someone's script may read them so.
+        write_atomically(file, json_text(_json_of(file) | {"phases": stored_phases}))
+
+
+def _json_of(file: Path) -> dict[str, Any]:
+    return dict(json.loads(utf8_text(as_utf8(file.read_bytes()))))
 
 
 def _roll_back(directory: TrialDirectory, folder: Path) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from pytest_lemans.bench.task import Task
@@ -45,6 +45,14 @@ class Plan:
     skipped: list[tuple[Result, str]] = field(default_factory=list)
     """Each with the reason."""
     unchanged: int = 0
+    unnumbered: list[StoredTrial] = field(default_factory=list)
+    """Skipped multistep trials, with the `total_steps` that they lacked."""
+
+    def store(self) -> None:
+        for change in self.changes:
+            change.store()
+        for trial in self.unnumbered:
+            revise(trial.directory, trial.result, reason="its total_steps was filled in")
 
 
 def scanned_labels(task: Task) -> Labels:
@@ -76,6 +84,8 @@ def plan_regrade(trials: Sequence[StoredTrial], labels: Labels, task: Task | Non
                 raise
         except Unfit as reason:
             plan.skipped.append((trial.result, str(reason)))
+            if trial.result.scored and (total := _total_steps(trial.result, task)) != trial.result.total_steps:
+                plan.unnumbered.append(replace(trial, result=trial.result.model_copy(update={"total_steps": total})))
             continue
         fits = True
         if change:
@@ -114,8 +124,12 @@ def _stored_checks(trial: StoredTrial, task: Task | None) -> Checks:
     return checks
 
 
+def _total_steps(result: Result, task: Task | None) -> int | None:
+    return result.total_steps or (len(task.steps) if task and task.multistep and result.steps else None)
+
+
 def _stopped_at_a_gate(result: Result, task: Task | None) -> bool:
-    total = result.total_steps or (len(task.steps) if task else 0)
+    total = _total_steps(result, task) or 0
     return last_grading_name(result, CHECKS) != CHECKS or 0 < len(result.steps or ()) < total
 
 
@@ -131,7 +145,7 @@ def _change(trial: StoredTrial, stored: Checks, labels: Labels, task: Task | Non
         "reward": reward,
         "credit": checks.credit(reward),
         "features": (features or None) if labels.names_features else old.features,
-        "total_steps": old.total_steps or (len(task.steps) if task and task.multistep and old.steps else None),
+        "total_steps": _total_steps(old, task),
     }
     same_checks = (checks.checks, checks.grading, checks.features) == (stored.checks, stored.grading, stored.features)
     if same_checks and all((getattr(old, name) or None) == (value or None) for name, value in grade.items()):
