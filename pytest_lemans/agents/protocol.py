@@ -60,6 +60,7 @@ class Agent(Protocol):
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         """May raise `ConfigError`. It touches nothing: one is also built to check each task before the run."""
+        return
 
     @property
     def uses_gateway(self) -> bool:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Protocol
 
+from miniswen import output
 from pytest_lemans.bench.task import EnvironmentSettings, Network
 
-OUTPUT_LIMIT = 200_000
+OUTPUT_LIMIT = output.OUTPUT_LIMIT
 TIMEOUT_EXIT_CODE = 124
 DEFAULT_TIMEOUT = 60.0
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_lemans.sandboxes.output import OutputBuffer
+from miniswen.output import OutputBuffer
 
 
 def collected(chunks, limit):

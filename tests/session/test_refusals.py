@@ -7,7 +7,7 @@ from tests.support.benches import GREETING
 @pytest.mark.parametrize(
     ("argument", "message"),
     [
-        ("--lemans-agent=claud", "one of: miniswen, nop, oracle, scripted"),
+        ("--lemans-agent=claud", "one of: claude-code, codex, miniswen, miniswen-installed, nop, oracle, scripted"),
         ("--lemans-backend=dokcer", "one of: counting, "),
         ("--lemans-agent=miniswen", "needs a model"),
         ("--lemans-agent=oracle", "solution"),

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from docker import APIClient
 
-from pytest_lemans.sandboxes.output import OutputBuffer
+from miniswen.output import OutputBuffer
 
 _FRAME_HEADER = struct.Struct(">BxxxL")
 _STDOUT = 1

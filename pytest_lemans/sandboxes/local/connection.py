@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import IO
 
+from miniswen.output import OutputBuffer
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.local.server import KILL, KILLED, LISTEN, READY
-from pytest_lemans.sandboxes.output import OutputBuffer
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
 
 _PATIENCE = 60.0

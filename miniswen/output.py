@@ -2,7 +2,7 @@
 
 import codecs
 
-from pytest_lemans.sandboxes.protocol import OUTPUT_LIMIT
+OUTPUT_LIMIT = 200_000
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 

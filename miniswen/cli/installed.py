@@ -1,0 +1,68 @@
+"""The loop inside a harness's sandbox, on the standard library alone.
+
+It holds one connection to the harness, made before any command runs. The harness sends the job, and then answers
+each line, be it a message, the result or just a question, with the seconds used so far.
+"""
+
+from __future__ import annotations
+
+import http.client
+import json
+import os
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from miniswen.cli.keys import forbid_tracing
+from miniswen.cli.shell import LocalShell
+from miniswen.loop import Limits, Loop
+from miniswen.prompts import Prompts
+from miniswen.protocols import ContextOverflow, CostLimit, Ending, Failure, Reply, Spend
+from miniswen.saved import read_result
+
+_ENDINGS: dict[str, type[Ending]] = {"context_overflow": ContextOverflow, "cost_limit": CostLimit}
+
+
+def main() -> None:
+    forbid_tracing()
+    harness = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+    answers = harness.makefile("rb")
+    job = json.loads(answers.readline())
+
+    def tell(**news: Any) -> float:
+        harness.sendall(json.dumps(news).encode() + b"\n")
+        return float(answers.readline())
+
+    def journal(message: dict[str, Any]) -> None:
+        tell(message=message)
+
+    loop = Loop(
+        _PortModel(job["gateway"], job["token"]),
+        LocalShell(job["workdir"], os.environ),
+        Limits(**job["limits"]),
+        elapsed=tell,
+        journal=journal,
+        prompts=Prompts(**job["prompts"]),
+    )
+    tell(result=loop.resume(read_result(job["saved"]), job["instruction"]).to_json())
+
+
+class _PortModel:
+    """A broken connection ends the program, since only the harness can tell whose fault that is."""
+
+    def __init__(self, url: str, token: str) -> None:
+        self._address = url.removeprefix("http://")
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
+
+    def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
+        request = json.dumps({"messages": messages, "tools": tools, "prompt_cache_key": cache_id}).encode()
+        with closing(http.client.HTTPConnection(self._address)) as connection:
+            connection.request("POST", "/v1/chat/completions", request, self._headers)
+            response = connection.getresponse()
+            body = json.loads(response.read())
+        if response.status != 200:
+            raise _ENDINGS.get(body["error"]["type"], Failure)(body["error"]["message"])
+        spend = Spend(**body.pop("spend"))
+        return Reply(body, spend)
