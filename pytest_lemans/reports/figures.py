@@ -7,13 +7,20 @@ from pytest_lemans.results.rounding import half_up
 MISSING = "-"
 
 
+def _rounded(value: float, decimals: int) -> float:
+    """Decimal arithmetic is slow, and only matters near a half."""
+    scale: int = 10**decimals
+    scaled = value * scale
+    return round(scaled) / scale if 0 <= scaled < 1e9 and abs(scaled % 1 - 0.5) > 1e-4 else half_up(value, decimals)
+
+
 @lru_cache(maxsize=256)
 def number(value: float | None, decimals: int = 4) -> str:
-    return MISSING if value is None else f"{half_up(value, decimals):g}"
+    return MISSING if value is None else f"{_rounded(value, decimals):g}"
 
 
 def fixed(value: float, decimals: int) -> str:
-    return f"{half_up(value, decimals):.{decimals}f}"
+    return f"{_rounded(value, decimals):.{decimals}f}"
 
 
 def dollars(value: float | None) -> str:

@@ -5,11 +5,14 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from pytest_lemans.text import one_line, printable
 
 CsvValue = str | float | bool | None
 
+_WIDEST_CELL = 200
+_WORDS = (str, bool)
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|\t")
 # Words, figures and ratios: nothing that Markdown would turn into a link, a tag, emphasis or mathematics.
 _PLAIN_MARKDOWN = re.compile(r"(?!.*www\.)\$?[A-Za-z0-9 .,/?()%-]*", re.IGNORECASE)
@@ -23,7 +26,10 @@ def text_table(lines: Iterable[Sequence[str]]) -> str:
 
 def padded(cells: Sequence[str]) -> list[str]:
     """Each cell as one printable line, all as wide on a terminal as the widest."""
-    shown = {cell: one_line(cell) for cell in set(cells)}
+    joined, longest = "".join(cells), max(map(len, cells), default=0)
+    if joined.isascii() and joined.isprintable() and longest <= _WIDEST_CELL:
+        return [cell.ljust(longest) for cell in cells]
+    shown = {cell: one_line(cell, _WIDEST_CELL) for cell in set(cells)}
     widths = {cell: _width(text) for cell, text in shown.items()}
     widest = max(widths.values(), default=0)
     filled = {cell: text + " " * (widest - widths[cell]) for cell, text in shown.items()}
@@ -39,15 +45,18 @@ def _width(text: str) -> int:
 
 def csv_table(lines: Iterable[Sequence[CsvValue]]) -> str:
     output = io.StringIO()
-    csv.writer(output, lineterminator="\n").writerows(map(_csv_cell, line) for line in lines)
+    csv.writer(output, lineterminator="\n").writerows(
+        [_csv_text(value) if isinstance(value, _WORDS) else value for value in line] for line in lines
+    )
     return output.getvalue()
 
 
-def _csv_cell(value: CsvValue) -> CsvValue:
-    if isinstance(value, str):
-        text = printable(value)
-        return "'" + text if _FORMULA.match(text) else text
-    return str(value).lower() if isinstance(value, bool) else value
+@lru_cache(maxsize=1024)
+def _csv_text(value: str | bool) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = printable(value)
+    return "'" + text if _FORMULA.match(text) else text
 
 
 def markdown_table(lines: Iterable[Sequence[str]]) -> str:
@@ -56,6 +65,7 @@ def markdown_table(lines: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body))
 
 
+@lru_cache(maxsize=1024)
 def _markdown_cell(cell: str) -> str:
     text = one_line(cell)
     if _PLAIN_MARKDOWN.fullmatch(text):

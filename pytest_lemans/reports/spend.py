@@ -8,7 +8,8 @@ from pytest_lemans.reports.rows import Row
 
 def known_spend(rows: Sequence[Row]) -> float:
     """What each trial paid itself, and what was inherited from a source that is not here to state it."""
-    stated = {row.trial: row.cost_usd or 0 for row in rows}
+    sources = {row.inheritance.source for row in rows if row.inheritance}
+    stated = {row.trial: row.cost_usd or 0 for row in rows if row.trial in sources} if sources else {}
     paid = []
     inherited_from: dict[str, float] = {}
     for row in rows:

@@ -1,11 +1,13 @@
 """The lines under a report."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from operator import attrgetter
 
 from pytest_lemans.reports.figures import counted, fixed, percent
 from pytest_lemans.reports.layout import padded
 from pytest_lemans.reports.rows import Row, has_partial_credit
-from pytest_lemans.reports.tally import Entrant, Tally, entrant_labels, grouped, tally_by_entrant
+from pytest_lemans.reports.tally import Entrant, Tally, entrant_labels, tally_by_entrant
 from pytest_lemans.text import one_line
 
 _MOST_TASKS_NAMED = 5
@@ -69,10 +71,10 @@ def _rate_with_invalid(tally: Tally) -> str:
 
 def _mixed_digest_warnings(rows: Sequence[Row]) -> list[str]:
     mixed = {
-        "task_digest": _mixed_tasks(rows, lambda row: row.task, lambda row: row.task_digest),
-        "profile_digest": _mixed_tasks(rows, lambda row: row.task, lambda row: row.profile_digest),
+        "task_digest": _mixed_tasks(rows, "task_digest"),
+        "profile_digest": _mixed_tasks(rows, "profile_digest"),
         # Settings name the agent and the model, so they differ between entrants by design.
-        "settings_digest": _mixed_tasks(rows, lambda row: (row.task, Entrant.of(row)), lambda row: row.settings_digest),
+        "settings_digest": _mixed_tasks(rows, "settings_digest", *Entrant._fields),
     }
     return [
         f"warning: mixed {digest}, so these tasks' trials did not all measure the same thing: {_listed(tasks)}"
@@ -81,9 +83,10 @@ def _mixed_digest_warnings(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _mixed_tasks(rows: Sequence[Row], key: Callable[[Row], Hashable], digest: Callable[[Row], str | None]) -> list[str]:
-    groups = grouped(filter(digest, rows), key).values()
-    return sorted({group[0].task for group in groups if len(set(map(digest, group))) > 1})
+def _mixed_tasks(rows: Sequence[Row], digest: str, *within: str) -> list[str]:
+    distinct = set(map(attrgetter(digest, "task", *within), rows))
+    counts = Counter(values[1:] for values in distinct if values[0])
+    return sorted({group[0] for group, count in counts.items() if count > 1})
 
 
 def _listed(tasks: Sequence[str]) -> str:

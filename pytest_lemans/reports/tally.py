@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple, Self, TypeVar
 
 from pytest_lemans.reports.rows import Row
@@ -23,6 +24,11 @@ class Entrant(NamedTuple):
     @classmethod
     def of(cls, row: Row) -> "Entrant":
         return cls(row.agent, row.model, row.variant)
+
+
+# Plain tuples, which are much quicker to make than an Entrant.
+_entrant = attrgetter(*Entrant._fields)
+_entrant_and_task = attrgetter(*Entrant._fields, "task")
 
 
 @dataclass(frozen=True)
@@ -47,14 +53,16 @@ class Tally:
     @classmethod
     def of(cls, rows: Sequence[Row], superseded: Sequence[Row] = ()) -> Self:
         paid = [*rows, *superseded]
+        scored = [row for row in rows if row.scored]
+        solved = [row for row in scored if row.solved]
         return cls(
             trials=len(rows),
-            scored=sum(row.scored for row in rows),
-            solved=sum(row.solved for row in rows),
-            credit=mean_of_task_means(rows, lambda row: row.credit),
+            scored=len(scored),
+            solved=len(solved),
+            credit=mean_of_task_means(scored, attrgetter("credit")),
             cost_usd=known_spend(paid),
             unknown_costs=sum(row.cost_unknown for row in paid),
-            pass_at_k=_pass_at_k(rows),
+            pass_at_k=_pass_at_k(scored, solved),
         )
 
     @property
@@ -95,8 +103,8 @@ def entrant_labels(entrants: Collection[Entrant]) -> list[str]:
 
 
 def tally_by_entrant(rows: Sequence[Row], superseded: Sequence[Row] = ()) -> dict[Entrant, Tally]:
-    current, replaced = (grouped(part, Entrant.of) for part in (rows, superseded))
-    entrants = sorted({*current, *replaced}, key=lambda entrant: [part or "" for part in entrant])
+    current, replaced = (grouped(part, _entrant) for part in (rows, superseded))
+    entrants = sorted(map(Entrant._make, {*current, *replaced}), key=lambda entrant: [part or "" for part in entrant])
     return {entrant: Tally.of(current.get(entrant, ()), replaced.get(entrant, ())) for entrant in entrants}
 
 
@@ -122,10 +130,9 @@ def task_means(rows: Iterable[Row], value: Callable[[Row], float | None]) -> lis
     return [math.fsum(values) / len(values) for values in by_task.values()]
 
 
-def _pass_at_k(rows: Iterable[Row]) -> PassAtK | None:
-    groups = grouped((row for row in rows if row.scored), lambda row: (Entrant.of(row), row.task)).values()
-    sizes = {len(group) for group in groups}
+def _pass_at_k(scored: Iterable[Row], solved: Iterable[Row]) -> PassAtK | None:
+    attempts = Counter(map(_entrant_and_task, scored))
+    sizes = set(attempts.values())
     if sizes <= {1}:
         return None
-    solved = sum(any(row.solved for row in group) for group in groups)
-    return PassAtK(solved, len(groups), sizes.pop() if len(sizes) == 1 else None)
+    return PassAtK(len(set(map(_entrant_and_task, solved))), len(attempts), sizes.pop() if len(sizes) == 1 else None)

@@ -59,20 +59,21 @@ class View(Generic[Line]):
         """Unknown names are ignored, so that one spec can serve every report."""
         columns = self._by_name()
         hidden = {columns[name].name for name, _ in _terms(spec, columns) if name in columns}
-        return replace(self, columns=[column for column in self.columns if column.name not in hidden])
+        left = [column for column in self.columns if column.name not in hidden]
+        if not any(column.shown for column in left):
+            raise ConfigError("--hide-columns hides every column; leave at least one")
+        return replace(self, columns=left)
 
-    def cells(self) -> Iterator[list[str]]:
+    def cells(self) -> Iterator[Sequence[str]]:
         """The header, then each line as a table shows it."""
         columns = [column for column in self.columns if column.shown]
         yield [column.name for column in columns]
-        for line in self.lines:
-            yield [column.show(line) for column in columns]
+        yield from zip(*(map(column.show, self.lines) for column in columns), strict=True)
 
-    def values(self) -> Iterator[list[CsvValue]]:
+    def values(self) -> Iterator[Sequence[CsvValue]]:
         """The header, then each line's raw values."""
         yield list(self.fields)
-        for line in self.lines:
-            yield [value(line) for value in self.fields.values()]
+        yield from zip(*(map(value, self.lines) for value in self.fields.values()), strict=True)
 
     def _by_name(self) -> dict[str, Column[Line]]:
         columns = {column.name: column for column in self.columns}

@@ -70,7 +70,10 @@ class TrialDirectory:
 
     def load(self) -> Result:
         """Raises OSError or ValueError. A trial that was cut short gets the spend of its ledger."""
-        result = Result.from_json(read_result_file(f"{self.path}/{RESULT}"))
+        return self._load(str(self.path))
+
+    def _load(self, spelled: str) -> Result:
+        result = Result.from_json(read_result_file(f"{spelled}/{RESULT}"))
         if result.outcome.name in _CUT_SHORT and (spends := read_spend(self.path / LEDGER)):
             result.usage = usage_of(spends)
         return result
@@ -132,17 +135,19 @@ class Store:
 
     def scan(self) -> Iterator[StoredTrial | Unreadable]:
         """Each result at any depth, one at a time, in the order of their paths."""
-        unvisited = [self.root]
+        # Each path comes with its text, as pathlib is slow to spell one out.
+        unvisited = [(self.root, str(self.root))]
         while unvisited:
-            path = unvisited.pop()
-            found = _trial_at(path)
+            path, spelled = unvisited.pop()
+            found = _trial_at(path, spelled)
             if found:
                 yield found
                 # Files below a trial came from a sandbox. A stray file elsewhere must not hide real trials.
                 if isinstance(found, StoredTrial) or TRIAL_ID.search(path.name):
                     continue
             try:
-                unvisited.extend(path / name for name in sorted(_subdirectories(path), reverse=True))
+                names = sorted(_subdirectories(path), reverse=True)
+                unvisited.extend((path / name, f"{spelled}/{name}") for name in names)
             except FileNotFoundError:
                 continue
             except OSError as error:
@@ -150,10 +155,10 @@ class Store:
                     yield Unreadable(path, _reason(error))
 
 
-def _trial_at(path: Path) -> StoredTrial | Unreadable | None:
+def _trial_at(path: Path, spelled: str) -> StoredTrial | Unreadable | None:
     directory = TrialDirectory(path)
     try:
-        return StoredTrial(directory, directory.load())
+        return StoredTrial(directory, directory._load(spelled))
     except FileNotFoundError:
         return Unreadable(path / RESULT, f"it is missing, but {LEDGER} is there") if (path / LEDGER).exists() else None
     except (IsADirectoryError, NotADirectoryError):

@@ -1,0 +1,143 @@
+import csv
+import io
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from pytest_lemans.cli.main import main
+from tests.support.stored import store
+
+GEM_RUNS = Path(__file__).parents[3] / "shared/data/gem-runs"
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "runs"
+
+
+@pytest.fixture
+def sweep(runs):
+    store(runs, "a__0000001", 1.0, 1, duration=10, tags=["web"], features={"dark": False, "dark-mode": True})
+    store(runs, "a__0000002", 0.0, 3, duration=30, tags=["web"], features={"dark": True, "dark-mode": False})
+    store(runs, "b__0000003", None, 8, duration=100, metadata={"url": "x:y", "hard": True, "level": 2})
+    store(runs, "c__0000004", 1.0, 2, duration=40, model="other/n#max", metadata={"level": 2})
+    return runs
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*arguments, status=0):
+        assert main(["report", *map(str, arguments)]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def table(output):
+    return [re.split(" {2,}", line) for line in output.partition("\n\n")[0].splitlines()]
+
+
+@pytest.mark.skipif(not GEM_RUNS.is_dir(), reason="the gem's stored runs are not in ../shared")
+def test_the_gems_runs_give_their_published_figures(report):
+    everything = json.loads(report(GEM_RUNS, "--format", "json").out)
+    assert (everything["summary"]["trials"], everything["unreadable"]) == (15, [])
+    chosen = report(GEM_RUNS, "--task", "task-d", "--model", "glm-5.3-flash#max", "-A", "--format", "json")
+    (line,) = json.loads(chosen.out)["rows"]
+    assert (line["attempts"], round(line["credit"], 2), round(line["cost_usd"], 2)) == (3, 0.4, 0.12)
+    assert (round(line["duration"]), round(line["tokens"])) == (1411, 2_876_987)
+
+
+@pytest.mark.parametrize(
+    ("flags", "trials"),
+    [
+        ("", "1234"),
+        ("--task a --task c", "124"),
+        ("--task a --task c --tag web --tag other", "12"),
+        ("--model n#max", "4"),
+        ("--model host/m --skip-invalid", "12"),
+        ("--metadata level:2", "34"),
+        ("--metadata level:2 --metadata url:x:y --metadata hard:true", "3"),
+        ("-S cost_usd", "3241"),
+        ("-S ^cost", "1423"),
+        ("-S reward", "1423"),
+        ("-S ^reward", "2143"),
+        ("--sort=reward-duration", "4123"),
+        ("-S ^model-^task", "4312"),
+        ("--show-features -S feat:dark-mode", "1234"),
+        ("--show-features -S feat:dark-^task", "2143"),
+    ],
+)
+def test_filters_and_sorting(sweep, report, flags, trials):
+    assert "".join(line[-1][-1] for line in table(report(*flags.split()).out)[1:]) == trials
+
+
+def test_aggregates_weigh_tasks_equally(sweep, report):
+    assert table(report("runs", "-A", "agent", "--show-features", "--hide-columns", "steps-nope-feat:dark").out) == [
+        ["agent", "score", "features", "time", "cost", "tokens", "feat:dark-mode"],
+        ["miniswen", "2/4", "2/4", "40s", "$4", "-", "1/2"],
+    ]
+    assert report("runs", "-A", "-S", "score", "--format", "csv", "--hide-columns", "task").out.splitlines() == [
+        "task,model,solved,attempts,credit,features_passed,features_total,duration,cost_usd,steps,tokens",
+        "c,other/n#max,1,1,1.0,,,40.0,2.0,,",
+        "a,host/m,1,2,0.5,2,4,20.0,2.0,,",
+        "b,host/m,0,1,,,,100.0,8.0,,",
+    ]
+
+
+@pytest.mark.parametrize("format", ["table", "markdown", "csv", "json"])
+def test_pooling_and_unreadable_files_are_told_in_every_format(runs, report, format):
+    store(runs, "a__0000001")
+    store(runs, "a__0000002", agent="codex", variant="terse")
+    (store(runs, "a__0000003") / "result.json").write_text('{"trial": "a_')
+    (store(runs, "a__0000004") / "result.json").write_text('{"lint": "ok"}')
+    output = report("runs", "--runs-dir", runs, "-A", "--format", format)
+    notes = output.err if format in ("csv", "json") else output.out
+    assert "1 line pools different agents (codex, miniswen)" in notes
+    assert "1 line pools different variants ((none), terse)" in notes
+    assert re.findall(r"unreadable: runs/m/(\w+)/result.json", notes) == ["a__0000003", "a__0000004"]
+    assert "pool" not in "".join(report("-A", "task-agent-model-variant", "--format", format))
+
+
+def test_a_copied_trial_counts_once_as_its_finished_copy(sweep, report, tmp_path):
+    shutil.copytree(sweep, "copy")
+    store(tmp_path / "early", "a__0000001", None, outcome={"name": "pending"})
+    assert report("early", "--runs-dir", "runs", "--runs-dir", "copy").out == report().out
+
+
+def test_hostile_text_stays_text(runs, report):
+    task = "=cmd|<b>\x1b[2J\x9b"
+    store(runs, "a__0000001", None, task=task, outcome={"name": "agent_error", "detail": "@sum(1)\r+2"})
+    outputs = {format: report("--format", format).out for format in ("table", "markdown", "csv", "json")}
+    assert not re.search("[\x1b\x9b\r]", "".join(outputs.values()))
+    (line,) = csv.DictReader(io.StringIO(outputs["csv"]))
+    assert (line["task"][:2], line["detail"][:2]) == ("'=", "'@")
+    assert "| `=cmd\\|<b>" in outputs["markdown"]
+    assert json.loads(outputs["json"])["rows"][0]["task"] == task
+
+
+def test_the_summary_is_red_on_a_terminal_when_a_trial_is_invalid(sweep, report, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert "\x1b[31mtotal" in report().out
+    assert "\x1b" not in report("--skip-invalid").out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--task nope", "no matching results in runs"),
+        ("nowhere", "nowhere is not a folder"),
+        ("-A task-task", "cannot group by 'task-task'"),
+        ("-A runs", "goes before -A"),
+        ("-S task-speed", "'speed' is not a column"),
+        ("--metadata level", "is not KEY:VALUE"),
+    ],
+)
+def test_mistakes_are_explained(sweep, report, flags, message):
+    assert message in report(*flags.split(), status=1).err
