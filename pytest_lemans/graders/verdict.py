@@ -67,7 +67,7 @@ def judge(grader: Grader, evidence: Evidence) -> Grade:
             return Grade(0.0, 0.0, detail=f"{evidence.ending}, and {error}")
 
     detail = None
-    if stated is None and not reward and not checks.failed:
+    if not reward and (evidence.in_preverify or (stated is None and not checks.failed)):
         only_optional = from_junit and ALLOWED_FAILURE in checks.checks.values()
         detail = evidence.ending + (_ONLY_OPTIONAL if only_optional else "")
     if reward == 1 and (objection := _objection(evidence, checks, declared, grader.by_checks_alone or from_junit)):

@@ -34,7 +34,7 @@ _CUT_SHORT = frozenset({"pending", "cancelled", "harness_crash"})
 _UNFILTERED = frozenset(
     {"trial", "task", "agent", "model", "variant", "run_id", "restarted_from", "revision", "lemans_version"}
     | {"profile_digest", "task_digest", "settings_digest", "instruction_digest", "backend", "isolation", "image_id"}
-    | {"phases", "started_at", "finished_at", "usage", "name"}
+    | {"phases", "started_at", "finished_at", "replaced_at", "inherited_usage", "usage", "name"}
 )
 
 
@@ -206,7 +206,7 @@ def _filtered(record: dict[str, Any], redactor: Redactor) -> dict[str, Any]:
     def filtered_value(key: str, value: Any) -> Any:
         if key == "outcome":
             return _filtered(value, redactor)
-        if key == "steps":
+        if key in ("steps", "previous_grades"):
             return [_filtered(step, redactor) for step in value]
         return value if key in _UNFILTERED else plain(value, redactor.text)
 

@@ -1,5 +1,6 @@
 """Lets the agent work on one step, within its limits, and stores what it hands back."""
 
+import math
 from concurrent.futures import wait
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
@@ -9,7 +10,7 @@ from pytest_lemans.results.ledger import Spend, append_spend, read_spend, usage_
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.artifacts import store_artifacts
-from pytest_lemans.trial.background import in_background
+from pytest_lemans.trial.background import in_background, wait_awake
 from pytest_lemans.trial.deadline import AgentClock, AgentSandbox
 from pytest_lemans.trial.outcomes import TrialFailure, outcome
 from pytest_lemans.trial.record import TrialRecord
@@ -48,7 +49,7 @@ def run_agent(
     work = in_background(lambda: agent.run(context))
     try:
         while not work.done() and (patience := clock.remaining() + GRACE_SECONDS) > 0:
-            wait([work], min(patience, 60))
+            wait_awake(work, min(patience, 60))
     except BaseException:
         if grant:
             wait([in_background(grant.close)], 1)
@@ -56,7 +57,8 @@ def run_agent(
 
     # Closing waits for a model call in flight, so the agent may only now be able to return.
     closing = in_background(grant.close) if grant else None
-    wait([closing] if closing else [])
+    if closing:
+        wait_awake(closing, math.inf)
     wait([work], GRACE_SECONDS if grant else 0)
     limited.stop()
     if closing and work.done() and work.exception():

@@ -1,9 +1,10 @@
 """Work that the trial may have to walk away from."""
 
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -20,3 +21,10 @@ def in_background(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def wait_awake(future: Future[Any], seconds: float) -> None:
+    """In short waits: a signal that the kernel hands to another thread is acted on only when this one wakes."""
+    deadline = time.monotonic() + seconds
+    while not future.done() and (left := deadline - time.monotonic()) > 0:
+        wait([future], min(left, 0.2))

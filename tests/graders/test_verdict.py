@@ -110,3 +110,8 @@ def test_minitest_features_come_from_the_scan():
 def test_the_default_pytest_command_must_run_what_is_declared(command, ran, reward):
     grader = Grader(command, declared=Declared("verification_test.py", {"test_a": DeclaredCheck(certain=True)}))
     assert judge(grader, Evidence(0, files={"checks.json": checks({ran: "pass"})})).reward == reward
+
+
+def test_a_failed_preverify_is_named_even_beside_failed_checks():
+    grade = judge(SCRIPT, Evidence(1, in_preverify=True, files={"checks.json": checks({"a": "fail"})}))
+    assert grade.detail == "preverify exited with status 1"

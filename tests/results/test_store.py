@@ -6,6 +6,7 @@ import pytest
 
 from pytest_lemans.results.ledger import LEDGER, Spend, append_spend
 from pytest_lemans.results.model import Outcome, Result
+from pytest_lemans.results.revisions import revise
 from pytest_lemans.results.store import Store, TrialDirectory, write_atomically
 
 
@@ -137,3 +138,10 @@ def test_a_trial_that_was_cut_short_has_the_spend_of_its_ledger(tmp_path, outcom
 def test_the_gems_store_is_read(gem_runs):
     listing = Store(gem_runs).read()
     assert (len(listing.trials), listing.unreadable) == (15, [])
+
+
+def test_a_secret_that_is_an_outcomes_name_leaves_a_regraded_result_readable(tmp_path, monkeypatch):
+    directory = save(tmp_path / "t__abcdefg", "completed")
+    monkeypatch.setenv("CACHE_KEY", "completed")
+    revise(directory, directory.load(), reason="test")
+    assert directory.load().previous_grades[0].outcome.name == "completed"
