@@ -1,0 +1,70 @@
+"""Rank agents, models and variants, with 95% intervals."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from pytest_lemans.cli.flags import DEFAULT_RUNS
+from pytest_lemans.errors import ConfigError
+
+_EPILOG = """\
+Each task weighs the same. A higher rank need not be a real lead: `lemans compare` tests that.
+
+examples:
+  lemans leaderboard runs --tag rails --format markdown
+  lemans leaderboard --by task          the tasks and checks that every model passes, or none"""
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = _EPILOG
+    parser.add_argument("runs", nargs="*", type=Path, metavar="RUNS_DIR", help="where trials are stored (./runs)")
+    parser.add_argument(
+        "--runs-dir", action="append", default=[], type=Path, metavar="DIR", help="a further RUNS_DIR; repeatable"
+    )
+    add_filters(parser)
+    parser.add_argument("--by", choices=("model", "task"), default="model", help="what a row is (default: model)")
+    parser.add_argument("-k", type=int, help="the k of pass@k and pass^k (default: the usual number of attempts)")
+    parser.add_argument(
+        "--format", choices=("table", "csv", "json", "markdown"), default="table", help="(default: table)"
+    )
+
+
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    for flag, metavar, meaning in (
+        ("--task", "NAME", "only this task"),
+        ("--tag", "TAG", "only tasks with this tag"),
+        ("--model", "MODEL", "only this model, by full id or short name"),
+        ("--metadata", "KEY:VALUE", "only tasks with this metadata (every pair must match)"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
+
+
+def run(options: argparse.Namespace) -> int:
+    from pytest_lemans.reports.selection import Filters
+    from pytest_lemans.reports.statistics import pages
+    from pytest_lemans.reports.statistics.cautions import cautions
+    from pytest_lemans.reports.statistics.leaderboard import Leaderboard, leaderboard
+    from pytest_lemans.reports.statistics.tasks import task_board
+    from pytest_lemans.reports.statistics.trials import read_trials
+
+    if options.k is not None and options.k < 1:
+        raise ConfigError(f"-k {options.k} is not a number of attempts; give 1 or more")
+    if options.k and options.by == "task":
+        raise ConfigError("--by task shows no pass@k; leave out -k")
+    directories = [*options.runs, *options.runs_dir] or [DEFAULT_RUNS]
+    trials, unreadable = read_trials(directories, Filters(options.task, options.tag, options.model, options.metadata))
+    if not trials:
+        filtered = options.task or options.tag or options.model or options.metadata
+        problem = f"no {'matching ' if filtered else ''}results in {', '.join(map(str, directories))}"
+        raise ConfigError("; ".join([problem, *cautions({}, (), unreadable)]))
+    board = task_board(trials, unreadable) if options.by == "task" else leaderboard(trials, unreadable, options.k)
+    if options.format == "json":
+        print(pages.as_json(board))
+    elif options.format == "csv":
+        print(pages.as_csv(board), end="")
+        for warning in board.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+    else:
+        page = pages.leaderboard_page(board) if isinstance(board, Leaderboard) else pages.task_page(board)
+        print(page.show(markdown=options.format == "markdown"))
+    return 0
