@@ -19,6 +19,8 @@ COMMANDS = (
     "run",
     "restart",
     "report",
+    "leaderboard",
+    "compare",
     "clobber",
     "regrade",
     "invalidate",
