@@ -76,8 +76,11 @@ def _report(options: argparse.Namespace) -> None:
         raise ConfigError("\n".join([problem, *unreadable_lines(unreadable)]))
 
     view: View[Any]
-    view = aggregate_view(rows, keys, options.show_features) if keys else trial_view(rows, options.show_features)
-    warnings = pooling_warnings(view.lines) if keys else []
+    if keys:
+        view = aggregate_view(rows, keys, options.show_features)
+        warnings = pooling_warnings(view.lines)
+    else:
+        view, warnings = trial_view(rows, options.show_features), []
     if options.sort:
         view = view.sorted_by(options.sort)
     if options.hide_columns:

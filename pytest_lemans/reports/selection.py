@@ -82,4 +82,4 @@ def _scan(directories: Iterable[Path]) -> Iterator[StoredTrial | Unreadable]:
 
 def _progress(result: Result) -> tuple[bool, int]:
     """A copy may have been taken while the trial ran, or before it was regraded."""
-    return result.outcome.name != "pending", len(getattr(result, "previous_grades", None) or ())
+    return result.outcome.name != "pending", len(result.previous_grades or ())
