@@ -95,9 +95,9 @@ def main() -> None:
         measure(["report", str(runs), "-A", "agent"], output)
         if f" {options.trials} trials:" not in output.read_text():
             sys.exit(f"the report does not count {options.trials} trials:\n{output.read_text()}")
-        show("lemans --help", ["--help"], output, options.rounds)
         for flags in REPORTS:
             show(" ".join(["lemans report", *flags]), ["report", str(runs), *flags], output, options.rounds)
+        show("lemans --help", ["--help"], output, options.rounds)
 
 
 if __name__ == "__main__":
