@@ -116,3 +116,10 @@ def test_bad_input(tmp_path, capsys, flags, message):
 @pytest.mark.skipif(not GEM_RUNS.is_dir(), reason="the gem's stored runs are not beside the repository")
 def test_the_gems_runs(board):
     assert sum(row["trials"] for row in board(runs=GEM_RUNS)["standings"]) == 15
+
+
+def test_the_oracles_score_is_not_shown_beside_the_benchs_model(tmp_path, shown, capsys):
+    store(tmp_path, "a", 1, agent="oracle", model="host/unused")
+    assert "unused" not in shown()
+    assert main(["compare", "oracle", "oracle", "--runs-dir", str(tmp_path)]) == 0
+    assert "unused" not in capsys.readouterr().out

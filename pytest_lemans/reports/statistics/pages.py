@@ -12,6 +12,7 @@ from pytest_lemans.reports.statistics.estimates import Estimate
 from pytest_lemans.reports.statistics.leaderboard import Leaderboard, Standing
 from pytest_lemans.reports.statistics.paired import FEWEST_DECISIVE_TASKS, Difference
 from pytest_lemans.reports.statistics.tasks import TaskBoard, TaskStanding
+from pytest_lemans.reports.statistics.trials import REFERENCE_AGENTS
 from pytest_lemans.results.model import short_model
 from pytest_lemans.text import one_line
 
@@ -86,7 +87,7 @@ def leaderboard_page(board: Leaderboard) -> Page:
     short = [short_model(model) for model in {each.model for each in standings}]
 
     def model(each: Standing) -> str:
-        if not each.model:
+        if not each.model or each.agent in REFERENCE_AGENTS:
             return MISSING
         return each.model if short.count(short_model(each.model)) > 1 else short_model(each.model)
 
@@ -148,7 +149,8 @@ def comparison_page(comparison: Comparison, closing: Sequence[str] = ()) -> Page
 
 
 def _side_cells(side: Contender) -> list[str]:
-    model = "+".join(filter(None, [side.model and short_model(side.model), side.variant])) or MISSING
+    used = side.model and side.agent not in REFERENCE_AGENTS
+    model = "+".join(filter(None, [short_model(side.model) if used else None, side.variant])) or MISSING
     cost = "?" if side.trials and side.cost_per_trial_usd is None else dollars(side.cost_per_trial_usd)
     estimates = _ranged(side.solve_rate, _rate), _ranged(side.credit, _credit)
     return [side.name, side.agent or MISSING, model, *estimates, f"{side.trials - side.invalid}/{side.trials}", cost]

@@ -16,7 +16,7 @@ from pytest_lemans.reports.tally import Entrant, grouped
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import Store, Unreadable
 
-_REFERENCE_AGENTS = ("oracle", "nop")
+REFERENCE_AGENTS = ("oracle", "nop")
 # These are what makes one entrant another, so they differ by design.
 _ENTRANT_SETTINGS = frozenset({"name", "model", "prices", "options", "files", "variant", "variants"})
 
@@ -40,7 +40,7 @@ class Trial:
 
 def is_reference(entrant: Entrant) -> bool:
     """The oracle and nop measure the bench, not a model."""
-    return entrant.agent in _REFERENCE_AGENTS
+    return entrant.agent in REFERENCE_AGENTS
 
 
 def read_trials(directories: Iterable[Path], filters: Filters) -> tuple[list[Trial], list[Unreadable]]:
@@ -70,7 +70,7 @@ def _conditions(result: Result) -> dict[str, str]:
     conditions = {name: digest for name, digest in named.items() if digest}
     for section, settings in (result.settings or {}).items():
         for key, value in settings.items() if isinstance(settings, dict) else ():
-            if section != "agent" or not (key in _ENTRANT_SETTINGS or result.agent in _REFERENCE_AGENTS):
+            if section != "agent" or not (key in _ENTRANT_SETTINGS or result.agent in REFERENCE_AGENTS):
                 text = repr(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
                 conditions[sys.intern(f"{section}.{key}")] = text
     return conditions
