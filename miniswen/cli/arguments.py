@@ -28,7 +28,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--docker", metavar="ID", help="run commands in this container; beats --jail")
     add("--jail", action="store_true", help="run commands offline, with only the workdir writable")
     add("--allow-hosts", type=_hosts, default=[], metavar="A,B", help="hosts that the jail may reach over HTTPS")
-    add("-q", "--quiet", action="store_true", help="print only errors")
+    add("-q", "--quiet", action="store_true", help="print only errors and warnings")
     add("--show-output", action="store_true", help="print what commands print")
     add("--no-reasoning", action="store_true", help="leave out the model's reasoning")
     add("-vv", dest="verbose", action="store_true", help="also print prompts, output and each reply's cost")

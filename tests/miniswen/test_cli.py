@@ -45,6 +45,7 @@ def test_a_run_is_interrupted_and_then_continued_in_a_jail_on_stored_prices(star
         bash(look), bash("if test -e begun; then env; echo hello > out; else touch begun; sleep 999; fi"), submit()
     )
     price = {"input_cost_per_token": 2e-6, "output_cost_per_token": 1e-5, "litellm_provider": "openai", "mode": "chat"}
+    price |= {"cache_read_input_token_cost": 5e-7, "cache_creation_input_token_cost": 2e-6}
     (tmp_path / "site/prices.json").write_text(json.dumps({scripted.model.partition("/")[2]: price}))
     (tmp_path / "task.md").write_text("Say héllo.\r\n", encoding="utf-8-sig")
     common = ("-m", scripted.model, "--results-path=r.json", "--atif-path=new/a.json", "--exec-timeout=150")
