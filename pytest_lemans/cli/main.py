@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         module = importlib.import_module(f"pytest_lemans.cli.{name}")
         command = commands.add_parser(
             name,
-            help=module.__doc__,
+            help=str(module.__doc__).replace("%", "%%"),
             description=module.__doc__,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
