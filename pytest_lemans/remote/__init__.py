@@ -1,0 +1,1 @@
+"""`lemans-remote`: runs the harness itself in Daytona sandboxes, and brings the results home."""

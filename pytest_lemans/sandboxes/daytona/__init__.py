@@ -1,0 +1,1 @@
+"""The daytona backend. Only `service.py` imports the SDK."""
