@@ -1,0 +1,85 @@
+"""What `lemans` and `lemans-remote` share: subcommands that are modules, and the gem's exit codes."""
+
+import argparse
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pytest_lemans import __version__
+from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.text import printable
+
+INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Exits 1, as the gem does, where argparse would exit 2."""
+        raise ConfigError(f"{message}\nSee `{self.prog} --help`.")
+
+
+def execute(
+    program: str, description: str, declare: Callable[[argparse.ArgumentParser], None], arguments: Sequence[str] | None
+) -> int:
+    try:
+        epilog = f"`{program} COMMAND --help` explains each command."
+        parser = _Parser(prog=program, description=description, epilog=epilog, allow_abbrev=False)
+        parser.add_argument("-v", "--version", action="version", version=__version__)
+        declare(parser)
+        options = parser.parse_args(arguments)
+        if "run" not in options:
+            parser.print_help()
+            return 0
+        if "required_later" in options:
+            options.require = [*getattr(options, "require", ()), *options.required_later]
+        status = int(options.run(options))
+        sys.stdout.flush()
+        return status
+    except LemansError as error:
+        if os.environ.get("LEMANS_DEBUG") == "1":
+            print(printable(traceback.format_exc()), file=sys.stderr)
+        print(f"{program}: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def add_commands(parser: argparse.ArgumentParser, package: str, names: Iterable[str]) -> list[argparse.ArgumentParser]:
+    """Each is a module of `package`, with `declare(parser)` and `run(options)`. Its docstring is its help."""
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    added = []
+    for name in names:
+        module = importlib.import_module(f"{package}.{name.replace('-', '_')}")
+        command = commands.add_parser(
+            name,
+            help=str(module.__doc__).replace("%", "%%"),
+            description=module.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        command.set_defaults(run=module.run)
+        module.declare(command)
+        added.append(command)
+    return added
+
+
+def add_require(parser: argparse.ArgumentParser, destination: str) -> None:
+    """Given before the command or after it, the files end up in `options.require`."""
+    parser.add_argument(
+        "-r",
+        "--require",
+        dest=destination,
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="load a Python file that registers agents or backends; repeatable",
+    )
