@@ -14,6 +14,7 @@ COMMANDS = (
     "report",
     "leaderboard",
     "compare",
+    "gate",
     "clobber",
     "regrade",
     "invalidate",

@@ -1,6 +1,6 @@
 """The files that sum up one run, at the top of the runs directory. The next run replaces them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,17 @@ def write_run_files(
     superseded: Sequence[Row] = (),
     skipped: int = 0,
     budget_cut: str | None = None,
+    facts: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write summary.json, summary.md and report.csv. `skipped` counts the trials that were not run."""
+    """Write summary.json, summary.md and report.csv. `skipped` counts the trials that were not run.
+
+    `facts` are further keys for summary.json.
+    """
     redactor = Redactor.from_environment()
     rows = [_filtered(row, redactor) for row in rows]
     runs_directory.mkdir(parents=True, exist_ok=True)
     summary = _summary(run_id, rows, superseded, skipped) | ({"budget_cut": budget_cut} if budget_cut else {})
-    write_atomically(runs_directory / "summary.json", json_text(summary))
+    write_atomically(runs_directory / "summary.json", json_text(summary | dict(facts or {})))
     write_atomically(runs_directory / "summary.md", _page(rows, superseded, skipped, budget_cut))
     write_atomically(runs_directory / "report.csv", trial_csv(rows))
 

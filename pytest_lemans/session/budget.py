@@ -15,6 +15,7 @@ from typing import Any
 from pytest_lemans.gateway.purse import Purse, shared_record
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.reports.spend import known_spend
 from pytest_lemans.results.ledger import LEDGER, read_spend
 from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.session.grid import Cell
@@ -63,16 +64,16 @@ class Budget:
         return cell.task.agent.name not in FREE_AGENTS
 
     def count_resumed(self, cells: Sequence[Cell], resumption: Resumption) -> None:
-        dollars = []
+        paid = []
         with self._state() as state:
             for cell in filter(self.covers, cells):
                 rows = list(resumption.invalid.get(cell.nodeid, ()))
                 if directory := resumption.scored.get(cell.nodeid):
                     rows.append(Row.from_result(directory.load()))
                 for row in rows:
-                    dollars.append(row.cost_usd or 0)
+                    paid.append(row)
                     _learn(state, cell, row, known=0)
-        self.purse.add(math.fsum(dollars))
+        self.purse.add(known_spend(paid))
 
     def reserve(self, cell: Cell) -> None:
         """Wait until the cell's next try may start, or raise `NotLaunched`. Call `release` afterwards, either way."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import pytest
@@ -10,14 +11,13 @@ from pytest_lemans.bench.revision import bench_revision
 from pytest_lemans.errors import GatewayError, LemansError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.reports.run_files import write_run_files
-from pytest_lemans.results.store import Store
 from pytest_lemans.session import display, readiness
 from pytest_lemans.session.books import Books
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.interrupts import Interrupts
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.resume import Resumption, find_stored
+from pytest_lemans.session.resume import Resumption
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.session.status import FATAL, WORD
 from pytest_lemans.session.workers import Workers
@@ -26,7 +26,8 @@ from pytest_lemans.text import one_line, printable
 if TYPE_CHECKING:
     from pytest_lemans.gateway.process import GatewayProcess
 
-_GATED_EXIT_CODES = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
+_NOTHING_FAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+_GATED_EXIT_CODES = (*_NOTHING_FAILED, pytest.ExitCode.TESTS_FAILED)
 
 
 class Controller:
@@ -56,9 +57,7 @@ class Controller:
         plan = self.plan
         if self._runs_trials:
             plan.revision = bench_revision(plan.bench.directory)
-        if plan.options.resume:
-            self._resumption = find_stored(Store(plan.options.runs_directory), plan.cells.values())
-            plan.reused = self._resumption.scored
+        self._resumption = plan.resume()
         if distributor := self._config.pluginmanager.get_plugin("dsession"):
             self._workers = Workers(self._config, distributor, plan, self)
             self._config.pluginmanager.register(self._workers)
@@ -159,9 +158,15 @@ class Controller:
             self.closing_lines.append(outcome.budget.line)
         if outcome.budget_cut:
             self.closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
-        if outcome.trials or outcome.budget_cut:
+        # With more shards than trials, some have nothing to do, and the gate must still hear from them.
+        idle_shard = (
+            self.plan.shard and self._runs_trials and not self.selected and session.exitstatus in _NOTHING_FAILED
+        )
+        if idle_shard:
+            session.exitstatus = pytest.ExitCode.OK
+        if outcome.trials or outcome.budget_cut or idle_shard:
             self._write_files()
-        if not self._runs_trials or session.exitstatus not in _GATED_EXIT_CODES:
+        if not self._runs_trials or idle_shard or session.exitstatus not in _GATED_EXIT_CODES:
             return
         if options.fail_under is not None:
             passed, reason = outcome.gate(options.fail_under, options.max_invalid)
@@ -216,14 +221,19 @@ class Controller:
             self.closing_lines.append(f"warning: {one_line(failure, 500)}; run `lemans cleanup`")
 
     def _write_files(self) -> None:
-        outcome, runs = self.outcome, self.plan.options.runs_directory
+        outcome, runs, shard = self.outcome, self.plan.options.runs_directory, self.plan.shard
+        folder = shard.folder(runs) if shard else runs
         try:
             skipped = outcome.skipped + outcome.missing
-            write_run_files(runs, self.plan.run_id, outcome.rows, outcome.superseded, skipped, outcome.budget_cut)
+            facts = {"shard": asdict(shard)} if shard else {}
+            write_run_files(
+                folder, self.plan.run_id, outcome.rows, outcome.superseded, skipped, outcome.budget_cut, facts
+            )
         except OSError as error:
-            self.closing_lines.append(f"warning: the summary could not be written to {runs}: {error.strerror}")
+            self.closing_lines.append(f"warning: the summary could not be written to {folder}: {error.strerror}")
         else:
-            self.closing_lines.append(f"trials, summary.json, summary.md and report.csv are in {runs}")
+            trials = f"trials are in {runs};" if shard else "trials,"
+            self.closing_lines.append(f"{trials} summary.json, summary.md and report.csv are in {folder}")
 
 
 CONTROLLER = pytest.StashKey[Controller]()

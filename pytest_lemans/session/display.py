@@ -20,9 +20,10 @@ _FAULTY_TASKS = {
 
 
 def header(plan: Plan) -> list[str]:
-    tasks = {(cell.task.name, cell.task.variant): cell.task for cell in plan.cells.values()}.values()
+    grid = [*plan.cells.values(), *plan.elsewhere]
+    tasks = {(cell.task.name, cell.task.variant): cell.task for cell in grid}.values()
     settings = [f"agent {listed(task.agent.name for task in tasks)}"]
-    if models := {cell.model for cell in plan.cells.values() if cell.model}:
+    if models := {cell.model for cell in grid if cell.model}:
         settings.append(f"model {listed(models)}")
     if plan.bench.variants:
         settings.append(f"variant {listed(plan.bench.variants)}")
@@ -30,6 +31,10 @@ def header(plan: Plan) -> list[str]:
     settings.append(f"isolation {listed(task.verifier.isolation for task in tasks)}")
     size = f"{counted(len({task.name for task in tasks}), 'task')}, {counted(plan.options.attempts, 'attempt')}"
     lines = [f"lemans: bench {printable(str(plan.bench.directory))} ({size})", f"lemans: {'; '.join(settings)}"]
+    if shard := plan.shard:
+        lines.append(
+            f"lemans: shard {shard.number}/{shard.count}, with {len(plan.cells)} of {counted(len(grid), 'trial')}"
+        )
     if plan.options.resume:
         lines.append(f"lemans: resuming, with {len(plan.reused)} of {counted(len(plan.cells), 'trial')} already scored")
     return lines

@@ -16,7 +16,6 @@ from pytest_lemans.results.store import Store, StoredTrial
 from pytest_lemans.session import display
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.resume import Resumption, find_stored
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.text import printable
 
@@ -36,8 +35,7 @@ class DryRun:
         self._plan = plan
         self._runner = runner
         self._store = Store(plan.options.runs_directory)
-        self._resumption = find_stored(self._store, plan.cells.values()) if plan.options.resume else Resumption()
-        plan.reused = self._resumption.scored
+        self._resumption = plan.resume()
         self.lines: list[str] = []
         self._workers = len(getattr(config.option, "tx", ())) or 1
         # xdist is configured after this, and then starts no worker.

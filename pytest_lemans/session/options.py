@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +27,7 @@ class Options(NamedTuple):
     max_cost: float | None
     fail_under: float | None
     max_invalid: float
+    shard: tuple[int, int] | None
     dry_run: bool
     host_paths: tuple[Path, ...]
 
@@ -58,6 +60,7 @@ def read(config: pytest.Config) -> Options:
         max_cost=given("max_cost").dollars(),
         fail_under=given("fail_under").rate(),
         max_invalid=given("max_invalid").rate() or 0,
+        shard=given("shard").share(),
         dry_run=bool(given("dry_run").value),
         host_paths=given("host_path").folders(),
     )
@@ -112,6 +115,14 @@ class _Given(NamedTuple):
         if self.value is not None and not 0 <= self.value <= 1:
             raise ConfigError(f"{self.source} must be a rate from 0 to 1, such as 0.8, not {self.value:g}")
         return None if self.value is None else float(self.value)
+
+    def share(self) -> tuple[int, int] | None:
+        if self.value is None:
+            return None
+        match = re.fullmatch(r"\s*(\d{1,7})\s*/\s*(\d{1,7})\s*", self.value, re.ASCII)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise ConfigError(f"{self.source} must be I/N with I from 1 to N, such as 2/4, not {self.value!r}")
+        return int(match[1]), int(match[2])
 
     def folders(self) -> tuple[Path, ...]:
         folders = tuple(absolute(self.base, name) for name in self.names())

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.results.model import Result, Revision
-from pytest_lemans.results.store import TrialDirectory
+from pytest_lemans.results.store import Store, TrialDirectory
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.journal import Journal
 from pytest_lemans.session.options import Options
+from pytest_lemans.session.resume import Resumption, find_stored
+from pytest_lemans.session.shards import Shard
 
 
 @dataclass
@@ -24,6 +26,18 @@ class Plan:
     gateway_address: str | None = None
     shuffled: bool = False
     """Whether the scheduler hands trials out in a random order."""
+    shard: Shard | None = None
+    elsewhere: tuple[Cell, ...] = ()
+    """The cells of the other shards."""
+
+    def resume(self) -> Resumption:
+        """Stored trials are assigned over the whole grid, so that no two shards count the same one."""
+        if not self.options.resume:
+            return Resumption()
+        grid = sorted([*self.cells.values(), *self.elsewhere], key=lambda cell: cell.number)
+        found = find_stored(Store(self.options.runs_directory), grid)
+        self.reused = {nodeid: directory for nodeid, directory in found.scored.items() if nodeid in self.cells}
+        return found
 
     def tries(self, cell: Cell) -> list[TrialDirectory]:
         """The last one is the cell's result."""

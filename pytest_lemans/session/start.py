@@ -14,6 +14,7 @@ from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest, aim_at
 from pytest_lemans.session.board import notices
 from pytest_lemans.session.board.plugin import attach
+from pytest_lemans.session.budget import FREE_AGENTS
 from pytest_lemans.session.collection import TrialCollection
 from pytest_lemans.session.controller import CONTROLLER, Controller
 from pytest_lemans.session.dry_run import DryRun
@@ -25,6 +26,7 @@ from pytest_lemans.session.journal import Journal
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.session.scheduling import PausingWorker
+from pytest_lemans.session.shards import Shard
 from pytest_lemans.session.workers import plan_from_controller
 from pytest_lemans.text import one_line
 
@@ -88,7 +90,21 @@ def _make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStac
         return None
     front = config.stash.get(FRONT, None)
     grid = cells_from(front.cells(bench), config) if front and front.cells else cells_of(bench, chosen, config)
-    cells = {cell.nodeid: cell for cell in grid}
+    shard = Shard.of(*chosen.shard, grid) if chosen.shard else None
+    cells = {cell.nodeid: cell for cell in grid if not shard or shard.holds(cell)}
+    elsewhere = tuple(cell for cell in grid if cell.nodeid not in cells)
+    if shard and chosen.max_cost is not None:
+        paying = [cell.nodeid in cells for cell in grid if cell.task.agent.name not in FREE_AGENTS]
+        chosen = chosen._replace(max_cost=chosen.max_cost * sum(paying) / max(len(paying), 1))
     journal = Journal.open()
     resources.callback(journal.discard)
-    return Plan(secrets.token_hex(8), bench, chosen, cells, journal, shuffled=front is not None)
+    return Plan(
+        secrets.token_hex(8),
+        bench,
+        chosen,
+        cells,
+        journal,
+        shuffled=front is not None,
+        shard=shard,
+        elsewhere=elsewhere,
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 from pytest_lemans.agents.protocol import Agent, AgentResponse
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.ledger import LEDGER, Spend, append_spend
+from pytest_lemans.results.model import Usage
 from pytest_lemans.sandboxes.local.backend import LocalBackend
 from pytest_lemans.sandboxes.registry import builtin_backends
 
@@ -68,6 +69,9 @@ class Scripted(Agent):
             cost_usd=float(dollars),
         )
         append_spend(directory / LEDGER, spend)
+
+    def bill(self, context, dollars):
+        return AgentResponse(usage=Usage(steps=1, cost_usd=float(dollars) if dollars else None))
 
     def touch(self, context, name):
         Path(name).touch()

@@ -6,9 +6,6 @@ from tests.session.project import BENCH, assert_refused
 from tests.support.provider import COST_PER_REPLY, PRICES, bash, failure, shared_provider, submit
 
 REPORTING = """
-    def bill(self, context, dollars):
-        return AgentResponse(usage=Usage(steps=1, cost_usd=float(dollars) if dollars else None))
-
     def waste(self, context, dollars):
         return AgentResponse("agent_error", "it broke", usage=Usage(steps=1, cost_usd=float(dollars)))
 
@@ -31,7 +28,7 @@ def bench(project):
         project.scripted_bench(tasks, agent=agent)
         source = (project.path / "conftest.py").read_text().replace("\n    def solve(", REPORTING)
         source = source.replace("model):\n        pass", "model):\n        self.model = model")
-        project.write({"conftest.py": f"{source}\nfrom pytest_lemans.results.model import Usage\n"})
+        project.write({"conftest.py": source})
 
     return bench
 
