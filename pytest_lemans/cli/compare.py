@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-from pytest_lemans.cli.flags import DEFAULT_RUNS
-from pytest_lemans.cli.leaderboard import add_filters
+from pytest_lemans.cli.flags import DEFAULT_RUNS, add_filters
 from pytest_lemans.errors import ConfigError
 
 _REGRESSION = 1

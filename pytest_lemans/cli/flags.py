@@ -20,6 +20,16 @@ def runs_directory(options: argparse.Namespace) -> Path:
     return Path(options.runs or options.runs_dir or DEFAULT_RUNS)
 
 
+def add_filters(parser: argparse.ArgumentParser) -> None:
+    for flag, metavar, meaning in (
+        ("--task", "NAME", "only this task"),
+        ("--tag", "TAG", "only tasks with this tag"),
+        ("--model", "MODEL", "only this model, by full id or short name"),
+        ("--metadata", "KEY:VALUE", "only tasks with this metadata (every pair must match)"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
+
+
 def confirm(question: str) -> bool:
     """No is the default, also when nobody is there to answer."""
     try:

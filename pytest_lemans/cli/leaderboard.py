@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from pytest_lemans.cli.flags import DEFAULT_RUNS
+from pytest_lemans.cli.flags import DEFAULT_RUNS, add_filters
 from pytest_lemans.errors import ConfigError
 
 _EPILOG = """\
@@ -27,16 +27,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=("table", "csv", "json", "markdown"), default="table", help="(default: table)"
     )
-
-
-def add_filters(parser: argparse.ArgumentParser) -> None:
-    for flag, metavar, meaning in (
-        ("--task", "NAME", "only this task"),
-        ("--tag", "TAG", "only tasks with this tag"),
-        ("--model", "MODEL", "only this model, by full id or short name"),
-        ("--metadata", "KEY:VALUE", "only tasks with this metadata (every pair must match)"),
-    ):
-        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
 
 
 def run(options: argparse.Namespace) -> int:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pytest_lemans.cli.flags import DEFAULT_RUNS
+from pytest_lemans.cli.flags import DEFAULT_RUNS, add_filters
 from pytest_lemans.errors import ConfigError
 
 _EXAMPLES = """\
@@ -23,13 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--runs-dir", action="append", default=[], type=Path, metavar="DIR", help="a further RUNS_DIR; repeatable"
     )
-    for flag, metavar, meaning in (
-        ("--task", "NAME", "only this task"),
-        ("--tag", "TAG", "only tasks with this tag"),
-        ("--model", "MODEL", "only this model, by full id or short name"),
-        ("--metadata", "KEY:VALUE", "only tasks with this metadata (every pair must match)"),
-    ):
-        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
+    add_filters(parser)
     parser.add_argument("--skip-invalid", action="store_true", help="leave out invalid trials, and their spend")
     parser.add_argument(
         "--format", choices=("table", "csv", "json", "markdown"), default="table", help="(default: table)"

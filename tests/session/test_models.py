@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -85,3 +87,18 @@ def test_a_call_in_flight_when_its_worker_dies_is_counted(project, bench_for):
 
     assert project.results()[0]["usage"]["cost_usd"] == pytest.approx(COST_PER_REPLY)
     assert project.summary()["cost_usd"] == pytest.approx(COST_PER_REPLY)
+
+
+def test_miniswen_solves_an_example_task_and_the_cost_is_tokens_times_price(project, bench_for):
+    bench = shutil.copytree(Path(__file__).parents[2] / "example_bench", project.path / "bench")
+    task = bench / "tasks/fix-invoice-total"
+    script = shared_provider().script(bash(f"git apply <<'END'\n{(task / 'solution.patch').read_text()}END"), submit())
+    (task / "bench.yml").write_text(json.dumps({"agent": {"prices": {script.model: PRICES}}}))
+
+    project.run(BENCH, f"--lemans-task={task.name}", f"--lemans-model={script.model}").assert_outcomes(passed=1)
+
+    [usage] = [result["usage"] for result in project.results()]
+    assert (usage["steps"], usage["cached_tokens"]) == (2, 0)
+    dollars = (usage["input_tokens"] * PRICES["input"] + usage["output_tokens"] * PRICES["output"]) / 1e6
+    assert usage["cost_usd"] == pytest.approx(dollars)
+    assert dollars > 0

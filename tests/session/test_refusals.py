@@ -72,3 +72,13 @@ def test_a_config_error_in_a_trial_stops_the_run_with_one_message(project, worke
     assert_refused(result, "the key was refused")
     assert 1 <= len(project.results()) <= 2
     assert project.summary()["invalid"] == len(project.results())
+
+
+def test_a_missing_bubblewrap_is_one_message_with_the_fix(project, monkeypatch):
+    project.bench()
+    monkeypatch.setenv("PATH", str(project.path))
+
+    result = project.run(BENCH)
+
+    assert_refused(result, "needs bubblewrap (bwrap), which is not installed. Install it with: sudo ")
+    assert not project.results()
