@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pytest_lemans.commandline import add_commands, execute
 
 # In the order of `lemans-remote --help`. Each is a module here, with `_` for `-`.
-COMMANDS = ("provision",)
+COMMANDS = ("provision", "status", "logs", "pull-runs", "drop-orphans", "clobber", "snapshots", "deprovision")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,0 +1,45 @@
+"""What the commands that delete have in common."""
+
+import argparse
+from collections.abc import Iterable
+
+from pytest_lemans.errors import SandboxError
+from pytest_lemans.remote.fleet import Orchestrator
+from pytest_lemans.remote.vault import warn
+from pytest_lemans.text import one_line
+
+
+def add_force(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-f", "--force", action="store_true", help="do not ask")
+
+
+def agreed(question: str, options: argparse.Namespace) -> bool:
+    """No is the default, also when nobody is there to answer."""
+    try:
+        if options.force or input(f"{one_line(question, 1000)} [y/N] ").strip().lower() in ("y", "yes"):
+            return True
+    except EOFError:
+        print()
+    print("nothing was deleted")
+    return False
+
+
+def show(doomed: Iterable[Orchestrator]) -> None:
+    for each in doomed:
+        print(f"{one_line(each.run_id)}  {one_line(each.status)}  {one_line(each.machine.id)}")
+
+
+def delete_orchestrators(doomed: Iterable[Orchestrator]) -> bool:
+    """Whether all went. One that fails does not spare the others."""
+    from pytest_lemans.reports.figures import counted
+
+    deleted, complete = 0, True
+    for each in doomed:
+        try:
+            each.machine.delete()
+            deleted += 1
+        except SandboxError as error:
+            complete = False
+            warn(f"{each.run_id}: {error}")
+    print(f"deleted {counted(deleted, 'orchestrator')}")
+    return complete
