@@ -35,3 +35,22 @@ def alone_with_abandoned_sandboxes():
     with open(Path(tempfile.gettempdir(), f"lemans-test-cleanup-{os.getuid()}.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+@pytest.fixture
+def daytona(monkeypatch):
+    """The stand-in for Daytona, with the SDK pointed at it. With LEMANS_TEST_DAYTONA=1, the real service."""
+    from tests.support.daytona import real, stand_in
+
+    if real.real_service_wanted():
+        yield real.RealService()
+        return
+    service = stand_in()
+    for name in [name for name in os.environ if name.startswith("DAYTONA_")]:
+        monkeypatch.delenv(name)
+    for name, value in service.environment.items():
+        monkeypatch.setenv(name, value)
+    yield service
+    defects = service.defects
+    service.reset()
+    assert not defects, f"The stand-in itself failed:\n{defects[0]}"
