@@ -10,7 +10,8 @@ from requests import Response
 
 from pytest_lemans.errors import TransferError
 from pytest_lemans.sandboxes.docker.engine import engine_errors
-from pytest_lemans.sandboxes.transfer import member_name, open_untrusted, spool
+from pytest_lemans.sandboxes.repacking import Bounded, give_to_root, repack
+from pytest_lemans.sandboxes.transfer import spool
 from pytest_lemans.text import printable, tail
 
 _TIMEOUT = 600.0
@@ -31,7 +32,7 @@ class Archives:
         failure = f"Cannot copy files into {directory}"
         with spool() as owned_by_root:
             try:
-                _give_to_root(archive, owned_by_root)
+                give_to_root(archive, owned_by_root)
             except tarfile.TarError as error:
                 raise TransferError(f"{failure}: the archive is damaged: {error}") from error
             owned_by_root.seek(0)
@@ -58,7 +59,7 @@ class Archives:
                         raise too_large
             received.seek(0)
             try:
-                _repack(received, _Bounded(archive, limit, too_large))
+                repack(received, Bounded(archive, limit, too_large))
             except (tarfile.TarError, KeyError, RecursionError) as error:
                 raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
 
@@ -71,47 +72,6 @@ class Archives:
             yield chunk
 
 
-class _Bounded:
-    def __init__(self, file: IO[bytes], limit: int, excess: Exception) -> None:
-        self._file, self._limit, self._excess = file, limit, excess
-        self._size = 0
-
-    def write(self, data: bytes) -> None:
-        self._size += len(data)
-        if self._size > self._limit:
-            raise self._excess
-        self._file.write(data)
-
-    def tell(self) -> int:
-        return self._size
-
-
 def _require_success(response: Response, failure: str) -> None:
     if not response.ok:
         raise TransferError(f"{failure}: {printable(tail(response.text, 500))}")
-
-
-def _give_to_root(source: IO[bytes], target: IO[bytes]) -> None:
-    with tarfile.open(fileobj=source, mode="r|") as given, tarfile.open(fileobj=target, mode="w") as sent:
-        for member in given:
-            member.uid, member.gid, member.uname, member.gname, member.pax_headers = 0, 0, "", "", {}
-            sent.addfile(member, given.extractfile(member) if member.isreg() else None)
-
-
-def _repack(source: IO[bytes], target: _Bounded) -> None:
-    """Drops the folder's own entry and the leading ./ of each name, and makes each hard link a file."""
-    with (
-        open_untrusted(source) as received,
-        tarfile.open(fileobj=target, mode="w") as repacked,  # type: ignore[call-overload]
-    ):
-        files: dict[str, tarfile.TarInfo] = {}
-        for member in received:
-            if not (name := member_name(member)):
-                continue
-            original = files.get(member.linkname, member) if member.islnk() else member
-            if original.isreg():
-                files[member.name] = original
-            entry = original.replace(name=name, deep=False)
-            entry.pax_headers = {}
-            repacked.addfile(entry, received.extractfile(original) if original.isreg() else None)
-            repacked.members.clear()

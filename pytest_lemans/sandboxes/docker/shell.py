@@ -1,7 +1,6 @@
 """Runs commands in a container, and ends those that time out."""
 
 import itertools
-import shlex
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -13,12 +12,12 @@ from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.docker.channel import Channel
 from pytest_lemans.sandboxes.docker.container import script
 from pytest_lemans.sandboxes.docker.engine import engine_errors
+from pytest_lemans.sandboxes.marking import FIRST_MARK, invocation, killer
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
 from pytest_lemans.text import printable, tail
 
 _ENGINE_PATIENCE = 120.0
 _WATCHER_PATIENCE = 10.0
-_FIRST_MARK = 1_900_000_001
 _KILLED = 137
 
 
@@ -26,14 +25,14 @@ class ContainerShell:
     def __init__(self, api: APIClient, container: str) -> None:
         self._api = api
         self._container = container
-        self._marks = itertools.count(_FIRST_MARK)
+        self._marks = itertools.count(FIRST_MARK)
         self._channels: set[Channel] = set()
         # Two killers at once would freeze each other.
         self._killing = threading.Lock()
 
     def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None) -> ExecResult:
         began, mark = time.monotonic(), next(self._marks)
-        with self._open(_invocation(command, mark, env, cwd)) as channel:
+        with self._open(f"{invocation(command, mark, env, cwd)}\nlemans_run") as channel:
             try:
                 # The clock starts here, so that a busy engine does not use up the command's time.
                 report = channel.report(time.monotonic() + timeout)
@@ -57,7 +56,7 @@ class ContainerShell:
     def _open(self, lines: str) -> Iterator[Channel]:
         """A shell that runs `lines`, once they have made their first report."""
         with engine_errors("running a command"):
-            channel = Channel(self._api, self._container, f"{script('command')}\n{lines}\n")
+            channel = Channel(self._api, self._container, f"{killer()}{script('command')}\n{lines}\n")
         self._channels.add(channel)
         try:
             with channel:
@@ -96,16 +95,3 @@ class ContainerShell:
         if state["Running"] or not state["ExitCode"]:
             raise SandboxError("The connection to the Docker engine broke during a command.")
         return int(state["ExitCode"])
-
-
-def _invocation(command: str, mark: int, env: Mapping[str, str], cwd: str | None) -> str:
-    if any("\0" in text for text in (command, cwd or "", *env, *env.values())):
-        # Bash would drop the byte, and the rest may mean something else.
-        command, env, cwd = "echo bash: a command cannot hold a NUL byte; exit 126", {}, None
-    steps = [f"CDPATH= cd -- {shlex.quote(cwd)}"] if cwd else []
-    steps += [f"export -- {shlex.quote(f'{name}={value}')}" for name, value in env.items()]
-    return (
-        f"lemans_prepare() {{ {' && '.join(steps) or ':'}; }}\n"
-        f"lemans_mark={mark} lemans_command={shlex.quote(command)}\n"
-        "lemans_run"
-    )

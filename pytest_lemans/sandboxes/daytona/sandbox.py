@@ -1,0 +1,149 @@
+"""One running Daytona sandbox."""
+
+import posixpath
+import shlex
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import IO
+
+from pytest_lemans.bench.task import Network
+from pytest_lemans.errors import LemansError, SandboxError
+from pytest_lemans.sandboxes.daytona.archives import Archives
+from pytest_lemans.sandboxes.daytona.enforcement import confirm_policy
+from pytest_lemans.sandboxes.daytona.service import Machine
+from pytest_lemans.sandboxes.daytona.shell import RemoteShell
+from pytest_lemans.sandboxes.daytona.tunnel import Tunnel
+from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, HARNESS_DIRECTORIES, ExecResult, SandboxSpec
+from pytest_lemans.text import printable, tail
+
+# Daytona's clock starts when it accepts the request, some time before the sandbox runs.
+_SHARE_OF_LIFETIME_SEEN = 0.9
+
+# git refuses to work as root in a folder that the image's user owns.
+_PREPARE = """
+for folder in {folders}; do [[ -d $folder ]] || mkdir -p -- "$folder" || exit; done
+if ((EUID)); then
+    for folder in {harness}; do
+        mkdir -p $folder && [[ -w $folder ]] && continue
+        echo "The image's user cannot write $folder. End the Dockerfile with USER root, or allow it sudo."
+        exit 1
+    done
+elif [[ ! -O {workdir} ]] && type -P git >/dev/null; then
+    git config --system --add safe.directory {workdir}
+fi
+"""
+
+
+class DaytonaSandbox:
+    def __init__(self, machine: Machine, snapshot: str, spec: SandboxSpec) -> None:
+        environment = spec.environment
+        self.image_id = snapshot
+        self._machine = machine
+        self._workdir = environment.workdir
+        self._policy = environment.network
+        self._expiry = time.monotonic() + environment.sandbox_ttl * _SHARE_OF_LIFETIME_SEEN
+        self._stopping = threading.RLock()
+        self._stopped = False
+        self._tunnel: Tunnel | None = None
+        try:
+            with self._explaining():
+                if self._policy.mode != "public":
+                    confirm_policy(machine, self._policy)
+                self._shell = RemoteShell(machine, self._require_not_stopped)
+            self._archives = Archives(machine, self._shell)
+            self._prepare(spec)
+        except BaseException:
+            self.stop()
+            raise
+
+    def exec(
+        self,
+        command: str,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+    ) -> ExecResult:
+        with self._explaining():
+            result = self._shell.run(command, timeout, env or {}, cwd)
+        self._require_not_stopped()
+        return result
+
+    def upload(self, archive: IO[bytes], directory: str) -> None:
+        with self._explaining():
+            self._archives.put(archive, self._absolute(directory))
+
+    def download(self, directory: str, archive: IO[bytes], *, limit: int) -> None:
+        with self._explaining():
+            self._archives.get(self._absolute(directory), archive, limit)
+
+    def switch_network(self, policy: Network) -> None:
+        with self._explaining():
+            if self._tunnel:
+                self._tunnel.check()
+            if policy != self._policy:
+                self._machine.set_network(policy)
+            confirm_policy(self._machine, policy)
+            self._policy = policy
+
+    def refused_hosts(self) -> list[str]:
+        """Daytona does not tell."""
+        return []
+
+    def listen(self, serve: Callable[[socket.socket], None]) -> int:
+        with self._explaining():
+            with self._stopping:
+                self._require_not_stopped()
+                tunnel = self._tunnel = self._tunnel or Tunnel(self._machine)
+            return tunnel.listen(serve)
+
+    def stop(self) -> None:
+        with self._stopping:
+            self._stopped = True
+            with suppress(LemansError, OSError):
+                if self._tunnel:
+                    self._tunnel.close()
+            # What cannot be deleted now keeps its labels, and is found as a leftover.
+            with suppress(LemansError):
+                if self._machine.state != "destroyed":
+                    self._machine.delete()
+
+    def _prepare(self, spec: SandboxSpec) -> None:
+        result = self.exec(
+            _PREPARE.format(
+                folders=shlex.join((self._workdir, *spec.writable)),
+                harness=shlex.join(HARNESS_DIRECTORIES),
+                workdir=shlex.quote(self._workdir),
+            )
+        )
+        if result.exit_code != 0:
+            reason = printable(tail(result.output, 500)) or f"status {result.exit_code}"
+            raise SandboxError(f"Cannot prepare the workdir {self._workdir}: {reason}")
+
+    def _absolute(self, directory: str) -> str:
+        return posixpath.normpath(posixpath.join(self._workdir, directory))
+
+    def _require_not_stopped(self) -> None:
+        if self._stopped:
+            raise SandboxError("The sandbox was stopped.")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Replaces a failure with the sandbox's death, if that is behind it."""
+        self._require_not_stopped()
+        try:
+            yield
+        except SandboxError as error:
+            self._require_not_stopped()
+            with suppress(SandboxError):
+                self._machine.refresh()
+            if self._machine.state == "started":
+                raise
+            if time.monotonic() >= self._expiry:
+                raise SandboxError(
+                    "The sandbox reached the end of its lifetime. Raise environment.sandbox_ttl."
+                ) from error
+            raise SandboxError(f"The sandbox no longer runs: Daytona lists it as {self._machine.state}.") from error
