@@ -61,3 +61,13 @@ def test_the_real_sdk_can_use_the_stand_in(daytona):
     for sandbox in (first, second):
         sandbox.delete(wait=True)
     assert daytona.sandboxes == {}
+
+
+def test_the_sdk_reaches_the_stand_in_from_inside_a_sandbox(daytona):
+    import daytona as sdk
+
+    sandboxes = daytona.sandboxes
+    outer = sdk.Daytona().create(sdk.CreateSandboxFromSnapshotParams(env_vars=daytona.environment))
+    script = "import daytona; print(daytona.Daytona().create().process.exec('echo inner').result)"
+    assert outer.process.exec(f'python -c "{script}"', timeout=120).result.strip() == "inner"
+    assert len(sandboxes) == 2

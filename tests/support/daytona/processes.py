@@ -36,7 +36,8 @@ class Session:
 def _run(service, sandbox, frame, command, timeout, env, cwd=None):
     with running(sandbox) as machine, tempfile.TemporaryFile() as file:
         service.commands.append(command)
-        result = machine.run_on(file, frame.format(shlex.quote(command)), timeout, sandbox.env | env, cwd)
+        variables = sandbox.env | sandbox.redirection | env
+        result = machine.run_on(file, frame.format(shlex.quote(command)), timeout, variables, cwd)
         output = os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
     return result, output.decode(errors="replace") or result.output
 

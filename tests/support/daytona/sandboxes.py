@@ -25,7 +25,7 @@ _DOMAIN_LIMIT = 100
 
 
 class Sandbox:
-    def __init__(self, request, toolbox_url):
+    def __init__(self, request):
         self.id = str(uuid.uuid4())
         self.name = request.name or self.id
         self.request = request
@@ -38,27 +38,34 @@ class Sandbox:
         self.created_at = datetime.now(UTC)
         self.sessions = {}
         self.machine = None
-        self._toolbox_url = toolbox_url
+        self.redirection = {}
 
     def halt(self, state):
         self.state = state
         if self.machine:
             self.machine.stop()
 
-    def described(self, model=api.Sandbox):
+    def described(self, origin, model=api.Sandbox):
         asked = self.request
         end = self.created_at + timedelta(minutes=asked.ttl_minutes) if asked.ttl_minutes else None
         fields = {
             **{name: getattr(self, name) for name in ("id", "name", "labels", "env", "state", "error_reason")},
             **{name: getattr(asked, name) for name in ("snapshot", "volumes", "auto_stop_interval")},
-            "organization_id": "tests", "user": asked.user or "daytona", "target": asked.target or "us",
-            "public": False, "kvm": False, "cpu": 1, "gpu": 0, "memory": 1, "disk": 3,
+            "organization_id": "tests",
+            "user": asked.user or "daytona",
+            "target": asked.target or "us",
+            "public": False,
+            "kvm": False,
+            "cpu": 1,
+            "gpu": 0,
+            "memory": 1,
+            "disk": 3,
             **self.network,
             "network_block_all": bool(self.network["network_block_all"]),
             "auto_delete_interval": asked.auto_delete_interval,
             "auto_destroy_at": end and end.isoformat(),
             "created_at": self.created_at.isoformat(),
-            "toolbox_proxy_url": self._toolbox_url,
+            "toolbox_proxy_url": f"{origin}/toolbox",
         }
         return model(**{name: value for name, value in fields.items() if name in model.model_fields})
 
@@ -112,7 +119,7 @@ def _admit(service, sandbox):
 
 @route("POST /sandbox")
 def create(service, request):
-    sandbox = Sandbox(request.parsed(api.CreateSandbox), f"{service.url}/toolbox")
+    sandbox = Sandbox(request.parsed(api.CreateSandbox))
     policy = _policy(sandbox.network)
     volumes = {}
     for mount in sandbox.request.volumes or ():
@@ -123,14 +130,17 @@ def create(service, request):
         _admit(service, sandbox)
     if service.start_error:
         sandbox.state, sandbox.error_reason = "error", service.start_error
-        return sandbox.described()
+        return sandbox.described(request.origin)
     sandbox.machine = Machine(policy if service.enforces_network else OPEN, volumes, service.writable)
+    if policy == OPEN and sandbox.env.get("DAYTONA_API_URL") == service.environment["DAYTONA_API_URL"]:
+        # The SDK ignores the proxy variables, so a sandbox that is to use it gets a port on its own loopback.
+        sandbox.redirection = {"DAYTONA_API_URL": f"http://127.0.0.1:{sandbox.machine.listen(service.serve)}/api"}
     with service.lock:
         if sandbox.state == "creating":
             sandbox.state = "started"
         else:
             sandbox.machine.stop()
-    return sandbox.described()
+    return sandbox.described(request.origin)
 
 
 @route("GET /sandbox")
@@ -149,14 +159,14 @@ def list_all(service, request):
     )
     page = found[: int(request.option("limit", service.page_size))]
     return api.ListSandboxesResponse(
-        items=[sandbox.described(api.SandboxListItem) for sandbox in page],
+        items=[sandbox.described(request.origin, api.SandboxListItem) for sandbox in page],
         next_cursor=page[-1].id if len(page) < len(found) else None,
     )
 
 
 @route("GET /sandbox/*")
 def get(service, request, key):
-    return require_sandbox(service, key).described()
+    return require_sandbox(service, key).described(request.origin)
 
 
 @route("PUT /sandbox/*/labels")
@@ -177,7 +187,7 @@ def update_network(service, request, key):
     with running(sandbox) as machine:
         machine.switch_network(policy)
     sandbox.network = settings
-    return sandbox.described()
+    return sandbox.described(request.origin)
 
 
 @route("POST /sandbox/*/stop")
@@ -189,14 +199,14 @@ def stop(service, request, key):
         service.kill(sandbox.id)
     else:
         sandbox.halt("stopped")
-    return sandbox.described()
+    return sandbox.described(request.origin)
 
 
 @route("DELETE /sandbox/*")
 def delete(service, request, key):
     sandbox = require_sandbox(service, key)
     service.kill(sandbox.id)
-    return sandbox.described()
+    return sandbox.described(request.origin)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ class StandIn:
         self.volumes = {}
         """By name. Each has a host `folder`."""
         self.reset()
-        server = Server((ADDRESS, 0), Handler)
+        self._server = server = Server((ADDRESS, 0), Handler)
         server.service = self
         self.url = f"http://{ADDRESS}:{server.server_address[1]}"
         self.environment = {"DAYTONA_API_URL": f"{self.url}/api", "DAYTONA_API_KEY": API_KEY}
@@ -88,6 +88,10 @@ class StandIn:
             if name not in self.volumes:
                 self.volumes[name] = new_volume(name, "ready")
             return self.volumes[name].folder
+
+    def serve(self, connection):
+        connection.setblocking(True)
+        self._server.process_request(connection, connection.getsockname())
 
     def note_call(self, line, text):
         with self.lock:

@@ -88,7 +88,7 @@ def delete(service, request, key):
 
 @route("GET /snapshots/*/build-logs-url")
 def build_logs_url(service, request, key):
-    return Url(url=f"{service.url}/api/snapshots/{_require(service, key).id}/build-logs")
+    return Url(url=f"{request.origin}/api/snapshots/{_require(service, key).id}/build-logs")
 
 
 @route("GET /snapshots/*/build-logs")

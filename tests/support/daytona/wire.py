@@ -25,6 +25,7 @@ class RefusalError(Exception):
 
 @dataclass
 class Request:
+    origin: str
     query: dict[str, list[str]]
     content_type: str
     body: IO[bytes]
@@ -80,9 +81,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 return self._send(_error_reply(RefusalError(404, "There is no event stream")))
             content_type = self.headers.get("Content-Type", "")
             text = body.read().decode() if "json" in content_type else ""
+            origin = f"http://{self.headers['Host']}"
             fault = self.server.service.note_call(line, text)
             if not fault or fault.after:
-                reply = self._answer(line, Request(parse_qs(url.query), content_type, body, text))
+                reply = self._answer(line, Request(origin, parse_qs(url.query), content_type, body, text))
                 if not fault:
                     return self._send(reply)
                 reply.body.close()
