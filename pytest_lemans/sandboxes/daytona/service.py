@@ -337,6 +337,7 @@ class Machine:
 
         session = retrying(f"open a session in sandbox {self.id}", open_session)
         request = SessionExecuteRequest(command=command, run_async=True)
+        sent = False
 
         def start() -> None:
             nonlocal sent
@@ -345,7 +346,6 @@ class Machine:
             sent = True
             self._process.session_execute_command(session, request, _request_timeout=CALL_TIMEOUT)
 
-        sent = False
         retrying(f"start a command in sandbox {self.id}", start)
 
     def put(self, file: IO[bytes] | Path, remote: str) -> None:
@@ -389,7 +389,8 @@ class Machine:
             # This is how the SDK reports an empty file.
             if "No file data received" in error.reason:
                 return None
-            if not is_passing(error):
+            # A sandbox that has gone gives the same statuses as a file that has.
+            if error.status in (400, 403, 404):
                 self.refresh()
                 if self.state == "started":
                     raise TransferError(str(error)) from error
@@ -495,7 +496,8 @@ class Machine:
         from daytona import FileSystem
         from daytona_toolbox_api_client import FileSystemApi
 
-        return FileSystem(FileSystemApi(self._toolbox), http_client=self._service._http)
+        files: Any = FileSystem
+        return files(FileSystemApi(self._toolbox), http_client=self._service._http)
 
 
 def _authorized(call: Callable[[], T]) -> T:
