@@ -47,21 +47,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    sources = _sources(options.trials, Path(options.runs_dir).expanduser())
+    from pytest_lemans.trial.restart import find_sources
+
+    sources = find_sources(options.trials, Path(options.runs_dir).expanduser())
     arguments = plugin_arguments(options, _FURTHER_OPTIONS)
     return run_session(options, arguments, cells=lambda bench: _cells(bench, sources, options))
-
-
-def _sources(names: list[str], runs: Path) -> list[StoredTrial]:
-    """As in the gem, only the last segment of a path counts."""
-    from pytest_lemans.results.store import Store, StoredTrial
-
-    ids = dict.fromkeys(Path(name).name for name in names)
-    stored = (found for found in Store(runs.absolute()).scan() if isinstance(found, StoredTrial))
-    found = {name: trial for trial in stored for name in (trial.directory.id, trial.result.trial) if name in ids}
-    if unknown := [name for name in ids if name not in found]:
-        raise ConfigError(f"{', '.join(unknown)}: there is no such trial in {runs}; check the id, or set --runs-dir")
-    return list({found[name].result.trial: found[name] for name in ids}.values())
 
 
 def _cells(bench: Bench, sources: list[StoredTrial], options: argparse.Namespace) -> list[CellSpec]:

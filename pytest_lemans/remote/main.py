@@ -6,7 +6,18 @@ from collections.abc import Sequence
 from pytest_lemans.commandline import add_commands, execute
 
 # In the order of `lemans-remote --help`. Each is a module here, with `_` for `-`.
-COMMANDS = ("provision", "status", "logs", "pull-runs", "drop-orphans", "clobber", "snapshots", "deprovision")
+COMMANDS = (
+    "provision",
+    "run",
+    "restart",
+    "status",
+    "logs",
+    "pull-runs",
+    "drop-orphans",
+    "clobber",
+    "snapshots",
+    "deprovision",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -27,9 +27,11 @@ def snapshot_name(options: argparse.Namespace) -> str:
 
 def require_snapshot(service: Service, options: argparse.Namespace) -> str:
     name = snapshot_name(options)
-    if all(snapshot.name != name for snapshot in service.snapshots()):
+    snapshot = service.snapshot(name)
+    if snapshot is None or snapshot.state != "active":
         shape = f"--cpus {options.cpus} --memory {options.memory} --disk {options.disk}"
-        raise ConfigError(f"there is no snapshot {name} yet. Build it with: lemans-remote provision {shape}")
+        fault = f"the snapshot {name} is {snapshot.state}" if snapshot else f"there is no snapshot {name} yet"
+        raise ConfigError(f"{fault}. Run: lemans-remote provision {shape}")
     return name
 
 

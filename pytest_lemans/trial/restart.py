@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pytest_lemans.bench.task import Bench, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Outcome, OutcomeName, Result, StepResult, Usage
-from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.results.store import Store, StoredTrial
 from pytest_lemans.trial.stage import Stage, stages_of
 
 Mode = Literal["recover", "reverify", "replay"]
@@ -68,6 +68,16 @@ class Restart:
         except (OSError, ValueError, RecursionError):
             return {}
         return raw if isinstance(raw, dict) else {}
+
+
+def find_sources(names: list[str], runs: Path) -> list[StoredTrial]:
+    """As in the gem, only the last segment of a path counts."""
+    ids = dict.fromkeys(Path(name).name for name in names)
+    stored = (found for found in Store(runs.absolute()).scan() if isinstance(found, StoredTrial))
+    found = {name: trial for trial in stored for name in (trial.directory.id, trial.result.trial) if name in ids}
+    if unknown := [name for name in ids if name not in found]:
+        raise ConfigError(f"{', '.join(unknown)}: there is no such trial in {runs}; check the id, or set --runs-dir")
+    return list({found[name].result.trial: found[name] for name in ids}.values())
 
 
 def task_as_it_was_run(

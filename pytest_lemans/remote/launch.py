@@ -1,0 +1,183 @@
+"""Starts an orchestrator for each assignment."""
+
+import argparse
+import json
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+
+from pytest_lemans import __version__
+from pytest_lemans.bench.task import Bench, Network, Overrides
+from pytest_lemans.errors import SandboxError
+from pytest_lemans.remote import job, layout, payload
+from pytest_lemans.remote.assignment import Assignment, forwarded_variables, run_id
+from pytest_lemans.remote.following import follow
+from pytest_lemans.remote.launch_flags import extensions
+from pytest_lemans.remote.provisioning import require_snapshot
+from pytest_lemans.remote.vault import run_checked, warn
+from pytest_lemans.sandboxes.daytona.service import Machine, Service
+from pytest_lemans.text import one_line, printable
+
+_HOUR = 3600
+_TIME_TO_FETCH = 1800
+"""How long a followed orchestrator waits for its launcher, which may have gone, before it stops itself."""
+_START = (
+    f"cd {job.WORK} && PYTHONPATH={job.CODE} python3 -P -m pytest_lemans.remote.orchestrator >>{layout.LOG} 2>&1; "
+    f"touch {job.ENDED}"
+)
+_AWAIT_START = (
+    f"for _ in $(seq 900); do test -e {job.STARTED} && exit; test -e {job.ENDED} && break; sleep 0.1; done; "
+    f"test -e {job.STARTED} || ! tail -c 2000 {layout.LOG}"
+)
+
+
+def launch_all(
+    options: argparse.Namespace, bench: Bench, overrides: Overrides, assignments: Sequence[Assignment]
+) -> int:
+    failures = []
+    with tempfile.TemporaryDirectory(prefix="lemans-remote-") as scratch:
+        launcher = _Launcher(options, bench, overrides, assignments, Path(scratch))
+        for number, assignment in enumerate(assignments):
+            time.sleep(options.launch_interval if number else 0)
+            now = datetime.now(UTC)
+            name = run_id(bench, assignment, now)
+            try:
+                machine = launcher.launch(name, now, assignment)
+            except SandboxError as error:
+                failures.append(f"{name}: {error}")
+                continue
+            print(f"launched {name} in sandbox {one_line(machine.id)}", flush=True)
+            for trial in assignment.retried:
+                _move_to_trash(trial, options.retry_runs)
+            if options.sync:
+                return follow(machine, name, options)
+    if len(failures) < len(assignments):
+        print("Watch with `lemans-remote status`, and fetch the trials with `lemans-remote pull-runs`.")
+    if failures:
+        heading = f"lemans-remote: {len(failures)} of {len(assignments)} launches failed:"
+        print(printable("\n  ".join([heading, *failures])), file=sys.stderr)
+    return int(bool(failures))
+
+
+class _Launcher:
+    def __init__(
+        self,
+        options: argparse.Namespace,
+        bench: Bench,
+        overrides: Overrides,
+        assignments: Sequence[Assignment],
+        scratch: Path,
+    ) -> None:
+        """Everything is packed first: a fault then launches nothing, and a later edit reaches no orchestrator."""
+        self._options, self._bench, self._scratch = options, bench, scratch
+        models = [model for assignment in assignments for model in assignment.models]
+        self._variables = forwarded_variables(bench, models, options.env)
+        self._extensions = extensions(options)
+        self._service = Service.connect()
+        self._snapshot = require_snapshot(self._service, options)
+        self._code = payload.pack_code(scratch / "code.tar.gz")
+        required = {Path(remote).name: file for remote, file in self._extensions.items()}
+        self._required = payload.pack_paths(scratch / "requires.tar.gz", required)
+        runs = [options.runs_dir, *filter(None, [getattr(options, "retry_runs", None)])]
+        self._benches: dict[tuple[str, ...], tuple[Path, Path]] = {}
+        for assignment in assignments:
+            if (names := _task_names(assignment)) not in self._benches:
+                file = scratch / f"bench-{len(self._benches)}.tar.gz"
+                self._benches[names] = file, payload.pack_bench(file, bench, assignment.tasks, runs, overrides)
+        self._volume = self._service.volume(layout.VOLUME, create=True)
+
+    def launch(self, name: str, now: datetime, assignment: Assignment) -> Machine:
+        started_at = f"{now:%Y-%m-%dT%H:%M:%SZ}"
+        labels = {layout.RUN_ID_LABEL: name, layout.STATUS_LABEL: layout.RUNNING, layout.STARTED_AT_LABEL: started_at}
+        assert self._volume is not None
+        machine = self._service.create(
+            self._snapshot,
+            labels={layout.LABEL: "1", **labels},
+            env=self._variables,
+            network=Network(),
+            ttl=self._options.timeout + _HOUR,
+            auto_delete=60 if self._options.sync else 24 * 60,
+            volumes={self._volume: layout.VAULT},
+            progress=warn,
+        )
+        try:
+            self._start(machine, self._order(name, started_at, machine, assignment), assignment)
+        except BaseException:
+            _discard(machine, name)
+            raise
+        return machine
+
+    def _order(self, name: str, started_at: str, machine: Machine, assignment: Assignment) -> job.Order:
+        options = self._options
+        ours = ["--bench=.", f"--runs-dir={job.RUNS}", *(f"--require={remote}" for remote in self._extensions)]
+        return job.Order(
+            manifest={
+                "run_id": name,
+                "bench": self._bench.directory.name,
+                "tasks": _task_names(assignment) if assignment.names_tasks else [],
+                "models": assignment.models,
+                "args": "; ".join(shlex.join(command) for command in assignment.commands),
+                "lemans_version": __version__,
+                "snapshot": self._snapshot,
+                "sandbox_id": machine.id,
+                "started_at": started_at,
+                "timeout_sec": options.timeout,
+                "status": layout.RUNNING,
+            },
+            directory=str(layout.BENCH / self._benches[_task_names(assignment)][1]),
+            commands=[[command, *ours, *arguments] for command, *arguments in assignment.commands],
+            sources=[str(source.relative_to(options.runs_dir)) for source in assignment.sources],
+            stop_after=None if options.keep else _TIME_TO_FETCH if options.sync else 0,
+        )
+
+    def _start(self, machine: Machine, order: job.Order, assignment: Assignment) -> None:
+        sources = dict(zip(order.sources, assignment.sources, strict=True))
+        # The bench comes last, since an orchestrator without one counts as an orphan.
+        archives = {job.CODE: self._code}
+        if self._extensions:
+            archives[layout.REQUIRES] = self._required
+        if sources:
+            archives[job.RUNS] = payload.pack_paths(self._scratch / "sources.tar.gz", sources)
+        archives[layout.BENCH] = self._benches[_task_names(assignment)][0]
+        folder = f"{layout.VAULT}/{order.manifest['run_id']}"
+        run_checked(machine, f"mkdir -p {job.WORK} {folder}", "make the run's folders")
+        for target, archive in archives.items():
+            remote = f"{job.WORK}/{archive.name}"
+            machine.put(archive, remote)
+            run_checked(machine, f"mkdir -p {target} && tar -xzmof {remote} -C {target}", f"unpack {archive.name}")
+        for remote, content in {job.ORDER: asdict(order), f"{folder}/{layout.MANIFEST}": order.manifest}.items():
+            (self._scratch / "upload.json").write_text(json.dumps(content, indent=2))
+            machine.put(self._scratch / "upload.json", remote)
+        machine.start_detached(_START)
+        run_checked(machine, _AWAIT_START, "start the orchestrator")
+
+
+def _task_names(assignment: Assignment) -> tuple[str, ...]:
+    return tuple(task.name for task in assignment.tasks)
+
+
+def _discard(machine: Machine, name: str) -> None:
+    """A manifest left behind would show a run that never ends."""
+    try:
+        machine.run_once(f"test -e {job.STARTED} || rm -rf {layout.VAULT}/{name}", 30)
+    except SandboxError as error:
+        warn(f"{name} may be left in the vault: {error}")
+    finally:
+        try:
+            machine.delete()
+        except SandboxError as error:
+            warn(f"sandbox {machine.id} is left to expire: {error}")
+
+
+def _move_to_trash(trial: Path, runs: Path) -> None:
+    target = runs / "_trash" / trial.relative_to(runs)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        trial.rename(target)
+    except OSError as error:
+        warn(f"{trial} was retried, but cannot be moved to {target}: {error.strerror}")
