@@ -12,6 +12,7 @@ import math
 import os
 import re
 import secrets
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -87,7 +88,9 @@ class Service:
 
         key = os.environ.get("DAYTONA_API_KEY", "").strip() or os.environ.get("DAYTONA_TOKEN", "").strip()
         try:
-            return cls(daytona.Daytona(daytona.DaytonaConfig(api_key=key or None)))
+            # The SDK warns about its own use of a deprecated setting.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                return cls(daytona.Daytona(daytona.DaytonaConfig(api_key=key or None)))
         except daytona.DaytonaError as error:
             raise ConfigError(
                 "Daytona needs credentials. Set DAYTONA_API_KEY (or DAYTONA_TOKEN), "
@@ -493,11 +496,10 @@ class Machine:
 
     @cached_property
     def _files(self) -> Any:
-        from daytona import FileSystem
+        from daytona._sync.filesystem import FileSystem
         from daytona_toolbox_api_client import FileSystemApi
 
-        files: Any = FileSystem
-        return files(FileSystemApi(self._toolbox), http_client=self._service._http)
+        return FileSystem(FileSystemApi(self._toolbox), http_client=self._service._http)
 
 
 def _authorized(call: Callable[[], T]) -> T:
