@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from pytest_lemans.errors import TransferError
+from pytest_lemans.errors import ConfigError, TransferError
 from pytest_lemans.results.claims import is_claimed
 from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.store import RESULT, TRIAL_ID, TrialDirectory
@@ -22,6 +22,7 @@ _MOST_ENTRIES = 2_000_000
 _DEEPEST = 100
 _LARGEST_READ = 1024**2
 _TOP = "runs"
+_DISK_FAULTS = (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 _RESERVED = frozenset({"summary.json", "summary.md", "report.csv", RESULT, LEDGER})
 
 
@@ -56,6 +57,8 @@ class Unpacker:
                 trials = list(_trials_below(top))
                 return [trial.name for trial in trials if self._add(trial, trial.relative_to(top), replaced)]
         except (OSError, EOFError, ValueError, RecursionError, tarfile.TarError, zlib.error) as error:
+            if isinstance(error, OSError) and (error.errno in _DISK_FAULTS or not os.path.isdir(self._root)):
+                raise ConfigError(f"cannot store trials in {self._root}: {error.strerror}; see --runs-dir") from error
             raise TransferError(f"cannot unpack {one_line(archive.name)}: {one_line(str(error))}") from error
 
     def _add(self, trial: Path, relative: Path, replaced: Path) -> bool:

@@ -4,7 +4,7 @@ import tarfile
 
 import pytest
 
-from pytest_lemans.errors import TransferError
+from pytest_lemans.errors import ConfigError, TransferError
 from pytest_lemans.remote.unpacking import unpack
 from pytest_lemans.results.claims import claim, release
 from pytest_lemans.results.store import Store
@@ -103,6 +103,12 @@ def test_nothing_is_planted_in_a_local_trial_or_through_a_local_link(pull, runs,
         with pytest.raises(TransferError, match="cannot go into"):
             pull(packed(trial_files(B, top=top)))
     assert not list(tmp_path.rglob(B))
+
+
+def test_an_unusable_runs_directory_is_not_blamed_on_the_archive(pull, runs):
+    runs.write_text("a file")
+    with pytest.raises(ConfigError, match="--runs-dir"):
+        pull(packed(trial_files(A)))
 
 
 WHOLE = packed(trial_files(A))
