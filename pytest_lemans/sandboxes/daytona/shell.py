@@ -62,18 +62,18 @@ class RemoteShell:
         self._bash = 'sudo -nE env "PATH=$PATH" bash' if ready[2] == "sudo" else "bash"
 
     def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None) -> ExecResult:
-        began, files = time.monotonic(), f"{self._folder}/{secrets.token_hex(8)}"
-        order = f"{invocation(command, next(self._marks), env, cwd)}\nlemans_centiseconds={math.ceil(timeout * 100)}"
+        began, mark, files = time.monotonic(), next(self._marks), f"{self._folder}/{secrets.token_hex(8)}"
+        order = f"{invocation(command, mark, env, cwd)}\nlemans_centiseconds={math.ceil(timeout * 100)}"
         if len(encoded := order.encode(errors="replace")) > _LARGEST_INLINE:
             despite_conflicts(lambda: self._machine.put(io.BytesIO(encoded), f"{files}.order"))
             order = f"source {files}.order"
         start = f"{self._tidying()}\nlemans_load() {{\n{order}\n}}\nlemans_start"
-        ended = self._ask(files, start)
+        ended = self._ask(files, mark, start)
         deadline = time.monotonic() + timeout + _OVERRUN_PATIENCE
         while not ended:
             if time.monotonic() > deadline:
                 raise SandboxError("The sandbox did not end a command that had timed out.")
-            ended = self._ask(files, "")
+            ended = self._ask(files, mark, "")
         status, omitted, place, inline = ended.groups()
         if status in ("killed", str(_KILLED)):
             # A sandbox that is being destroyed looks like a killed command.
@@ -105,10 +105,10 @@ class RemoteShell:
                 paths.append(self._spent.popleft())
         return f"rm -f -- {shlex.join(paths)}" if paths else ""
 
-    def _ask(self, files: str, start: str) -> re.Match[str] | None:
+    def _ask(self, files: str, mark: int, start: str) -> re.Match[str] | None:
         """How the command ended, or None while it runs."""
         script = (
-            f"lemans_files={files} lemans_half={OUTPUT_LIMIT // 2}\n{_script()}\n{start}\n"
+            f"lemans_files={files} lemans_mark={mark} lemans_half={OUTPUT_LIMIT // 2}\n{_script()}\n{start}\n"
             f"lemans_report {_WAIT} {_LARGEST_INLINE}"
         )
         # Encoded, so that `pkill -f` finds no word of it.

@@ -1,6 +1,6 @@
 # Runs a command at most once, however often it is asked for, and apart from the request that asked.
-# The caller sets lemans_files, the path that all of this command's files start with, and lemans_half.
-# lemans_load must set lemans_mark, lemans_centiseconds and lemans_command, and define lemans_prepare.
+# The caller sets lemans_files, the path that all of this command's files start with, lemans_mark and lemans_half.
+# lemans_load must set lemans_centiseconds and lemans_command, and define lemans_prepare.
 
 lemans_clock() {
     read -r lemans_now _ </proc/uptime
@@ -94,7 +94,11 @@ lemans_report() {
             echo "lemans-unclaimed"
             return
         elif lemans_supervisor_has_died; then
-            read -r status omitted <"$lemans_files.status" || status=killed omitted=0
+            read -r status omitted <"$lemans_files.status" && break
+            # On a full disk the file is made, and stays empty.
+            [[ ! -e $lemans_files.status ]] || { echo "lemans-unclaimed"; return; }
+            LC_ALL=C lemans_kill_marked "$lemans_mark"
+            status=killed omitted=0
             break
         elif ((SECONDS >= $1)); then
             echo "lemans-running"
