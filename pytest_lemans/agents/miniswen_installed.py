@@ -57,7 +57,11 @@ class MiniswenInstalledAgent(MiniswenAgent):
         if python is None:
             return _noted(super().run(context), "host, since the image has no Python 3.9 or newer")
 
-        link, ran = self._run_inside(context, python, start)
+        try:
+            link, ran = self._run_inside(context, python, start)
+        except SandboxError:
+            # A backend's ports may need a relay inside the sandbox, which the host's loop does without.
+            return self._take_over(context, start, [], None)
         if result := _read(link.result):
             sound = result.status in _SCORED and not result.history.ends_unpriced
             # After a first step the Python may be the agent's own work, so the host must meet the failure too.

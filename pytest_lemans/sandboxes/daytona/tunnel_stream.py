@@ -39,7 +39,7 @@ _ASK = """
 if {{ exec 3<>/dev/tcp/127.0.0.1/{port}; }} 2>/dev/null; then
   trap '' PIPE
   echo '{request} .' >&3
-  read -r -t {patience} -n {longest} reply <&3
+  read -r -t {patience} -N {longest} reply <&3
   echo "said $reply"
 else
   {say_boot}
