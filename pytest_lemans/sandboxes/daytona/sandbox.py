@@ -52,7 +52,7 @@ class DaytonaSandbox:
             with self._explaining():
                 if self._policy.mode != "public":
                     confirm_policy(machine, self._policy)
-                self._shell = RemoteShell(machine, self._require_not_stopped)
+                self._shell = RemoteShell(machine, self._require_sound)
             self._archives = Archives(machine, self._shell)
             self._prepare(spec)
         except BaseException:
@@ -125,6 +125,12 @@ class DaytonaSandbox:
 
     def _absolute(self, directory: str) -> str:
         return posixpath.normpath(posixpath.join(self._workdir, directory))
+
+    def _require_sound(self) -> None:
+        """An agent whose relay is lost would wait out its time, and be scored."""
+        self._require_not_stopped()
+        if self._tunnel:
+            self._tunnel.check()
 
     def _require_not_stopped(self) -> None:
         if self._stopped:

@@ -6,9 +6,11 @@ import random
 import re
 import shlex
 import threading
+from dataclasses import replace
 
 import pytest
 
+from pytest_lemans.agents.miniswen_installed import MiniswenInstalledAgent
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.daytona.service import Service
 from pytest_lemans.sandboxes.daytona.tunnel import Tunnel
@@ -19,6 +21,7 @@ from tests.support.provider import KEY, PRICES, bash, shared_gateway, shared_pro
 from tests.support.trials import request_for
 
 SOLVE = "echo hello > greeting.txt"
+REQUEST_TO_THE_RELAY = "exec 3<>/dev/tcp"
 CLIENT = """
 import hashlib, random, socket, sys
 with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as host:
@@ -179,3 +182,20 @@ def test_miniswen_runs_on_the_host_when_no_relay_starts(daytona, attempt):
 
     assert (trial.result.reward, refusal.hits) == (1, 1)
     assert trial.result.agent_notes["ran_on"].startswith("host")
+
+
+def test_a_lost_relay_gives_no_score(daytona, attempt, monkeypatch):
+    monkeypatch.setattr("pytest_lemans.sandboxes.daytona.shell._WAIT", 1)
+
+    class CutOff(MiniswenInstalledAgent):
+        def run(self, context):
+            def journal(entry):
+                daytona.inject(403, "process/execute", containing=REQUEST_TO_THE_RELAY, times=None)
+                context.journal(entry)
+
+            return super().run(replace(context, journal=journal))
+
+    trial = attempt(bash(SOLVE), submit(), by=CutOff, verifier={"isolation": "fresh"})
+
+    assert trial.result.reward is None
+    assert "lost the relay" in trial.result.outcome.detail
