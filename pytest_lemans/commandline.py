@@ -30,12 +30,12 @@ def execute(
         parser = _Parser(prog=program, description=description, epilog=epilog, allow_abbrev=False)
         parser.add_argument("-v", "--version", action="version", version=__version__)
         declare(parser)
-        options = parser.parse_args(arguments)
+        options = parser.parse_args(_with_args_joined(sys.argv[1:] if arguments is None else arguments))
         if "run" not in options:
             parser.print_help()
             return 0
         if "required_later" in options:
-            options.require = [*getattr(options, "require", ()), *options.required_later]
+            options.require = [*options.require, *options.required_later]
         status = int(options.run(options))
         sys.stdout.flush()
         return status
@@ -50,6 +50,12 @@ def execute(
         # The reader, such as `head`, has had enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+
+
+def _with_args_joined(arguments: Iterable[str]) -> list[str]:
+    """The value of `--args` is itself flags, which argparse would take for our own."""
+    rest = iter(arguments)
+    return [f"--args={next(rest, '')}" if argument == "--args" else argument for argument in rest]
 
 
 def add_commands(parser: argparse.ArgumentParser, package: str, names: Iterable[str]) -> list[argparse.ArgumentParser]:

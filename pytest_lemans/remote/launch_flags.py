@@ -21,14 +21,14 @@ def declare_launch(parser: argparse.ArgumentParser) -> None:
     add("--keep", action="store_true", help="Leave the sandbox running after the run.")
     add("--timeout", type=_seconds, default="6h", metavar="TIME", help="Each orchestrator's time. Default: 6h.")
     add("--launch-interval", type=_seconds, default="3", metavar="TIME", help="Between launches. Default: 3s.")
-    # `lemans remote` takes extensions before the command too.
-    add_require(parser, "required_later")
+    add_require(parser, "extensions")
 
 
 def extensions(options: argparse.Namespace) -> dict[str, Path]:
     """By where each lands."""
     files: dict[str, Path] = {}
-    for file in map(folder, options.require):
+    # `lemans remote` takes extensions before the command too.
+    for file in map(folder, [*getattr(options, "require", ()), *options.extensions]):
         if not file.is_file():
             raise ConfigError(f"{file}: there is no such extension; give the path of a Python file")
         if (first := files.setdefault(f"{layout.REQUIRES}/{file.name}", file)) != file:
