@@ -20,6 +20,12 @@ def children_hear_ctrl_c():
         signal.signal(signal.SIGINT, lambda *_: None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_daytona_settings():
+    """Taken out of the environment, so that only the `daytona` fixture can lead to a developer's account."""
+    return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("DAYTONA_")}
+
+
 @pytest.fixture(params=["local", "docker"])
 def on_backend(request):
     """The `environment` section of a bench, once for each backend."""
@@ -38,10 +44,12 @@ def alone_with_abandoned_sandboxes():
 
 
 @pytest.fixture
-def daytona(monkeypatch):
+def daytona(monkeypatch, own_daytona_settings):
     """The stand-in for Daytona, with the SDK pointed at it. With LEMANS_TEST_DAYTONA=1, the real service."""
     from tests.support.daytona import real, stand_in
 
+    for name, value in own_daytona_settings.items():
+        monkeypatch.setenv(name, value)
     if real.real_service_wanted():
         yield real.RealService()
         return

@@ -50,7 +50,10 @@ class DaytonaSandbox:
         self._tunnel: Tunnel | None = None
         try:
             with self._explaining():
-                if self._policy.mode != "public":
+                if any(policy.mode != "public" for policy in (self._policy, *spec.policies)):
+                    # A low tier takes a policy at creation and ignores it, but refuses a change. So make one now,
+                    # before the agent has spent anything.
+                    machine.set_network(self._policy)
                     confirm_policy(machine, self._policy)
                 self._shell = RemoteShell(machine, self._require_sound)
             self._archives = Archives(machine, self._shell)

@@ -72,10 +72,12 @@ def test_resources_labels_and_lifetime_reach_the_service_and_an_expiry_names_its
         sandbox.exec("true")
 
 
-def test_a_tier_that_cannot_close_the_network_refuses_the_trial(daytona, tmp_path):
+@pytest.mark.parametrize("mode", ["public", "none"])
+def test_a_tier_that_cannot_close_the_network_refuses_the_trial_before_the_agent_runs(daytona, tmp_path, mode):
     daytona.enforces_network = False
     agent = running("true")
-    run_task(tmp_path, COUNTING, agent, environment={**ON_DAYTONA, "network": {"mode": "public"}})
+    network = {"network": {"mode": mode}}
+    run_task(tmp_path, COUNTING, agent, environment={**ON_DAYTONA, **network}, agent={"environment": network})
     [result] = stored_results(tmp_path / "runs")
     assert (result.get("reward"), agent.results, daytona.sandboxes) == (None, [], {})
     assert "tier" in str(result["outcome"])
