@@ -9,15 +9,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 LEMANS = Path(sys.executable).with_name("lemans")
 MODELS, TASKS = 10, 400
-REPORTS = ([], ["-A"], ["--format", "csv"], ["--format", "json"], ["--format", "markdown"])
+REPORTS: tuple[Sequence[str], ...] = ([], ["-A"], ["--format", "csv"], ["--format", "json"], ["--format", "markdown"])
 
 
-def stored_result(number: int, chance: random.Random) -> dict:
+def stored_result(number: int, chance: random.Random) -> dict[str, Any]:
     task, model = f"task-{number // MODELS % TASKS}", f"provider/model-{number % MODELS}"
     clock = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(minutes=number)
     phases = []

@@ -21,6 +21,11 @@ def children_hear_ctrl_c():
 
 
 @pytest.fixture(autouse=True, scope="session")
+def inner_runs_get_no_options_of_the_outer_one():
+    os.environ.pop("PYTEST_ADDOPTS", None)
+
+
+@pytest.fixture(autouse=True, scope="session")
 def own_daytona_settings():
     """Taken out of the environment, so that only the `daytona` fixture can lead to a developer's account."""
     return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("DAYTONA_")}

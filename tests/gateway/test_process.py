@@ -47,7 +47,7 @@ def ask(client, model, ledger):
     grant = client.grant(
         model=model, prices=Prices(**PRICES), cost_limit=None, max_output_tokens=0, ledger=ledger, step=1
     )
-    return GatewayModel(grant.socket, grant.token).complete([{"role": "user", "content": "Hello"}], [])
+    return GatewayModel(grant.socket, grant.token).complete([{"role": "user", "content": "Hello"}], [], "cache-id")
 
 
 def test_after_ctrl_c_it_records_the_calls_in_flight_and_exits(tmp_path):
