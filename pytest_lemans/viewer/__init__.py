@@ -1,0 +1,1 @@
+"""`lemans-viewer`: stored trials as web pages, served or exported."""
