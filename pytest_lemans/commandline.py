@@ -89,3 +89,12 @@ def add_require(parser: argparse.ArgumentParser, destination: str) -> None:
         metavar="FILE",
         help="load a Python file that registers agents or backends; repeatable",
     )
+
+
+def confirm(question: str) -> bool:
+    """No is the default, also when nobody is there to answer."""
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        print()
+        return False

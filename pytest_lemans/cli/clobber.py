@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from pytest_lemans.cli.flags import add_runs_directory, confirm, runs_directory
+from pytest_lemans.cli.flags import add_runs_directory, runs_directory
+from pytest_lemans.commandline import confirm
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import one_line
 

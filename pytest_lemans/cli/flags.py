@@ -1,4 +1,4 @@
-"""Flags and prompts that several commands share."""
+"""Flags that several commands share."""
 
 import argparse
 from pathlib import Path
@@ -28,12 +28,3 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
         ("--metadata", "KEY:VALUE", "only tasks with this metadata (every pair must match)"),
     ):
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
-
-
-def confirm(question: str) -> bool:
-    """No is the default, also when nobody is there to answer."""
-    try:
-        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
-    except EOFError:
-        print()
-        return False

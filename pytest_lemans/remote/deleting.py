@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable
 
+from pytest_lemans.commandline import confirm
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.remote.fleet import Orchestrator
 from pytest_lemans.remote.vault import warn
@@ -14,12 +15,8 @@ def add_force(parser: argparse.ArgumentParser) -> None:
 
 
 def agreed(question: str, options: argparse.Namespace) -> bool:
-    """No is the default, also when nobody is there to answer."""
-    try:
-        if options.force or input(f"{one_line(question, 1000)} [y/N] ").strip().lower() in ("y", "yes"):
-            return True
-    except EOFError:
-        print()
+    if options.force or confirm(one_line(question, 1000)):
+        return True
     print("nothing was deleted")
     return False
 

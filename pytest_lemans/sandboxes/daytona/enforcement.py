@@ -5,14 +5,13 @@ from typing import Any
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.daytona.policies import TIER_ADVICE, network_settings
-from pytest_lemans.sandboxes.daytona.retries import is_passing_or_busy, retrying
 from pytest_lemans.sandboxes.daytona.service import Machine
 
 _LISTS = ("network_allow_list", "domain_allow_list")
 
 
 def confirm_policy(machine: Machine, policy: Network) -> None:
-    record = retrying(f"read sandbox {machine.id}", machine._request(machine._api.get_sandbox), is_passing_or_busy)
+    record = machine.record()
     if record.state != "started":
         raise SandboxError("The sandbox no longer runs.")
     if not _agrees(record, network_settings(policy)):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import json
+import logging
 import math
 import os
 import re
@@ -86,6 +87,8 @@ class Service:
         """Reads the credentials and sends nothing."""
         import daytona
 
+        if os.environ.get("DEBUG_DAYTONA") == "1":
+            _log_requests()
         key = os.environ.get("DAYTONA_API_KEY", "").strip() or os.environ.get("DAYTONA_TOKEN", "").strip()
         try:
             # The SDK warns about its own use of a deprecated setting.
@@ -316,6 +319,10 @@ class Machine:
         if record:
             self.labels, self._error_reason = dict(record.labels), record.error_reason
 
+    def record(self) -> Any:
+        """Daytona's own record of this sandbox, as it is now."""
+        return retrying(f"read sandbox {self.id}", self._request(self._api.get_sandbox), is_passing_or_busy)
+
     def run_once(self, command: str, timeout: float = DEFAULT_TIMEOUT) -> tuple[int, str]:
         """The exit code (124 after a timeout) and output, which the command must keep short. It never runs twice."""
         try:
@@ -538,3 +545,11 @@ def _snapshot(record: Any) -> Snapshot:
         last_used_at=record.last_used_at,
         error_reason=record.error_reason,
     )
+
+
+def _log_requests() -> None:
+    """The HTTP clients log each request's address and status, and no header."""
+    for logger in map(logging.getLogger, ("daytona", "httpx", "urllib3.connectionpool")):
+        if not logger.handlers:
+            logger.addHandler(logging.StreamHandler())
+            logger.setLevel(logging.DEBUG)
