@@ -8,6 +8,7 @@ from urllib.parse import quote
 import jinja2
 
 from pytest_lemans.text import printable
+from pytest_lemans.viewer.files import published_name
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ def trial_page(key: str) -> str:
 
 
 def artifact_link(key: str, name: str) -> str:
-    return f"api/runs/{quote(key, safe='')}/artifacts/{quote(name)}"
+    return f"api/runs/{quote(key, safe='')}/artifacts/{quote(published_name(name))}"
 
 
 def render(template: str, site: Site, *, root: str = "", **values: Any) -> str:
