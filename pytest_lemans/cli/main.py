@@ -15,6 +15,7 @@ COMMANDS = (
     "leaderboard",
     "compare",
     "gate",
+    "view",
     "clobber",
     "regrade",
     "invalidate",

@@ -14,6 +14,7 @@ _IMAGES = {
 }
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 SIGNATURE_BYTES = 12
+STATIC = Path(__file__).resolve().with_name("static")
 
 
 def artifact_names(directory: Path) -> list[str]:
