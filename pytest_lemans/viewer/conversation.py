@@ -1,0 +1,203 @@
+"""Reads a trajectory or a journal as turns. Both are hostile: any value may be missing, huge or of any type."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+_MAX_TEXT = 60_000
+_MAX_NAME = 80
+_MAX_CALLS = 200
+_MAX_PAGE = 16_000_000
+# What a turn or a call weighs on the page before it holds any text.
+_FRAME = 1000
+_ROLES = {"system": "system", "user": "user", "agent": "agent", "assistant": "agent"}
+
+
+@dataclass(frozen=True)
+class Call:
+    """A tool call with its result. A result that answers no call has no `tool`."""
+
+    tool: str = ""
+    command: str = ""
+    arguments: tuple[tuple[str, str], ...] = ()
+    output: str | None = None
+    exit_code: int | None = None
+
+    @property
+    def size(self) -> int:
+        arguments = sum(_FRAME // 10 + len(name) + len(value) for name, value in self.arguments)
+        return _FRAME + len(self.command) + len(self.output or "") + arguments
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    message: str
+    reasoning: str
+    calls: list[Call]
+    calls_left_out: int
+    rejected: str
+    input_tokens: float | None
+    cached_tokens: float | None
+    output_tokens: float | None
+    cost_usd: float | None
+
+
+@dataclass
+class Conversation:
+    turns: list[Turn] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def read_conversation(trajectory: bytes | None, journal: bytes | None) -> Conversation:
+    conversation = Conversation()
+    steps = _list(_dict(_parsed(trajectory)).get("steps")) if trajectory else []
+    if trajectory is not None and not steps:
+        conversation.notes.append("The trajectory cannot be shown: it is damaged, too large, or not in ATIF.")
+    if journal and not steps:
+        conversation.notes.append("This is the agent's journal, which is written as the agent works.")
+    room = _MAX_PAGE
+    for step in steps or _journal_steps(journal or b"", conversation.notes):
+        turn = _turn(step if isinstance(step, dict) else {"message": step})
+        room -= _FRAME + len(turn.message + turn.reasoning + turn.rejected) + sum(call.size for call in turn.calls)
+        if room < 0:
+            conversation.notes.append("The end of this conversation is left out, as it is too long for one page.")
+            break
+        conversation.turns.append(turn)
+    return conversation
+
+
+def _journal_steps(journal: bytes, notes: list[str]) -> Iterator[dict[str, Any]]:
+    """miniswen's messages in the shape of ATIF steps."""
+    step: dict[str, Any] = {}
+    damaged = 0
+    for line in filter(bytes.strip, journal.split(b"\n", _MAX_PAGE // _FRAME * 2)):
+        message = _dict(_parsed(line))
+        if not message:
+            damaged += 1
+        elif message.get("role") == "tool":
+            result = {"source_call_id": message.get("tool_call_id"), "content": message.get("content")}
+            step.setdefault("observation", {"results": []})["results"].append(result)
+        else:
+            if step:
+                yield step
+            calls = map(_dict, _list(message.get("tool_calls")))
+            step = {
+                "source": message.get("role"),
+                "message": message.get("content") if "role" in message else message,
+                "reasoning_content": message.get("thinking"),
+                "tool_calls": [
+                    {**call, "tool_call_id": call.get("id"), "function_name": call.get("name")} for call in calls
+                ],
+                "metrics": message.get("metrics"),
+                "extra": message,
+            }
+    if step:
+        yield step
+    if damaged:
+        notes.append(f"Lines of the journal that cannot be read: {damaged:,}.")
+
+
+def _turn(step: dict[str, Any]) -> Turn:
+    metrics = _dict(step.get("metrics"))
+    calls, results = _list(step.get("tool_calls")), _list(_dict(step.get("observation")).get("results"))
+    return Turn(
+        role=_ROLES.get(_text(step.get("source")), "unknown"),
+        message=_cut(_content(step.get("message"))),
+        reasoning=_cut(_content(step.get("reasoning_content"))),
+        calls=_paired(calls[:_MAX_CALLS], results[:_MAX_CALLS]),
+        calls_left_out=max(0, len(calls) - _MAX_CALLS, len(results) - _MAX_CALLS),
+        rejected=_cut(_text(_dict(step.get("extra")).get("invalid_tool_calls") or None)),
+        input_tokens=_amount(metrics.get("prompt_tokens")),
+        cached_tokens=_amount(metrics.get("cached_tokens")),
+        output_tokens=_amount(metrics.get("completion_tokens")),
+        cost_usd=_amount(metrics.get("cost_usd")),
+    )
+
+
+def _paired(calls: list[Any], results: list[Any]) -> list[Call]:
+    waiting = [result if isinstance(result, dict) else {"content": result} for result in results]
+    ids = [_text(result.get("source_call_id")) for result in waiting]
+    paired = []
+    for call in map(_dict, calls):
+        answer: tuple[str | None, int | None] = (None, None)
+        if (call_id := _text(call.get("tool_call_id"))) in ids:
+            position = ids.index(call_id)
+            del ids[position]
+            answer = _answer(waiting.pop(position))
+        paired.append(Call(_text(call.get("function_name"))[:_MAX_NAME] or "tool", *_request(call), *answer))
+    return paired + [Call("", "", (), *_answer(result)) for result in waiting]
+
+
+def _request(call: dict[str, Any]) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """A call's shell command, if it has one, and its other arguments."""
+    given = call.get("arguments")
+    arguments = dict(given) if isinstance(given, dict) else {} if given is None else {"arguments": given}
+    is_shell = _text(call.get("function_name")).lower() == "bash" and isinstance(arguments.get("command"), str)
+    command = _cut(arguments.pop("command")) if is_shell else ""
+    if len(arguments) > _MAX_CALLS:
+        arguments = {"arguments": arguments}
+    return command, tuple((name[:_MAX_NAME], _cut(_text(value))) for name, value in arguments.items())
+
+
+def _answer(result: dict[str, Any]) -> tuple[str, int | None]:
+    output, code = _content(result.get("content")), _dict(result.get("extra")).get("exit_code")
+    shown = _dict(_parsed(output)) if output.startswith("{") else {}
+    if "returncode" in shown and shown.keys() & {"output", "output_head"}:
+        code = shown.pop("returncode")
+        if "output" in shown:
+            output = _text(shown.pop("output"))
+        else:
+            head, count, tail = (
+                _text(shown.pop(name, None)) for name in ("output_head", "elided_chars", "output_tail")
+            )
+            output = f"{head}\n[{count} characters were not shown to the model]\n{tail}"
+        output += "".join(f"\n[{name}: {_text(value)}]" for name, value in shown.items() if value)
+    return _cut(output.rstrip("\n")), code if type(code) is int and abs(code) < 2**32 else None
+
+
+def _content(value: Any) -> str:
+    return "\n\n".join(map(_part, value)) if isinstance(value, list) else _text(value)
+
+
+def _part(part: Any) -> str:
+    kind = _dict(part).get("type")
+    if kind in ("image", "audio"):
+        return f"[{kind}: {_text(_dict(part.get('source')).get('path'))[:200]}]"
+    return _text(part.get("text") if kind == "text" else part)
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        return "[nested too deeply to show]"
+
+
+def _cut(text: str) -> str:
+    if len(text) <= _MAX_TEXT:
+        return text
+    half = _MAX_TEXT // 2
+    return f"{text[:half]}\n[{len(text) - _MAX_TEXT:,} characters are left out of this page]\n{text[-half:]}"
+
+
+def _parsed(data: bytes | str) -> Any:
+    try:
+        return json.loads(data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else data)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _amount(value: Any) -> float | None:
+    return value if type(value) in (int, float) and 0 <= value < 1e15 else None
+
+
+def _dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
