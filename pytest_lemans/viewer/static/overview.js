@@ -1,0 +1,3 @@
+"use strict";
+
+lemans.watch((page) => lemans.adopt(page, "overview"));
