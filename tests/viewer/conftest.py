@@ -21,7 +21,7 @@ CHECKS = {
     "checks": {"test_greets": "pass", "test_is_polite": "fail (allowed)"},
     "failures": [],
     "allowed_failures": {"test_is_polite": "no please"},
-    "features": {"politeness": False},
+    "features": {"politeness": ["test_is_polite"]},
 }
 TASKS = {
     "solved": GREETING
