@@ -19,7 +19,10 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.viewer.api import run_json, runs_json
 from pytest_lemans.viewer.catalogue import Catalogue, Entry, Listing
 from pytest_lemans.viewer.files import SIGNATURE_BYTES, STATIC, image_type, open_artifact, read_artifact
+from pytest_lemans.viewer.overview import overview_page
 from pytest_lemans.viewer.rendering import Site
+from pytest_lemans.viewer.trial import trial_page_html
+from pytest_lemans.viewer.trial_list import trials_page
 
 _HTML, _TEXT, _JSON = "text/html; charset=utf-8", "text/plain; charset=utf-8", "application/json"
 _STATIC_TYPES = {".css": "text/css; charset=utf-8", ".js": "text/javascript; charset=utf-8"}
@@ -84,14 +87,10 @@ def _is_loopback(address: str) -> bool:
 
 
 def _overview(listing: Listing) -> str:
-    from pytest_lemans.viewer.overview import overview_page
-
     return overview_page(listing, _LIVE)
 
 
 def _trials(listing: Listing) -> str:
-    from pytest_lemans.viewer.trial_list import trials_page
-
     return trials_page(listing, _LIVE)
 
 
@@ -132,8 +131,6 @@ class _Handler(BaseHTTPRequestHandler):
             case ["trials.html"]:
                 self._send(_HTML, self.server.rendered(_trials))
             case ["trials", name] if name.endswith(".html") and (entry := self._entry(name.removesuffix(".html"))):
-                from pytest_lemans.viewer.trial import trial_page_html
-
                 self._send(_HTML, trial_page_html(entry, _LIVE).encode(errors="replace"))
             case ["static", name] if (content := read_artifact(STATIC, name, sys.maxsize)) is not None:
                 self._send(_STATIC_TYPES.get(Path(name).suffix, _TEXT), content)
