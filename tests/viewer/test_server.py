@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -168,17 +169,14 @@ def test_mistakes_are_explained(tmp_path, serve, capsys):
 
 
 @pytest.mark.parametrize("command", [["lemans-viewer"], ["lemans", "view"]])
-def test_the_command_serves_runs_on_loopback_until_interrupted(tmp_path, command):
+def test_the_command_serves_runs_on_loopback_until_interrupted(tmp_path, command, request):
     store(tmp_path / "runs", TRIAL)
     arguments = [Path(sys.executable).with_name(command[0]), *command[1:], "--port", "0"]
-    with subprocess.Popen(
-        arguments,
-        cwd=tmp_path,
-        stdout=subprocess.PIPE,
-        text=True,
-        # A suite that was started in the background would pass on that it ignores the signal.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as viewer:
+    # A suite that was started in the background would pass on that it ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+    with subprocess.Popen(arguments, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as viewer:
         try:
             url = viewer.stdout.readline().split()[3]
             assert url.startswith("http://127.0.0.1:")
