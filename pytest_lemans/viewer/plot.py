@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pytest_lemans.reports.figures import dollars
 from pytest_lemans.reports.statistics.leaderboard import Standing
 from pytest_lemans.reports.statistics.trials import REFERENCE_AGENTS
-from pytest_lemans.text import one_line
 
 _LEFT, _WIDTH = 14, 78
 _TOP, _HEIGHT = 16, 260
 _LINE_HEIGHT = 15
+_DOT_CLEARANCE = 12
 _LABEL_WIDTH = 45
+_LONGEST_LABEL = 26
 _WIDEST_LINEAR_RATIO = 20
 
 
@@ -55,13 +56,18 @@ def score_against_cost(standings: Sequence[Standing]) -> Plot:
     def across(cost: float) -> float:
         return round(_LEFT + _WIDTH * (scale(cost) - scale(ticks[0])) / (scale(ticks[-1]) - scale(ticks[0])), 2)
 
+    dots = sorted((_down(rate.value), across(cost)) for _, rate, cost in placed)
     points: list[Point] = []
     for standing, rate, cost in placed:
         x, y = across(cost), _down(rate.value)
         label_x = x + 2.5 if x < 55 else x - 2.5
         neighbours = (other for other in points if abs(_middle(other.label_x) - _middle(label_x)) < _LABEL_WIDTH)
         label_y = max([y, *(other.label_y + _LINE_HEIGHT for other in neighbours)])
-        label = one_line(standing.label, 32)
+        for dot_y, dot_x in dots:
+            if abs(dot_y - label_y) < _DOT_CLEARANCE and abs(dot_x - _middle(label_x)) < _LABEL_WIDTH / 2:
+                label_y = dot_y + _DOT_CLEARANCE
+        # The end of a label names the model, so the start is what gets cut.
+        label = standing.label if len(standing.label) <= _LONGEST_LABEL else "…" + standing.label[1 - _LONGEST_LABEL :]
         points.append(Point(standing, x, y, _down(rate.low), _down(rate.high), label, label_x, label_y))
     return Plot(
         points=points,

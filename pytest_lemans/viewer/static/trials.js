@@ -22,7 +22,10 @@
 
   function saveState() {
     const address = new URL(location);
-    for (const name of STATE) state[name] ? address.searchParams.set(name, state[name]) : address.searchParams.delete(name);
+    for (const name of STATE) {
+      address.searchParams.delete(name);
+      if (state[name]) address.searchParams.append(name, state[name]);
+    }
     history.replaceState(null, "", address);
     lemans.remember("filters", { ...state, page: "" });
   }
@@ -85,7 +88,7 @@
       offer(byId(name), ["", ...[...values].sort(collator.compare)]);
     }
     byId("variant").parentNode.hidden = !columns.get("variant").shown && ["", "-"].includes(state.variant);
-    offer(byId("sort"), table.columns.filter((column) => column.shown || column.key === "credit" || column === sortColumn()).map((column) => column.key));
+    offer(byId("sort"), [...columns.keys()]);
     for (const name of FIELDS) {
       const field = byId(name);
       const value = name === "sort" ? sortColumn().key : state[name];
