@@ -85,6 +85,19 @@ def test_a_pending_trial_updates_and_keeps_its_folds(browser_page, serve, tmp_pa
     assert "docker" in browser_page.inner_text("#record")
 
 
+def test_a_search_outlasts_an_update(browser_page, serve, tmp_path):
+    def say(*messages):
+        steps = [{"source": "agent", "message": message} for message in messages]
+        store(tmp_path, {"trajectory.json": json.dumps({"steps": steps})}, outcome={"name": "pending"})
+
+    say("apples")
+    browser_page.goto(serve(tmp_path) + PAGE)
+    browser_page.fill(".chat-search", "pears")
+    say("apples", "pears")
+    expect(browser_page.locator(".chat-count")).to_have_text("1 of 2 messages", timeout=60_000)
+    expect(browser_page.locator(".chat-search")).to_be_focused()
+
+
 @pytest.mark.parametrize(
     ("files", "result", "words"),
     [

@@ -50,7 +50,13 @@
       const folds = (within) => [within, ...within.querySelectorAll("details")];
       const before = folds(old);
       folds(part).forEach((fold, at) => (fold.open = before[at]?.open ?? fold.open));
+      const inputs = [...old.querySelectorAll("input")];
+      const focused = document.activeElement;
       old.replaceWith(part);
+      // The chat's own search box and filters move over, with what the reader put in them.
+      part.querySelectorAll("input").forEach((input, at) => input.replaceWith(inputs[at] ?? input));
+      if (inputs.includes(focused)) focused.focus({ preventScroll: true });
+      inputs[0]?.dispatchEvent(new Event("input", { bubbles: true }));
     });
   };
   if ("pending" in trial.dataset) {
