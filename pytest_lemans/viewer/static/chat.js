@@ -78,6 +78,7 @@
     replies[Math.floor(((event.clientX - left) / width) * replies.length)]?.querySelector("header a").click();
   });
   document.addEventListener("lemans:stars", () => document.querySelectorAll(".chat").forEach(filter));
-  addEventListener("hashchange", revealLinked);
+  // The page may first have to show the tab that holds the turn.
+  addEventListener("hashchange", () => setTimeout(revealLinked));
   addEventListener("load", revealLinked);
 }
