@@ -95,7 +95,7 @@ def test_a_command_that_kills_the_processes_around_it_is_a_result_and_runs_once(
     assert sandbox.exec("echo ran >>count; kill -9 $PPID; sleep 999").exit_code == 137
     assert sleepers(sandbox) == []
     assert sandbox.exec("echo ran >>count; kill 0").exit_code == 143
-    assert output_of(sandbox, "rm -rf /tmp/* /dev/shm/*; cat count") == "ran\nran\n"
+    assert output_of(sandbox, "rm -rf /tmp/* /dev/shm/* 2>/dev/null; cat count") == "ran\nran\n"
 
 
 @pytest.mark.parametrize(
