@@ -1,0 +1,1 @@
+"""A bench author's tools: making, exploring and checking tasks."""

@@ -1,0 +1,19 @@
+"""What `lemans check` has to say about a bench."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["fault", "warning"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    task: str | None
+    """None for the bench as a whole."""
+    rule: str
+    """A short fixed name, such as `moving-image-tag`."""
+    severity: Severity
+    """A warning is a mere risk, which fails only under `--strict`."""
+    message: str
+    """What is wrong, and where. It may quote a sandbox's output."""
+    fix: str = ""
