@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import signal
 import tempfile
@@ -29,6 +30,14 @@ def inner_runs_get_no_options_of_the_outer_one():
 def own_daytona_settings():
     """Taken out of the environment, so that only the `daytona` fixture can lead to a developer's account."""
     return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("DAYTONA_")}
+
+
+@pytest.fixture
+def deep_stack():
+    """For a test that exhausts the stack. A collection down there would fail the finalizers of other tests' garbage."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(params=["local", "docker"])

@@ -9,11 +9,13 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import IO, cast
 
 from pytest_lemans.errors import ConfigError, TransferError
 from pytest_lemans.results.claims import is_claimed
 from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.store import RESULT, TRIAL_ID, TrialDirectory
+from pytest_lemans.sandboxes.transfer import open_untrusted
 from pytest_lemans.text import one_line
 
 LARGEST_ARCHIVE = 32 * 1024**3
@@ -122,13 +124,10 @@ class _BoundedGzip(gzip.GzipFile):
 def _extract(archive: Path, folder: Path) -> None:
     """Only plain files are written, without their owners and modes."""
     room = min(LARGEST_ARCHIVE, shutil.disk_usage(folder).free)
-    with _BoundedGzip(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as entries:
-        count = 0
-        while entry := entries.next():
-            entries.members.clear()  # type: ignore[attr-defined]  # It would keep every header in memory.
-            count += 1
+    with _BoundedGzip(archive) as stream, open_untrusted(cast(IO[bytes], stream)) as entries:
+        for count, entry in enumerate(entries, 1):
             room -= entry.size
-            if entry.size < 0 or room < 0 or count > _MOST_ENTRIES:
+            if room < 0 or count > _MOST_ENTRIES:
                 raise ValueError("it holds more than the limit, or than the disk has room for")
             path = PurePosixPath(entry.name)
             if path.is_absolute() or ".." in path.parts:

@@ -22,6 +22,7 @@ _EXTENSIONS = (
     tarfile.SOLARIS_XHDTYPE,
 )
 _LARGEST_EXTENSION = 128 * 1024
+_MOST_HEADERS = 8
 _LARGEST_OFFSET = 2**40
 
 
@@ -79,8 +80,11 @@ def open_untrusted(file: IO[bytes]) -> tarfile.TarFile:
 
 
 class _CheckedHeader(tarfile.TarInfo):
-    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
-        """tarfile's hook for subclasses. It would read an extension whole, whatever size that claims."""
+    def _proc_member(self, archive: "_UntrustedArchive") -> tarfile.TarInfo:
+        """tarfile's hook for subclasses. It would read an extension whole, and recurse into any number of them."""
+        archive.headers_of_member += 1
+        if archive.headers_of_member > _MOST_HEADERS:
+            raise tarfile.ReadError("an entry has too many headers")
         if self.size < 0 or (self.type in _EXTENSIONS and self.size > _LARGEST_EXTENSION):
             raise tarfile.ReadError("a header claims an impossible size")
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
@@ -88,12 +92,13 @@ class _CheckedHeader(tarfile.TarInfo):
 
 class _UntrustedArchive(tarfile.TarFile):
     members: list[tarfile.TarInfo]
+    headers_of_member: int
 
     def next(self) -> tarfile.TarInfo | None:
-        start = self.offset
+        start, self.headers_of_member = self.offset, 0
         try:
             member = super().next()
-        except (ValueError, IndexError, OverflowError, RecursionError, OSError) as error:
+        except (ValueError, IndexError, OverflowError, OSError) as error:
             raise tarfile.ReadError(f"a header is malformed: {error}") from error
         if member is None:
             # tarfile takes a damaged header for the end, which would drop the files behind it unnoticed.

@@ -207,6 +207,7 @@ def test_a_plain_value_crosses_unchanged(value):
     [b"", b"?\0\0\0\0", b"N\0\0\0\0N", b"l\xff\xff\xff\xff", b"l\0\0\0\1" * 5000, b"e\0\0\0\1l\0\0\0\0", b"f\0\0\0\1z"],
     ids=range(7),
 )
+@pytest.mark.usefixtures("deep_stack")
 def test_a_malformed_value_is_refused(data):
     with pytest.raises(plain.NotPlain):
         plain.decode(data)

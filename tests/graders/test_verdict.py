@@ -67,6 +67,7 @@ def test_a_pytest_grader_needs_checks_and_ignores_a_reward_file():
 
 
 @pytest.mark.parametrize("content", [b"{", b"[]", b'{"checks": {"a": 1}}', b"[" * 100_000])
+@pytest.mark.usefixtures("deep_stack")
 def test_unreadable_checks_give_no_verdict(content):
     with pytest.raises(GradingError, match=r"checks\.json"):
         judge(SCRIPT, Evidence(0, files={"checks.json": content}))

@@ -116,6 +116,7 @@ def test_limits(limits, status, turns, commands):
     ],
     ids=range(8),
 )
+@pytest.mark.usefixtures("deep_stack")
 def test_one_bad_call_rejects_the_turn_and_is_never_replayed(call, fault):
     run = Conversation(reply("Trying.", calls=[("bash", '{"command": "echo good"}'), call]), submit())
 

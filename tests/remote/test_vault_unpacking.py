@@ -80,6 +80,7 @@ def test_a_pending_trial_gives_way_only_to_its_finished_form(pull, runs):
     assert rewards(runs) == {A: 1}
 
 
+@pytest.mark.usefixtures("deep_stack")
 def test_links_devices_and_impossible_names_cost_no_trial(pull, runs, tmp_path):
     outside = tmp_path / "outside"
     outside.mkdir()

@@ -24,6 +24,7 @@ def test_a_result_reads_the_same_however_it_was_saved(tmp_path):
     ],
     ids=["code-page", "cut", "zeroed", "deep", "comment"],
 )
+@pytest.mark.usefixtures("deep_stack")
 def test_a_result_in_doubt_is_listed_with_the_cause(tmp_path, content, cause):
     write_files(tmp_path, {"t/result.json": content})
     [unreadable] = Store(tmp_path).read().unreadable

@@ -89,6 +89,7 @@ def test_a_missing_store_is_empty(tmp_path):
     assert (listing.trials, listing.unreadable) == ([], [])
 
 
+@pytest.mark.usefixtures("deep_stack")
 def test_unreadable_results_are_named_with_the_reason(tmp_path):
     names = '"trial": "t", "task": "t", "agent": "a"'
     cases = {

@@ -64,6 +64,13 @@ def test_a_damaged_stream_is_a_transfer_error(fault):
         read(DAMAGED[fault])
 
 
+def test_chained_extensions_are_refused_long_before_the_stack_runs_out():
+    name = entry("a", b"b", type=tarfile.GNUTYPE_LONGNAME)
+    assert read((name * 3 + REWARD) * 20 + END) == {"b": b"1"}
+    with pytest.raises(TransferError, match="too many headers"):
+        read(name * 20 + REWARD + END)
+
+
 def test_only_plain_files_inside_the_folder_are_read():
     kinds = [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE]
     stream = b"".join(entry(f"kind{kind}", type=kind, linkname="reward.txt") for kind in kinds)

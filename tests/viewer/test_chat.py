@@ -165,6 +165,7 @@ def test_scores_only_shows_no_chat():
 
 
 @pytest.mark.parametrize("data", [b"", b"\xff\x00", b"[]", b'{"steps": 3}', b"[" * 9000, b"9" * 9000], ids=len)
+@pytest.mark.usefixtures("deep_stack")
 def test_an_unreadable_trajectory_says_so(data):
     assert "The trajectory cannot be shown" in chat(data, data)
 

@@ -73,7 +73,7 @@ class Archives:
             too_large = TransferError(f"{failure}: it exceeds the limit of {limit} bytes.")
             try:
                 repack(received, Bounded(archive, limit, too_large))
-            except (tarfile.TarError, KeyError, RecursionError) as error:
+            except (tarfile.TarError, KeyError) as error:
                 raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
 
     def _require(self, command: str, failure: str, **variables: str) -> None:

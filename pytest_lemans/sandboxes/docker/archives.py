@@ -60,7 +60,7 @@ class Archives:
             received.seek(0)
             try:
                 repack(received, Bounded(archive, limit, too_large))
-            except (tarfile.TarError, KeyError, RecursionError) as error:
+            except (tarfile.TarError, KeyError) as error:
                 raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
 
     def _in_time(self, chunks: Iterator[bytes], failure: str) -> Iterator[bytes]:
