@@ -2,6 +2,7 @@
 
 import json
 
+from pytest_lemans.reports.artifacts import artifact_names
 from pytest_lemans.reports.formats import Report
 from pytest_lemans.reports.rows import in_default_order, with_total_steps
 from pytest_lemans.reports.summary import summary_lines
@@ -9,7 +10,6 @@ from pytest_lemans.reports.table import trial_view
 from pytest_lemans.results.encoding import json_text, plain
 from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.viewer.catalogue import Entry, Listing
-from pytest_lemans.viewer.files import artifact_names
 
 
 def runs_json(listing: Listing) -> str:

@@ -1,9 +1,10 @@
 """Reads a trajectory or a journal as turns. Both are hostile: any value may be missing, huge or of any type."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from pytest_lemans.reports.trajectories import as_dict, as_list, journal_steps, parsed
 
 _MAX_TEXT = 60_000
 _MAX_NAME = 80
@@ -52,13 +53,13 @@ class Conversation:
 
 def read_conversation(trajectory: bytes | None, journal: bytes | None) -> Conversation:
     conversation = Conversation()
-    steps = _list(_dict(_parsed(trajectory)).get("steps")) if trajectory else []
+    steps = as_list(as_dict(parsed(trajectory)).get("steps")) if trajectory else []
     if trajectory is not None and not steps:
         conversation.notes.append("The trajectory cannot be shown: it is damaged, too large, or not in ATIF.")
     if journal and not steps:
         conversation.notes.append("This is the agent's journal, which is written as the agent works.")
     room = _MAX_PAGE
-    for step in steps or _journal_steps(journal or b"", conversation.notes):
+    for step in steps or journal_steps(journal or b"", conversation.notes):
         turn = _turn(step if isinstance(step, dict) else {"message": step})
         room -= _FRAME + len(turn.message + turn.reasoning + turn.rejected) + sum(call.size for call in turn.calls)
         if room < 0:
@@ -68,47 +69,16 @@ def read_conversation(trajectory: bytes | None, journal: bytes | None) -> Conver
     return conversation
 
 
-def _journal_steps(journal: bytes, notes: list[str]) -> Iterator[dict[str, Any]]:
-    """miniswen's messages in the shape of ATIF steps."""
-    step: dict[str, Any] = {}
-    damaged = 0
-    for line in filter(bytes.strip, journal.split(b"\n", _MAX_PAGE // _FRAME * 2)):
-        message = _dict(_parsed(line))
-        if not message:
-            damaged += 1
-        elif message.get("role") == "tool":
-            result = {"source_call_id": message.get("tool_call_id"), "content": message.get("content")}
-            step.setdefault("observation", {"results": []})["results"].append(result)
-        else:
-            if step:
-                yield step
-            calls = map(_dict, _list(message.get("tool_calls")))
-            step = {
-                "source": message.get("role"),
-                "message": message.get("content") if "role" in message else message,
-                "reasoning_content": message.get("thinking"),
-                "tool_calls": [
-                    {**call, "tool_call_id": call.get("id"), "function_name": call.get("name")} for call in calls
-                ],
-                "metrics": message.get("metrics"),
-                "extra": message,
-            }
-    if step:
-        yield step
-    if damaged:
-        notes.append(f"Lines of the journal that cannot be read: {damaged:,}.")
-
-
 def _turn(step: dict[str, Any]) -> Turn:
-    metrics = _dict(step.get("metrics"))
-    calls, results = _list(step.get("tool_calls")), _list(_dict(step.get("observation")).get("results"))
+    metrics = as_dict(step.get("metrics"))
+    calls, results = as_list(step.get("tool_calls")), as_list(as_dict(step.get("observation")).get("results"))
     return Turn(
         role=_ROLES.get(_text(step.get("source")), "unknown"),
         message=_cut(_content(step.get("message"))),
         reasoning=_cut(_content(step.get("reasoning_content"))),
         calls=_paired(calls[:_MAX_CALLS], results[:_MAX_CALLS]),
         calls_left_out=max(0, len(calls) - _MAX_CALLS, len(results) - _MAX_CALLS),
-        rejected=_cut(_text(_dict(step.get("extra")).get("invalid_tool_calls") or None)),
+        rejected=_cut(_text(as_dict(step.get("extra")).get("invalid_tool_calls") or None)),
         input_tokens=_amount(metrics.get("prompt_tokens")),
         cached_tokens=_amount(metrics.get("cached_tokens")),
         output_tokens=_amount(metrics.get("completion_tokens")),
@@ -120,7 +90,7 @@ def _paired(calls: list[Any], results: list[Any]) -> list[Call]:
     waiting = [result if isinstance(result, dict) else {"content": result} for result in results]
     ids = [_text(result.get("source_call_id")) for result in waiting]
     paired = []
-    for call in map(_dict, calls):
+    for call in map(as_dict, calls):
         answer: tuple[str | None, int | None] = (None, None)
         if (call_id := _text(call.get("tool_call_id"))) in ids:
             position = ids.index(call_id)
@@ -142,8 +112,8 @@ def _request(call: dict[str, Any]) -> tuple[str, tuple[tuple[str, str], ...]]:
 
 
 def _answer(result: dict[str, Any]) -> tuple[str, int | None]:
-    output, code = _content(result.get("content")), _dict(result.get("extra")).get("exit_code")
-    shown = _dict(_parsed(output)) if output.startswith("{") else {}
+    output, code = _content(result.get("content")), as_dict(result.get("extra")).get("exit_code")
+    shown = as_dict(parsed(output)) if output.startswith("{") else {}
     if "returncode" in shown and shown.keys() & {"output", "output_head"}:
         code = shown.pop("returncode")
         if "output" in shown:
@@ -162,9 +132,9 @@ def _content(value: Any) -> str:
 
 
 def _part(part: Any) -> str:
-    kind = _dict(part).get("type")
+    kind = as_dict(part).get("type")
     if kind in ("image", "audio"):
-        return f"[{kind}: {_text(_dict(part.get('source')).get('path'))[:200]}]"
+        return f"[{kind}: {_text(as_dict(part.get('source')).get('path'))[:200]}]"
     return _text(part.get("text") if kind == "text" else part)
 
 
@@ -184,20 +154,5 @@ def _cut(text: str) -> str:
     return f"{text[:half]}\n[{len(text) - _MAX_TEXT:,} characters are left out of this page]\n{text[-half:]}"
 
 
-def _parsed(data: bytes | str) -> Any:
-    try:
-        return json.loads(data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else data)
-    except (ValueError, RecursionError):
-        return None
-
-
 def _amount(value: Any) -> float | None:
     return value if type(value) in (int, float) and 0 <= value < 1e15 else None
-
-
-def _dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []

@@ -8,17 +8,10 @@ import tempfile
 from pathlib import Path
 
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.reports.artifacts import artifact_names, open_artifact, read_artifact
 from pytest_lemans.text import one_line
 from pytest_lemans.viewer.catalogue import Catalogue, Entry, Listing
-from pytest_lemans.viewer.files import (
-    SIGNATURE_BYTES,
-    STATIC,
-    artifact_names,
-    image_type,
-    open_artifact,
-    published_name,
-    read_artifact,
-)
+from pytest_lemans.viewer.files import SIGNATURE_BYTES, STATIC, image_type, published_name
 from pytest_lemans.viewer.overview import overview_page
 from pytest_lemans.viewer.rendering import Site, artifact_link
 from pytest_lemans.viewer.trial import trial_page_html

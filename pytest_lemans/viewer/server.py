@@ -16,9 +16,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.reports.artifacts import open_artifact, read_artifact
 from pytest_lemans.viewer.api import run_json, runs_json
 from pytest_lemans.viewer.catalogue import Catalogue, Entry, Listing
-from pytest_lemans.viewer.files import SIGNATURE_BYTES, STATIC, image_type, open_artifact, read_artifact
+from pytest_lemans.viewer.files import SIGNATURE_BYTES, STATIC, image_type
 from pytest_lemans.viewer.overview import overview_page
 from pytest_lemans.viewer.rendering import Site
 from pytest_lemans.viewer.trial import trial_page_html

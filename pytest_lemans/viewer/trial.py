@@ -4,10 +4,10 @@ import json
 
 from pytest_lemans.graders.checks import ALLOWED_FAILURE, PASSED, Checks
 from pytest_lemans.reports import figures
+from pytest_lemans.reports.artifacts import read_artifact
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import RESULT
 from pytest_lemans.viewer.catalogue import Entry
-from pytest_lemans.viewer.files import read_artifact
 from pytest_lemans.viewer.rendering import Site, render
 from pytest_lemans.viewer.timeline import bars
 from pytest_lemans.viewer.trial_files import TrialFiles

@@ -8,17 +8,11 @@ from markupsafe import Markup
 
 from pytest_lemans.errors import GradingError
 from pytest_lemans.graders.checks import CHECKS, Checks
+from pytest_lemans.reports.artifacts import artifact_names, open_artifact, read_artifact
+from pytest_lemans.reports.diff import FileDiff, file_diffs
 from pytest_lemans.results.model import Result, StepResult
 from pytest_lemans.viewer.chat import chat_html
-from pytest_lemans.viewer.diff import FileDiff, file_diffs
-from pytest_lemans.viewer.files import (
-    SIGNATURE_BYTES,
-    artifact_names,
-    image_type,
-    open_artifact,
-    published_name,
-    read_artifact,
-)
+from pytest_lemans.viewer.files import SIGNATURE_BYTES, image_type, published_name
 from pytest_lemans.viewer.rendering import Site
 
 _PATCH_BYTES, _PATCH_LINES = 400_000, 4000

@@ -22,6 +22,7 @@ class FileDiff:
     name: str
     notes: list[str] = field(default_factory=list)
     lines: list[Line] = field(default_factory=list)
+    is_link: bool = False
 
     def count(self, kind: str) -> int:
         return sum(line.kind == kind for line in self.lines)
@@ -67,6 +68,7 @@ def _read_header(file: FileDiff, text: str) -> None:
     elif text.startswith(_BINARY):
         file.notes.append("binary")
     else:
+        file.is_link |= text.startswith(("new file mode ", "index ")) and text.endswith(" 120000")
         file.notes.extend(note for start, note in _NOTES.items() if text.startswith(start))
 
 
