@@ -46,6 +46,7 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
         models=tuple(dict.fromkeys(overrides.models or config.settings.agent.model)),
         source_directories=_outermost(sources),
         warnings=problems.warnings(),
+        notices=problems.notices(),
         variants={
             name: tuple(dict.fromkeys(overrides.models or config.agent(name).model))
             for name in (() if overrides.agent in _AGENTS_THAT_PROVE_TASKS else config.variants)

@@ -9,6 +9,8 @@ from pytest_lemans.text import printable
 # A fault that thousands of generated tasks share must not bury the others.
 _FILES_SHOWN = 5
 
+UNKNOWN_KEY = "unknown key, ignored"
+
 _Findings = dict[tuple[str, str], dict[Path, None]]
 
 
@@ -29,6 +31,9 @@ class Problems:
 
     def warnings(self) -> tuple[str, ...]:
         return tuple(_lines(self._warnings))
+
+    def notices(self) -> tuple[tuple[Path, str, str], ...]:
+        return tuple((file, key, message) for (key, message), files in self._warnings.items() for file in files)
 
     def raise_errors(self) -> None:
         """Raise one ConfigError for all errors. It lists the warnings too, since a misspelt key is often the cause."""

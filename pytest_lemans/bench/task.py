@@ -168,3 +168,5 @@ class Bench:
     warnings: tuple[str, ...] = ()
     variants: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The models of each variant. Every task has settings for each."""
+    notices: tuple[tuple[Path, str, str], ...] = ()
+    """The file, key and message of every warning, where `warnings` names only the first few files of each."""

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from pytest_lemans.bench.problems import Problems
+from pytest_lemans.bench.problems import UNKNOWN_KEY, Problems
 from pytest_lemans.bench.schema import Section
 from pytest_lemans.bench.values import describe, parse_name
 
@@ -38,7 +38,7 @@ def validate(model: type[S], written: dict[Any, Any], file: Path, problems: Prob
             rejected.add(label)
             written = _without(written, keys)
     for prefix, key, section in _unknown_keys(settings, written):
-        problems.warn(file, prefix + key, f"unknown key, ignored; {_advice(model, section, prefix, key)}")
+        problems.warn(file, prefix + key, f"{UNKNOWN_KEY}; {_advice(model, section, prefix, key)}")
     return Validated(settings, written, frozenset(rejected))
 
 

@@ -44,6 +44,11 @@ def base_images(dockerfile: Path) -> list[str]:
     return [name for name in dict.fromkeys(names) if not (name.lower() in stages or name.isdigit() or "$" in name)]
 
 
+def context_names(dockerfile: Path) -> set[str]:
+    """The files and folders that a build is sent, relative to the Dockerfile's folder."""
+    return set(exclude_paths(dockerfile.parent, _ignored(dockerfile), dockerfile.name))
+
+
 def main(dockerfile: Path, name: str, platform: str) -> None:
     api = connect()
     with engine_errors("talking to BuildKit"):
@@ -72,7 +77,7 @@ def _pack(dockerfile: Path, context: IO[bytes]) -> None:
     # The engine takes a tar file that starts with a pax header for a Dockerfile.
     with tarfile.open(fileobj=context, mode="w", format=tarfile.GNU_FORMAT) as archive:
         archive.add(dockerfile.resolve(), dockerfile.name, filter=_owned_by_root)
-        for name in sorted(exclude_paths(folder, _ignored(dockerfile), dockerfile.name) - {dockerfile.name}):
+        for name in sorted(context_names(dockerfile) - {dockerfile.name}):
             archive.add(folder / name, name, recursive=False, filter=_owned_by_root)
     context.seek(0)
 

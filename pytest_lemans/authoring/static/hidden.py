@@ -1,0 +1,38 @@
+"""The files of a task that its agent must not see."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_lemans.authoring.static.contents import is_patch
+from pytest_lemans.bench.layout import GRADERS
+from pytest_lemans.bench.task import Task
+
+_TEST_FILE = re.compile(r"test_(?!helper)[^/]+\.(?:py|rb|sh)|[^/]+[._](?:test|spec)\.\w+")
+_SOLVERS = ("solve", "solve.sh")
+
+
+@dataclass(frozen=True)
+class Hidden:
+    source: Path
+    kind: str
+    decisive: bool
+    """False for helpers and data, which an author may share with the agent on purpose."""
+
+
+def hidden_files(task: Task) -> list[Hidden]:
+    return list({hidden.source: hidden for hidden in _hidden(task)}.values())
+
+
+def _hidden(task: Task) -> Iterator[Hidden]:
+    for step in task.steps:
+        for file in step.tests:
+            decisive = file.name in GRADERS or bool(_TEST_FILE.fullmatch(file.name))
+            yield Hidden(file.source, "hidden test" if decisive else "grading file", decisive)
+        for file in step.solution:
+            decisive = file.name in _SOLVERS or is_patch(file.source)
+            yield Hidden(file.source, "solution" if decisive else "solution file", decisive)
+    for folder, kind in (("mutants", "mutant"), ("alternatives", "alternative solution")):
+        for patch in sorted((task.directory / folder).glob("*.patch")):
+            yield Hidden(patch, kind, True)
