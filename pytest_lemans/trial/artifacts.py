@@ -9,7 +9,7 @@ from pytest_lemans.trial.record import TrialRecord
 
 _HARNESS_FILE = re.compile(
     r"(result|trajectory|agent\.result)(\.\w+)*\.json|agent(\.\d+)*\.patch|verifier(\.\w+)*\.log"
-    r"|(spend|agent\.history)(\.\d+)*\.jsonl|(refused_hosts|reward)(\.\d+)*\.txt"
+    r"|(spend|agent\.history)(\.\d+)*\.jsonl|((verifier\.)?refused_hosts|reward)(\.\d+)*\.txt"
     r"|checks(\.\d+)*\.json|junit(\.\d+)*\.xml|previous_grades"
 )
 _MAX_DEPTH = 16

@@ -37,7 +37,8 @@ class Grading:
     stage: Stage
 
     def of_the_work(self, sandbox: Sandbox) -> Grade:
-        evidence = self._run(sandbox, self.stage.grading_name("verifier.log"))
+        with self.record.grading_refusals(sandbox, self.stage):
+            evidence = self._run(sandbox, self.stage.grading_name("verifier.log"))
         logs = fetch_logs(sandbox, self.task.verifier.logs_dir)
         store_logs(self.record, self.stage, logs)
         grade = self._judge(replace(evidence, files=logs.verdict_files))

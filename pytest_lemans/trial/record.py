@@ -1,6 +1,6 @@
 """A trial's result while it is being made. It is on disk from the first moment, as `pending`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
@@ -17,6 +17,7 @@ from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.stage import Stage
 
 REFUSED_HOSTS = "refused_hosts.txt"
+GRADING_REFUSED_HOSTS = "verifier.refused_hosts.txt"
 _MAX_WARNINGS = 20
 
 
@@ -79,6 +80,16 @@ class TrialRecord:
         self.result.image_id = self.result.image_id or sandbox.image_id
         self._sandboxes.append(sandbox)
 
+    @contextmanager
+    def grading_refusals(self, sandbox: Sandbox, stage: Stage) -> Iterator[None]:
+        """Also store apart the hosts that `sandbox` is first refused during the block."""
+        earlier = set(sandbox.refused_hosts())
+        try:
+            yield
+        finally:
+            refused = [host for host in sandbox.refused_hosts() if host not in earlier]
+            self._store_hosts(stage.grading_name(GRADING_REFUSED_HOSTS), refused)
+
     def warn(self, warning: str) -> None:
         warnings = self.result.warnings or []
         self.result.warnings = [*warnings, one_line(warning, 500)][:_MAX_WARNINGS]
@@ -88,8 +99,7 @@ class TrialRecord:
         return usage_of(read_spend(self.ledger))
 
     def finish(self, outcome: Outcome, grade: Grade | None = None) -> None:
-        if refused := {host: None for sandbox in self._sandboxes for host in sandbox.refused_hosts()}:
-            self.directory.write(REFUSED_HOSTS, "".join(f"{one_line(host, 300)}\n" for host in refused))
+        self._store_hosts(REFUSED_HOSTS, (host for sandbox in self._sandboxes for host in sandbox.refused_hosts()))
         self.result.outcome = outcome
         self.result.usage = self.usage()
         if grade:
@@ -97,3 +107,7 @@ class TrialRecord:
             self.result.features = grade.features or None
             self.result.grade_detail = grade.detail
         self.directory.save(self.result)
+
+    def _store_hosts(self, name: str, hosts: Iterable[str]) -> None:
+        if distinct := dict.fromkeys(hosts):
+            self.directory.write(name, "".join(f"{one_line(host, 300)}\n" for host in distinct))
