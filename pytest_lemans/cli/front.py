@@ -1,4 +1,4 @@
-"""What `lemans run` and `lemans restart` share: a pytest session, with the gem's display and exit codes."""
+"""What the commands that run trials share: flags, and a pytest session with the gem's display and exit codes."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.errors import ConfigError
 from pytest_lemans.session.option_table import DECLARED, flag, flag_settings, unprefixed
-from pytest_lemans.text import tail
 
 if TYPE_CHECKING:
     from pytest_lemans.bench.task import Bench
@@ -25,13 +24,23 @@ _INTERRUPTED = 130
 
 def add_session_flags(parser: argparse.ArgumentParser) -> None:
     add_bench_flag(parser)
-    parser.add_argument("-c", "--concurrency", type=int, default=4, metavar="N", help="Trials at a time. Default: 4.")
+    add_concurrency_flag(parser)
     add_plugin_flags(parser, SESSION_OPTIONS)
     parser.set_defaults(runs_dir="runs")
 
 
 def add_bench_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bench", default=".", metavar="DIR", help="The bench's folder. Default: the current one.")
+
+
+def add_concurrency_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-c", "--concurrency", type=int, default=4, metavar="N", help="Trials at a time. Default: 4.")
+
+
+def worker_argument(options: argparse.Namespace) -> str:
+    if options.concurrency < 1:
+        raise ConfigError(f"--concurrency must be 1 or more, not {options.concurrency}")
+    return f"--numprocesses={options.concurrency}"
 
 
 def add_plugin_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
@@ -63,15 +72,13 @@ def run_session(
     options: argparse.Namespace, pytest_arguments: list[str], *, cells: Callable[[Bench], list[CellSpec]] | None = None
 ) -> int:
     """Passes on `-r` and the flags of `add_session_flags` by itself. With `cells`, the grid is exactly those."""
-    if options.concurrency < 1:
-        raise ConfigError(f"--concurrency must be 1 or more, not {options.concurrency}")
+    arguments = [worker_argument(options), *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
     from pytest_lemans.session import display
     from pytest_lemans.session.controller import Controller
     from pytest_lemans.session.embedded import run_pytest
     from pytest_lemans.session.fronted import Front, say
 
     front = Front(cells)
-    arguments = [f"--numprocesses={options.concurrency}", *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
     try:
         status = run_pytest(bench_path(options), [*arguments, *pytest_arguments], front)
     except ConfigError:
@@ -87,8 +94,7 @@ def run_session(
         say(leader.lines, sys.stdout)
     if front.interrupted:
         return _INTERRUPTED
-    if front.broken or not leader:
-        raise LemansError(f"the run stopped early. pytest said:\n{tail(front.transcript.getvalue(), 4000)}")
+    front.require_a_whole_run()
     return int(_failed(leader, status)) if isinstance(leader, Controller) else 0
 
 

@@ -9,16 +9,23 @@ import pytest
 from _pytest._io import TerminalWriter
 
 from pytest_lemans.bench.task import Bench
+from pytest_lemans.errors import LemansError
+from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.session.board.plugin import attach
 from pytest_lemans.session.controller import Controller
 from pytest_lemans.session.dry_run import DryRun
 from pytest_lemans.session.grid import CellSpec
 from pytest_lemans.session.option_table import unprefixed
+from pytest_lemans.text import tail
 
 
 class Front:
-    def __init__(self, cells: Callable[[Bench], list[CellSpec]] | None) -> None:
+    def __init__(self, cells: Callable[[Bench], list[CellSpec]] | None, *, quiet: bool = False) -> None:
+        """With `quiet`, there is no header, and no progress that stays on the screen."""
         self.cells = cells
+        self._quiet = quiet
+        self.trials: dict[int, TrialDirectory] = {}
+        """Each cell's last try, by the cell's place in the grid."""
         self.leader: Controller | DryRun | None = None
         self.interrupted = False
         self.broken = False
@@ -39,13 +46,23 @@ class Front:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         """After the controller has found what a resume reuses, and before xdist starts its workers."""
         assert self.leader
-        for line in self.leader.pytest_report_header():
+        for line in () if self._quiet else self.leader.pytest_report_header():
             is_warning = line.startswith(("lemans: warning: ", "lemans: and "))
             say([line if is_warning else line.removeprefix("lemans: ")], sys.stderr if is_warning else sys.stdout)
         if isinstance(self.leader, Controller):
-            attach(session.config, self.leader, plain_lines=True)
+            attach(session.config, self.leader, plain_lines=not self._quiet)
             plan = self.leader.plan
             del session.config.option.tx[max(1, len(plan.cells) - len(plan.reused)) :]
+
+    def pytest_sessionfinish(self) -> None:
+        """The journal does not outlive the session."""
+        if isinstance(self.leader, Controller):
+            plan = self.leader.plan
+            self.trials = {cell.number: tries[-1] for cell in plan.cells.values() if (tries := plan.tries(cell))}
+
+    def require_a_whole_run(self) -> None:
+        if self.broken or not self.leader:
+            raise LemansError(f"the run stopped early. pytest said:\n{tail(self.transcript.getvalue(), 4000)}")
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self.broken |= report.failed

@@ -12,7 +12,9 @@ from pytest_lemans.trial.preflight import preflight
 
 
 def check_tasks(cells: Sequence[Cell], runner: Runner) -> None:
-    for cell in {(cell.task.name, cell.task.variant, cell.model): cell for cell in cells}.values():
+    for cell in {
+        (cell.task.name, cell.task.agent.name, cell.task.variant, cell.model): cell for cell in cells
+    }.values():
         preflight(runner.request(cell))
 
 

@@ -119,34 +119,39 @@ def _properties(result: Result) -> tuple[tuple[str, object], ...]:
 
 
 def _failure_text(trial: StoredTrial, word: Word) -> str:
-    result, directory = trial.result, trial.directory.path
+    result = trial.result
     detail = (result.outcome.detail or "").strip()
     if word == "INVALID":
         lines = [": ".join(filter(None, [result.outcome.name, one_line(detail)]))]
         if detail != one_line(detail):
-            lines += _quoted(detail)
+            lines += quoted(detail)
     else:
         lines = [_EXPLANATIONS.get(word) or f"reward {result.reward:g}"]
         if result.outcome.name != "completed" or detail:
             lines.append(": ".join(filter(None, [result.outcome.name, one_line(detail, 500)])))
-    if result.grade_detail:
-        lines.append(f"grade: {one_line(result.grade_detail, 500)}")
+    return "\n".join([*lines, *grading_lines(trial), f"trial: {printable(str(trial.directory.path))}"])
+
+
+def grading_lines(trial: StoredTrial) -> list[str]:
+    """What the trial's last grading said."""
+    result, directory = trial.result, trial.directory.path
+    lines = [f"grade: {one_line(result.grade_detail, 500)}"] if result.grade_detail else []
     checks_file, log_file = (last_grading_name(result, name) for name in (CHECKS, "verifier.log"))
     if checks := failed_checks(directory / checks_file):
         lines += ["failed checks:", *(f"  - {one_line(check)}" for check in checks[:_MOST_CHECKS])]
         if len(checks) > _MOST_CHECKS:
             lines.append(f"  and {len(checks) - _MOST_CHECKS} more")
-    if log := _end_of(directory / log_file):
-        lines += [f"end of {log_file}:", *_quoted(log)]
-    return "\n".join([*lines, f"trial: {printable(str(directory))}"])
+    if log := end_of(directory / log_file):
+        lines += [f"end of {log_file}:", *quoted(log)]
+    return lines
 
 
-def _quoted(text: str) -> list[str]:
+def quoted(text: str) -> list[str]:
     """Behind a bar, no line can pass for pytest's own, or for a command to a CI service."""
     return [f"  | {line}".rstrip() for line in tail(printable(text), 3000).splitlines()[-_MOST_LINES:]]
 
 
-def _end_of(log: Path) -> str:
+def end_of(log: Path) -> str:
     try:
         with log.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
