@@ -6,12 +6,14 @@ from pathlib import Path
 
 from pytest_lemans.bench.layout import GRADERS
 from pytest_lemans.bench.task import Step, Task
+from pytest_lemans.graders.required import required_checks
 from pytest_lemans.graders.scan.declared import Declared, declared_checks
 from pytest_lemans.graders.scan.model import MINITEST_FILE
 
 TESTS = "/tests"
 PYTEST_FILE = "verification_test.py"
 PYTEST_COMMAND = f"{TESTS}/lemans-pytest"
+RUN_COMMAND = f"{TESTS}/lemans-run"
 
 _INSIDE = Path(__file__).with_name("inside")
 _DEFAULT_COMMANDS = {
@@ -30,6 +32,8 @@ class Grader:
     declared: Declared | None = None
     states_reward: bool = True
     """False where nothing of the task would write `reward.txt`, so that one which appears was planted."""
+    required: tuple[str, ...] = ()
+    """The checks that the task's `required-checks.txt` lists."""
 
     @property
     def needs_pytest(self) -> bool:
@@ -50,8 +54,18 @@ def grader_for(task: Task, step: Step) -> Grader:
     command = task.verifier.command or default or _grader_written_later()
     # A task may hold both graders; the pytest command answers only for its own.
     scanned = [file for file in step.tests if command != PYTEST_COMMAND or not file.name.endswith(".rb")]
-    support = _minitest_support() | (_pytest_support() if PYTEST_FILE in names else {})
-    return Grader(command, support, declared_checks(scanned), _may_state_reward(task, step, command))
+    support = _minitest_support() | (_python_support("lemans-pytest") if PYTEST_FILE in names else {})
+    if _mentions(task, step, "lemans-run"):
+        support |= _python_support("lemans-run")
+    states_reward = _may_state_reward(task, step, command)
+    return Grader(command, support, declared_checks(scanned), states_reward, required_checks(step.tests))
+
+
+def _mentions(task: Task, step: Step, word: str) -> bool:
+    verifier = task.verifier
+    commands = (verifier.command or "", verifier.preverify or "", *verifier.setup.commands)
+    files = (*step.tests, *verifier.setup.files)
+    return any(word in command for command in commands) or any(word.encode() in file.read() for file in files)
 
 
 def _may_state_reward(task: Task, step: Step, command: str) -> bool:
@@ -76,6 +90,6 @@ def _minitest_support() -> dict[str, bytes]:
 
 
 @cache
-def _pytest_support() -> dict[str, bytes]:
+def _python_support(program: str) -> dict[str, bytes]:
     package = {f".lemans/lemans_inside/{path.name}": path.read_bytes() for path in _INSIDE.glob("*.py")}
-    return {"lemans-pytest": (_INSIDE / "lemans-pytest").read_bytes(), **package}
+    return {program: (_INSIDE / program).read_bytes(), **package}

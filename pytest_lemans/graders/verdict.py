@@ -9,6 +9,7 @@ from pytest_lemans.errors import GradingError
 from pytest_lemans.graders.checks import ALLOWED_FAILURE, CHECKS, Checks
 from pytest_lemans.graders.grader import Grader
 from pytest_lemans.graders.junit import JUNIT, parse_junit
+from pytest_lemans.graders.required import REQUIRED_CHECKS, without_other_skips
 from pytest_lemans.graders.scan.model import MINITEST_FILE, Declared
 from pytest_lemans.text import one_line, tail
 
@@ -65,6 +66,8 @@ def judge(grader: Grader, evidence: Evidence) -> Grade:
             if reward:
                 raise
             return Grade(0.0, 0.0, detail=f"{evidence.ending}, and {error}")
+        if grader.required:
+            checks = without_other_skips(checks, grader.required)
 
     detail = None
     if not reward and (evidence.in_preverify or (stated is None and not checks.failed)):
@@ -72,6 +75,8 @@ def judge(grader: Grader, evidence: Evidence) -> Grade:
         detail = evidence.ending + (_ONLY_OPTIONAL if only_optional else "")
     if reward == 1 and (objection := _objection(evidence, checks, declared, grader.by_checks_alone or from_junit)):
         reward, detail = 0.0, f"the grader reported success, but {objection}"
+    if reward == 1 and (absent := [name for name in grader.required if name not in checks.checks]):
+        reward, detail = 0.0, f"these checks of {REQUIRED_CHECKS} did not run: {one_line(', '.join(absent))}"
     scanned = grader.declared.features if grader.declared and grader.declared.file == MINITEST_FILE else {}
     features = checks.feature_results(checks.features | scanned)
     derived = json.dumps(checks.stored(), indent=2) + "\n" if from_junit else None
