@@ -26,8 +26,9 @@ class BuildContext:
         """The line of the Dockerfile that puts this file into the final image."""
         return next((copy.line for copy in self.recipe.copies if copy.takes(name)), None)
 
-    def copies_of(self, fingerprint: str) -> list[str]:
-        return self._by_fingerprint.get(fingerprint, [])
+    def copy_of(self, fingerprint: str) -> str | None:
+        """Of several, one that reaches the image."""
+        return self._by_fingerprint.get(fingerprint)
 
     def name_of(self, file: Path) -> str | None:
         return self._by_real_path.get(os.path.realpath(file))
@@ -52,11 +53,11 @@ class BuildContext:
         return {os.path.join(folder, name): name for name in self._names}
 
     @cached_property
-    def _by_fingerprint(self) -> dict[str, list[str]]:
-        index: dict[str, list[str]] = {}
-        for name in self._names:
+    def _by_fingerprint(self) -> dict[str, str]:
+        index: dict[str, str] = {}
+        for name in sorted(self._names, key=lambda name: self.copying_line(name) is None):
             if fingerprint := file_fingerprint(self.folder / name):
-                index.setdefault(fingerprint, []).append(name)
+                index.setdefault(fingerprint, name)
         return index
 
 

@@ -19,6 +19,8 @@ class Hidden:
     kind: str
     decisive: bool
     """False for helpers and data, which an author may share with the agent on purpose."""
+    excerpt: bool = False
+    """Whether it is only a part of `source`."""
 
 
 def hidden_files(task: Task) -> list[Hidden]:

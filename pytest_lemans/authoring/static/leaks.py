@@ -83,7 +83,7 @@ def _created_files(patch: Path) -> Iterator[tuple[Hidden, str]]:
     for change in changes:
         fingerprint = text_fingerprint("\n".join(change.added))
         if fingerprint and not change.before and fingerprint not in moved:
-            yield Hidden(patch, f"new file {change.path} of", False), fingerprint
+            yield Hidden(patch, f"new file {change.path} of", decisive=False, excerpt=True), fingerprint
 
 
 def _is_copied(file: TaskFile, commands: tuple[str, ...]) -> bool:
@@ -92,11 +92,11 @@ def _is_copied(file: TaskFile, commands: tuple[str, ...]) -> bool:
 
 
 def _in_context(task: Task, context: BuildContext, hidden: Hidden, fingerprint: str | None) -> Iterator[Finding]:
-    itself = context.name_of(hidden.source)
-    copies = context.copies_of(fingerprint) if fingerprint else [itself] if itself else []
-    if not copies:
+    itself = None if hidden.excerpt else context.name_of(hidden.source)
+    names = [name for name in (itself, fingerprint and context.copy_of(fingerprint)) if name]
+    if not names:
         return
-    name = next((name for name in copies if context.copying_line(name)), itself if itself in copies else copies[0])
+    name = next(filter(context.copying_line, names), names[0])
     line, dockerfile = context.copying_line(name), shown(context.dockerfile)
     what = f"the {hidden.kind} {shown(hidden.source)}"
     if name == itself:
