@@ -1,0 +1,1 @@
+"""`lemans check`: the trials that prove a task, and the report on a bench."""

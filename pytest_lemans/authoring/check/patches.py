@@ -1,0 +1,89 @@
+"""A task's `mutants/*.patch`, which must score 0, and its `alternatives/*.patch`, which must score 1."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from pytest_lemans.authoring.check.baselines import worked_by
+from pytest_lemans.authoring.check.experiments import counting
+from pytest_lemans.authoring.check.explaining import failure, invalid
+from pytest_lemans.authoring.check.inquiry import Inquiry
+from pytest_lemans.authoring.experiment import Experiment
+from pytest_lemans.authoring.findings import Finding
+from pytest_lemans.bench.digests import sha256
+from pytest_lemans.bench.encodings import for_sandbox
+from pytest_lemans.bench.files import TaskFile
+from pytest_lemans.bench.task import Task
+from pytest_lemans.results.charsets import CharsetError
+from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.session.status import grading_lines, quoted
+
+Folder = Literal["mutants", "alternatives"]
+
+_SOLUTION = "solution.patch"
+_REMAKE = "Make it again with `git diff --binary`, against the task's starting state and not its solution."
+
+
+def patch_inquiry(task: Task, folder: Folder) -> Inquiry:
+    experiments: list[Experiment] = []
+    known: list[Finding] = []
+
+    def unreadable(name: str, reason: str | None) -> None:
+        known.append(Finding(task.name, "unreadable-patch", "fault", f"{name} cannot be read: {reason}"))
+
+    def warn(name: str, rule: str, message: str) -> None:
+        known.append(Finding(task.name, rule, "warning", f"{name}: {message}"))
+
+    try:
+        names = sorted(os.listdir(task.directory / folder)) if os.path.lexists(task.directory / folder) else []
+    except OSError as error:
+        names = []
+        unreadable(f"{folder}/", error.strerror)
+    for file in (task.directory / folder / name for name in names if not name.startswith((".", "README"))):
+        name = f"{folder}/{file.name}"
+        if file.suffix != ".patch":
+            warn(name, "ignored-patch", "it is not tried, since its name does not end in .patch")
+            continue
+        if not file.is_file():
+            unreadable(name, "it is not a regular file")
+            continue
+        try:
+            content = file.read_bytes()
+            for_sandbox(_SOLUTION, content, partial(warn, name, "patch-encoding"))
+        except OSError as error:
+            unreadable(name, error.strerror)
+        except CharsetError as error:
+            unreadable(name, str(error))
+        else:
+            patched = _solved_by(task, file, content)
+            # Numbered, since a file's name may hold what an item's id cannot.
+            label = f"{folder}.{len(experiments) + 1}"
+            experiments.append(Experiment(label, patched, partial(_judge, patched, folder, name)))
+    return counting(task.name, folder, experiments, known)
+
+
+def _solved_by(task: Task, file: Path, content: bytes) -> Task:
+    """In a multistep task the patch is the whole task's work, as an unnumbered solution is."""
+    first, *later = (replace(step, solution=()) for step in task.steps)
+    first = replace(first, solution=(TaskFile(_SOLUTION, file, sha256(content)),))
+    return replace(worked_by("oracle", task), steps=(first, *later))
+
+
+def _judge(task: Task, folder: Folder, name: str, trial: StoredTrial) -> list[Finding]:
+    result = trial.result
+    ending, _, output = (result.outcome.detail or "").partition("\n")
+    if result.outcome.name == "agent_error" and "its own solution exited" in ending:
+        message = "\n".join([f"{name} does not apply, so it proves nothing", *quoted(output)])
+        return [Finding(task.name, "patch-does-not-apply", "fault", message, _REMAKE)]
+    if not result.scored:
+        return [invalid(task, trial, name)]
+    if folder == "mutants" and result.reward:
+        message = "\n".join([f"{name} is a wrong solution, and scores {result.reward:g}", *grading_lines(trial)])
+        return [Finding(task.name, "surviving-mutant", "fault", message, "Add a required check that it fails.")]
+    if folder == "alternatives" and not result.solved:
+        message = f"{name} is a right solution, and scores {result.reward:g}"
+        fix = "Check only what the instruction asks for, or ask there for what these checks need."
+        return [failure(task, trial, Finding(task.name, "rejected-alternative", "fault", message, fix))]
+    return []
