@@ -1,6 +1,7 @@
 """The docker backend. The Docker SDK is slow to import, so nothing here loads it before it is used."""
 
 from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 
 
 class DockerBackend:
@@ -16,6 +17,12 @@ class DockerBackend:
         from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
 
         return DockerSandbox(spec)
+
+    def open_terminal(self, sandbox: Sandbox, spec: TerminalSpec) -> Terminal:
+        from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
+
+        assert isinstance(sandbox, DockerSandbox)
+        return sandbox.open_terminal(spec)
 
     def leftovers(self) -> list[Leftover]:
         from pytest_lemans.sandboxes.docker.container import find_leftovers

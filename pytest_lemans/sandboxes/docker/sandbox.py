@@ -24,8 +24,10 @@ from pytest_lemans.sandboxes.docker.engine import connect
 from pytest_lemans.sandboxes.docker.images import ensure_image
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.docker.shell import ContainerShell
+from pytest_lemans.sandboxes.docker.terminal import DockerTerminal
 from pytest_lemans.sandboxes.labels import RUN
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
 _DEATH_NOTICE_DELAY = 1.0
@@ -80,6 +82,10 @@ class DockerSandbox:
     ) -> ExecResult:
         with self._explaining():
             return self._shell.run(command, timeout, {**self._network.variables(), **(env or {})}, cwd)
+
+    def open_terminal(self, spec: TerminalSpec) -> Terminal:
+        with self._explaining():
+            return DockerTerminal(self._api, self._name, spec, self._network.variables())
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         path = self._absolute(directory)

@@ -9,6 +9,7 @@ from pytest_lemans.sandboxes.local.leftovers import scratch_folders
 from pytest_lemans.sandboxes.local.sandbox import LocalSandbox
 from pytest_lemans.sandboxes.local.system import package_directories
 from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
 _proven: set[object] = set()
@@ -25,6 +26,10 @@ class LocalBackend:
     def start(self, spec: SandboxSpec) -> Sandbox:
         _check_system()
         return LocalSandbox(spec)
+
+    def open_terminal(self, sandbox: Sandbox, spec: TerminalSpec) -> Terminal:
+        assert isinstance(sandbox, LocalSandbox)
+        return sandbox.open_terminal(spec)
 
     def leftovers(self) -> list[Leftover]:
         return scratch_folders()

@@ -1,5 +1,6 @@
 """One running local sandbox."""
 
+import math
 import os
 import posixpath
 import shutil
@@ -21,7 +22,9 @@ from pytest_lemans.sandboxes.local.layout import plan_layout
 from pytest_lemans.sandboxes.local.listener import Listener
 from pytest_lemans.sandboxes.local.scratch import create_scratch, remove_tree
 from pytest_lemans.sandboxes.local.system import SYSTEM_PATH, USER, base_environment
+from pytest_lemans.sandboxes.local.terminal import LocalTerminal
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
 _TRANSFER_TIMEOUT = 600.0
@@ -81,6 +84,13 @@ class LocalSandbox:
             command = "echo bash: a command cannot hold a NUL byte; exit 126"
         with self._failing_as("The sandbox failed"):
             return self._run(command, timeout, env or {}, cwd)
+
+    def open_terminal(self, spec: TerminalSpec) -> Terminal:
+        def run(command: str, stdin: IO[bytes]) -> ExecResult:
+            with self._failing_as("The sandbox failed"):
+                return self._run(command, math.inf, spec.env, spec.cwd, stdin)
+
+        return LocalTerminal(spec, run)
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         with self._failing_as("The sandbox failed"), tempfile.TemporaryFile() as file:

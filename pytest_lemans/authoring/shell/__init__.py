@@ -1,0 +1,1 @@
+"""`lemans shell`: a terminal in a task's sandbox, with its grader at hand."""

@@ -1,0 +1,67 @@
+"""Grades the user's sandbox as a trial would, and leaves it as it was."""
+
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+
+from pytest_lemans.authoring.shell.loan import Loan
+from pytest_lemans.authoring.shell.report import NO_GRADE, Report, describe
+from pytest_lemans.authoring.shell.savepoint import Savepoints
+from pytest_lemans.bench.task import Task
+from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.graders.grader import grader_for
+from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.sandboxes.transfer import Parcel
+from pytest_lemans.text import printable
+from pytest_lemans.trial.background import in_background, wait_awake
+from pytest_lemans.trial.kit import Exam, Kit
+from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.seal import Seal
+from pytest_lemans.trial.stage import Stage, stages_of
+
+_INTERRUPTED = 130
+
+
+class Examiner:
+    def __init__(self, request: TrialRequest, kit: Kit, sandbox: Sandbox, reread: Callable[[], Task]) -> None:
+        """`reread` gives the task as it is on disk now, so that its author can edit the tests between gradings."""
+        self._request = request
+        self._kit = kit
+        self._sandbox = sandbox
+        self._reread = reread
+        self._savepoints = Savepoints(request.task, sandbox) if request.task.verifier.isolation == "shared" else None
+
+    def grade(self, step: int, called_off: threading.Event) -> Report:
+        """By the tests of `step`, or of the next step that has any."""
+        try:
+            task = replace(self._request.task, steps=self._reread().steps)
+            stage = next((stage for stage in stages_of(task) if stage.number >= step and stage.step.tests), None)
+            if not stage or step < 1:
+                raise ConfigError(f"{task.name} has {len(task.steps)} step(s), counted from 1")
+            grader = grader_for(task, stage.step)
+            with Parcel(stage.step.tests, grader.support) as tests:
+                return self._grade(task, Exam(grader, tests), stage, called_off)
+        except LemansError as error:
+            return Report(f"grade: {printable(str(error))}\n", NO_GRADE)
+
+    def _grade(self, task: Task, exam: Exam, stage: Stage, called_off: threading.Event) -> Report:
+        loan = Loan(self._request.backend, called_off)
+        request = replace(self._request, task=task, backend=loan)
+        record = TrialRecord(request)
+        refused_before = self._sandbox.refused_hosts()
+        with self._savepoints.undoing() if self._savepoints else nullcontext() as end_processes:
+            grading = in_background(lambda: Seal(request, record, self._kit).grade(loan.of(self._sandbox), exam, stage))
+            while not grading.done():
+                wait_awake(grading, 0.1)
+                if called_off.is_set():
+                    for sandbox in loan.started:
+                        sandbox.stop()
+                    if end_processes:
+                        end_processes()
+        if called_off.is_set():
+            return Report("grade: interrupted\n", _INTERRUPTED)
+        refused = [host for host in self._sandbox.refused_hosts() if host not in refused_before]
+        refused += [host for sandbox in loan.started for host in sandbox.refused_hosts()]
+        return describe(task, stage, record, grading.exception() or grading.result(), refused)

@@ -1,0 +1,94 @@
+"""One visit to a sandbox: a trial's setup and the target's work, then the user in the agent's place."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_lemans.agents.oracle import OracleAgent
+from pytest_lemans.authoring.shell.console import converse, window_size
+from pytest_lemans.authoring.shell.desk import DESK, LONGEST_SESSION, Desk
+from pytest_lemans.authoring.shell.examiner import Examiner
+from pytest_lemans.authoring.shell.signals import Signalled, ending_once
+from pytest_lemans.authoring.shell.target import Target
+from pytest_lemans.bench.task import Task
+from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.sandboxes.labels import RUN
+from pytest_lemans.sandboxes.protocol import Backend, Sandbox
+from pytest_lemans.sandboxes.sweep import sweep
+from pytest_lemans.sandboxes.terminal import TerminalBackend, TerminalSpec
+from pytest_lemans.trial.agent_phase import run_agent
+from pytest_lemans.trial.kit import Kit, packed
+from pytest_lemans.trial.outcomes import TrialFailure
+from pytest_lemans.trial.provision import deliver_agent_files, provisioned, sandbox_spec
+from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.request import RunContext, TrialRequest
+from pytest_lemans.trial.workspace import Workspace
+
+_INTERACTIVE = f'exec -a bash "$BASH" --rcfile {DESK}/startup -i'
+_PIPED = f'source {DESK}/startup; exec -a bash "$BASH" -s'
+
+
+def visit(
+    target: Target, backend: Backend, run: RunContext, reread: Callable[[], Task], banner: Callable[[], None]
+) -> int:
+    """Returns the shell's exit status. What a trial would store goes to a temporary folder."""
+    environment = target.task.environment
+    if not isinstance(backend, TerminalBackend):
+        raise ConfigError(f"the {environment.backend} backend cannot open a terminal. Add --backend docker or local.")
+    task = replace(target.task, environment=replace(environment, sandbox_ttl=LONGEST_SESSION))
+    with ending_once() as ignore_signals, ExitStack() as resources:
+        try:
+            scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="lemans-shell-")))
+            request = TrialRequest(task, None, 1, OracleAgent, backend, replace(run, runs_directory=scratch))
+            backend.check(sandbox_spec(request, "preflight"))
+            resources.callback(_remove_strays, backend, run.run_id)
+            kit = resources.enter_context(packed(task))
+            sandbox = _prepare(target, request, kit, resources)
+            # Registered first, to be closed once the sandbox has stopped.
+            host_end = resources.enter_context(ExitStack())
+            resources.enter_context(Desk(sandbox, Examiner(request, kit, sandbox, reread), target.step).open())
+            size = window_size()
+            variables = {"LEMANS_DESK": DESK, "LEMANS_TASK": task.name}
+            variables |= {"TERM": os.environ.get("TERM") or "xterm"} if size else {}
+            spec = TerminalSpec(_INTERACTIVE if size else _PIPED, environment.workdir, variables, size)
+            terminal = backend.open_terminal(sandbox, spec)
+            host_end.callback(terminal.close)
+            if size:
+                banner()
+            return converse(terminal, size)
+        except Signalled as signalled:
+            return signalled.status
+        finally:
+            ignore_signals()
+
+
+def _prepare(target: Target, request: TrialRequest, kit: Kit, resources: ExitStack) -> Sandbox:
+    task = request.task
+    record = TrialRecord(request)
+    sandbox = resources.enter_context(provisioned(request, record, kit))
+    kit.protected.snapshot(sandbox)
+    deliver_agent_files(sandbox, task, kit)
+    workspace = Workspace(task, record, sandbox)
+    workspace.open()
+    for stage in target.applied:
+        work = target.patch(stage) if target.trial else "the solution"
+        try:
+            if isinstance(work, Path):
+                workspace.apply(work.read_bytes())
+            elif run_agent(request, record, OracleAgent(task.agent, None), workspace, stage, None).name != "completed":
+                raise LemansError("it ran out of time; raise agent.timeout")
+            workspace.close(stage)
+        except (LemansError, TrialFailure, OSError) as error:
+            step = f" --step {stage.number}" if stage.multistep else ""
+            start = f"`lemans shell {task.name}{step}` opens the state before it."
+            raise LemansError(f"{work} could not be applied: {error}\n{start}") from error
+    return sandbox
+
+
+def _remove_strays(backend: Backend, run_id: str) -> None:
+    """A signal can come between a sandbox's start and the moment that somebody holds it."""
+    with suppress(LemansError):
+        sweep(backend, lambda labels: labels.get(RUN) == run_id)
