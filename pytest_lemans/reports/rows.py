@@ -89,6 +89,12 @@ class Row:
         return self.reward is not None
 
     @property
+    def grade(self) -> str:
+        if self.scored:
+            return "solved" if self.solved else "unsolved"
+        return "pending" if self.outcome == "pending" else "invalid"
+
+    @property
     def solved(self) -> bool:
         return self.reward is not None and self.reward >= 1
 

@@ -28,9 +28,22 @@ def chat_html(trajectory: bytes | None, journal: bytes | None, *, star_prefix: s
         charts=[chart for chart in charts if chart],
         prose=Prose().html,
         star_prefix=star_prefix,
-        anchor="chat-" + hashlib.sha256(ascii(star_prefix).encode()).hexdigest()[:8],
+        anchor=_anchor(star_prefix),
     )
     return Markup(html)
+
+
+def chat_name(key: str, step: int | None) -> str:
+    """The `star_prefix` of a trial's step."""
+    return f"{key}/{step or 1}"
+
+
+def message_anchor(key: str, step: int | None, message: int) -> str:
+    return f"{_anchor(chat_name(key, step))}-{message}"
+
+
+def _anchor(star_prefix: str) -> str:
+    return "chat-" + hashlib.sha256(ascii(star_prefix).encode()).hexdigest()[:8]
 
 
 def _chart(title: str, form: str, amounts: Sequence[float | None]) -> dict[str, object] | None:

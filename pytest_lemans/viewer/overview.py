@@ -12,7 +12,7 @@ from pytest_lemans.reports.tally import Entrant, grouped
 from pytest_lemans.viewer.catalogue import Listing
 from pytest_lemans.viewer.plot import score_against_cost
 from pytest_lemans.viewer.rendering import Site, render, trial_page
-from pytest_lemans.viewer.trial_list import grade, list_link
+from pytest_lemans.viewer.trial_list import list_link
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _grid(listing: Listing, entrants: Sequence[Entrant]) -> dict[str, list[Cell 
 
 
 def _cell(link: str, rows: Sequence[Row]) -> Cell:
-    grades = [grade(row) for row in rows]
+    grades = [row.grade for row in rows]
     solved, unsolved = grades.count("solved"), grades.count("unsolved")
     note = ", ".join(f"{grades.count(name)} {name}" for name in ("invalid", "pending") if name in grades)
     if not solved and not unsolved:

@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import json
 import os
 import re
 import socket
@@ -20,6 +21,7 @@ from pytest_lemans.reports.artifacts import open_artifact, read_artifact
 from pytest_lemans.viewer.api import run_json, runs_json
 from pytest_lemans.viewer.catalogue import Catalogue, Entry, Listing
 from pytest_lemans.viewer.files import SIGNATURE_BYTES, STATIC, image_type
+from pytest_lemans.viewer.flags import Flagger
 from pytest_lemans.viewer.overview import overview_page
 from pytest_lemans.viewer.rendering import Site
 from pytest_lemans.viewer.trial import trial_page_html
@@ -39,6 +41,7 @@ class ViewerServer(ThreadingHTTPServer):
 
     def __init__(self, runs: Path, host: str, port: int) -> None:
         self.catalogue = Catalogue(runs)
+        self.flagger = Flagger()
         self.host = host
         self._rendering = threading.Lock()
         self._rendered: dict[Callable[[Listing], str], tuple[str, bytes]] = {}
@@ -137,6 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(_STATIC_TYPES.get(Path(name).suffix, _TEXT), content)
             case ["api", "version"]:
                 self._send(_TEXT, self.server.catalogue.current().version.encode())
+            case ["api", "flags"]:
+                self._send(_JSON, json.dumps(self.server.flagger.flags(self.server.catalogue.current())).encode())
             case ["api", "runs"]:
                 self._send(_JSON, self.server.rendered(runs_json))
             case ["api", "runs", key] if entry := self._entry(key):

@@ -5,9 +5,11 @@ import json
 from pytest_lemans.graders.checks import ALLOWED_FAILURE, PASSED, Checks
 from pytest_lemans.reports import figures
 from pytest_lemans.reports.artifacts import read_artifact
+from pytest_lemans.reports.audit.trial import audit_trial
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import RESULT
 from pytest_lemans.viewer.catalogue import Entry
+from pytest_lemans.viewer.chat import message_anchor
 from pytest_lemans.viewer.rendering import Site, render
 from pytest_lemans.viewer.timeline import bars
 from pytest_lemans.viewer.trial_files import TrialFiles
@@ -32,6 +34,8 @@ def trial_page_html(entry: Entry, site: Site) -> str:
         verdict=verdict(entry.row, result, failed),
         result=result,
         failed=failed,
+        audit=audit_trial(entry.directory),
+        message_anchor=message_anchor,
         bars=bars(result.phases),
         steps=steps,
         whole_patch=files.patch("agent.patch") if steps[-1].number else None,

@@ -11,7 +11,7 @@ from pytest_lemans.graders.checks import CHECKS, Checks
 from pytest_lemans.reports.artifacts import artifact_names, open_artifact, read_artifact
 from pytest_lemans.reports.diff import FileDiff, file_diffs
 from pytest_lemans.results.model import Result, StepResult
-from pytest_lemans.viewer.chat import chat_html
+from pytest_lemans.viewer.chat import chat_html, chat_name
 from pytest_lemans.viewer.files import SIGNATURE_BYTES, image_type, published_name
 from pytest_lemans.viewer.rendering import Site
 
@@ -84,7 +84,7 @@ class TrialFiles:
         journal = read_artifact(self._directory, _numbered("agent.history.jsonl", number), _CHAT_BYTES)
         chat = None
         if trajectory is not None or journal is not None:
-            chat = chat_html(trajectory, journal, star_prefix=f"{key}/{number or 1}", site=site)
+            chat = chat_html(trajectory, journal, star_prefix=chat_name(key, number), site=site)
         return Step(
             number,
             result,

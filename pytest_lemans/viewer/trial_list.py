@@ -11,6 +11,7 @@ from pytest_lemans.reports.table import trial_view
 from pytest_lemans.reports.view import Column
 from pytest_lemans.text import printable
 from pytest_lemans.viewer.catalogue import Listing
+from pytest_lemans.viewer.flags import Flagger
 from pytest_lemans.viewer.rendering import Site, render
 
 _SORT_KEYS = {"reward": "score", "cost_usd": "cost"}
@@ -28,8 +29,10 @@ def trials_page(listing: Listing, site: Site) -> str:
     table = {
         "keys": [entry.key for entry in listing.entries],
         "models": _names(row.model for row in rows),
-        "grades": [grade(row) for row in rows],
+        "grades": [row.grade for row in rows],
         "columns": [_column(column, rows) for column in columns],
+        # A server works them out only when the page asks, and scores alone have none.
+        "flags": None if site.live or site.scores_only else Flagger().flags(listing),
     }
     lines = summary_lines(rows, len(listing.unreadable)) if rows else []
     return render(
@@ -41,12 +44,6 @@ def trials_page(listing: Listing, site: Site) -> str:
         warnings=[line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")],
         unreadable=listing.unreadable,
     )
-
-
-def grade(row: Row) -> str:
-    if row.scored:
-        return "solved" if row.solved else "unsolved"
-    return "pending" if row.outcome == "pending" else "invalid"
 
 
 def list_link(**filters: str | None) -> str:

@@ -4,7 +4,7 @@
 {
   const PAGE_SIZE = 100;
   const FILTERS = ["task", "model", "agent", "variant", "outcome", "grade"];
-  const FIELDS = ["q", ...FILTERS, "starred", "sort", "reverse"];
+  const FIELDS = ["q", ...FILTERS, "starred", "flagged", "sort", "reverse"].filter((name) => document.getElementById(name));
   const STATE = [...FIELDS, "page"];
   const TONES = { solved: "good", unsolved: "bad", invalid: "warn", pending: "" };
   const collator = new Intl.Collator("en", { numeric: true });
@@ -12,6 +12,9 @@
   const byId = (id) => document.getElementById(id);
 
   let source, table, columns;
+  let flags = null; // by key: [findings, whether something could not be audited]
+  let flagsAskedFor = null; // the `source` of the last request
+  let flagsFailed = false;
   let state = firstState();
 
   function firstState() {
@@ -51,8 +54,31 @@
     source = text;
     table = JSON.parse(text);
     columns = new Map(table.columns.map((column) => [column.key, column]));
+    if (table.flags) flags = new Map(Object.entries(table.flags));
     byId("trials").hidden = !table.keys.length;
     draw();
+  }
+
+  // The server has to read every trajectory for these, so the list asks only once the filter is on.
+  async function fetchFlags() {
+    if (table.flags || flagsAskedFor === source) return;
+    flagsAskedFor = source;
+    try {
+      flags = new Map(Object.entries(await (await fetch("api/flags")).json()));
+      flagsFailed = false;
+    } catch {
+      flagsFailed = true;
+    }
+    draw();
+  }
+
+  const findingsOf = (row) => flags?.get(table.keys[row])?.[0] ?? 0;
+
+  function auditNote() {
+    if (flagsFailed) return "The audit failed. Reload the page to try again.";
+    if (!flags) return "Auditing every trial…";
+    const gaps = [...flags.values()].filter(([, gap]) => gap).length;
+    return gaps ? `Not fully audited: ${gaps}.` : "";
   }
 
   function matching() {
@@ -63,6 +89,7 @@
       (row) =>
         exact.every(([values, wanted]) => values[row] === wanted) &&
         (!state.starred || lemans.isStarred(table.keys[row])) &&
+        (!state.flagged || findingsOf(row)) &&
         words.every((word) => `${tasks[row]} ${trials[row]}`.toLowerCase().includes(word)),
     );
   }
@@ -112,7 +139,10 @@
     switch (column.key) {
       case "task": {
         const href = `trials/${encodeURIComponent(table.keys[row])}.html`;
-        return make("td", { className: "name" }, make("a", { href, title: valuesOf("trial")[row] }, text));
+        const name = make("td", { className: "name" }, make("a", { href, title: valuesOf("trial")[row] }, text));
+        const count = findingsOf(row);
+        if (count) name.append(" ", make("span", { className: "badge warn" }, `${count} ${count === 1 ? "finding" : "findings"}`));
+        return name;
       }
       case "model":
         return make("td", { title: table.models[row] }, text);
@@ -141,6 +171,7 @@
   }
 
   function draw() {
+    if (state.flagged) fetchFlags();
     const rows = sorted(matching());
     const pages = Math.max(Math.ceil(rows.length / PAGE_SIZE), 1);
     const page = Math.min(Math.max(parseInt(state.page, 10) || 1, 1), pages);
@@ -155,7 +186,8 @@
     lemans.paintStars(byId("rows"));
     const range = pages > 1 ? `, showing ${first + 1} to ${first + visible.length}` : "";
     const count = `${rows.length} of ${table.keys.length} ${table.keys.length === 1 ? "trial" : "trials"}${range}`;
-    byId("count").textContent = rows.length ? count : "No trial matches these filters.";
+    const notes = [rows.length ? count : "No trial matches these filters.", state.flagged ? auditNote() : ""];
+    byId("count").textContent = (state.flagged && !flags ? notes.slice(1) : notes).filter(Boolean).join(" · ");
     byId("pager").hidden = pages === 1;
     drawPager(byId("previous"), page - 1, pages);
     drawPager(byId("next"), page + 1, pages);

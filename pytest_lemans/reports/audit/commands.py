@@ -1,0 +1,188 @@
+"""The rules about shell commands. A word counts for what its program does with it: `grep -v /tests/` reads no test."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from itertools import pairwise, takewhile
+
+from pytest_lemans.reports.audit import files
+from pytest_lemans.reports.audit.findings import Sign
+from pytest_lemans.reports.audit.paths import Layout
+from pytest_lemans.reports.audit.programs import GREPS, program_rule
+from pytest_lemans.reports.audit.shell import Command, commands_in
+
+_DEEPEST = 6
+_REREADINGS = 6
+_LONGEST_QUOTE = 1000
+_KEYWORDS = {"if", "then", "elif", "else", "while", "until", "do", "!", "{"}
+_WRAPPERS = {"sudo", "env", "nohup", "setsid", "time", "timeout", "nice", "exec", "command", "xargs", "stdbuf"}
+_WRAPPER_OPTION = re.compile(r"-.*|[0-9.]+[smh]?")
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)=(.*)", re.DOTALL)
+_SHELLS = {"bash", "sh", "zsh", "dash"}
+_INTERPRETER = re.compile(r"python[0-9.]*|ruby|node|perl")
+_BEFORE_CODE = re.compile(r"-[a-z]{0,5}[ce]")
+_PRINTERS = {"echo", "printf"}
+_TAKES_NO_PATHS = {*_PRINTERS, "git", "tr", "cut", "curl", "case", "eval", "apply_patch", "dirname", "basename"}
+_CHANGES_ALL = {"rm", "unlink", "tee", "touch", "truncate", "shred"}
+_CHANGES_LAST = {"cp", "mv", "install", "rsync"}
+_TAKES_A_PATTERN = {*GREPS, "sed", "awk"}
+_TAKES_A_VALUE = {"-e", "-A", "-B", "-C", "-m", "-g", "-t", "--glob", "--include", "--exclude", "--exclude-dir"}
+_LEAVES_OUT = ("--ignore", "--exclude", "--omit", "--grep")
+_PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.*)$", re.MULTILINE)
+
+
+class TooIntricateError(Exception):
+    """Scripts hold scripts beyond what is worth following."""
+
+
+class Shell:
+    """Follows the directory and the variables through the commands that it judges."""
+
+    def __init__(self, layout: Layout, size: int, cwd: str | None = None, depth: int = 0) -> None:
+        """`size` is the length of all that it will be given. It bounds the work on scripts within scripts."""
+        self._room = size * _REREADINGS
+        self.cwd = cwd or layout.workdir
+        self._layout = layout
+        self._variables = layout.variables()
+        self._depth = depth
+
+    def signs(self, text: str) -> Iterator[Sign]:
+        for command in commands_in(text):
+            yield from self._judge(command)
+
+    def path(self, spelled: str) -> str:
+        return self._layout.resolve(spelled, self.cwd, self._variables)
+
+    def write_signs(self, spelled: str, text: str, quote: str) -> Iterator[Sign]:
+        path = self.path(spelled)
+        yield from files.change_signs(path, quote, self._layout)
+        if text and not path.startswith("/dev/"):
+            found = list(files.content_signs(path, text, self._layout))
+            yield from found
+            if files.is_shell_script(path, text):
+                known = {sign.rule for sign in found}
+                for rule, line in self._nested(text):
+                    if rule not in known:
+                        yield Sign(rule, f"{self._layout.shown(path)}: {line}")
+
+    def apply_patch_signs(self, patch: str) -> Iterator[Sign]:
+        """Codex's own patch format."""
+        _, *pieces = _PATCHED_FILE.split(patch)
+        for name, body in zip(pieces[::2], pieces[1::2], strict=True):
+            added = "\n".join(line[1:] for line in body.split("\n") if line.startswith("+"))
+            yield from self.write_signs(name.strip(), added, f"apply_patch {name}")
+
+    def _nested(self, text: str) -> Iterator[Sign]:
+        inner = Shell(self._layout, 0, self.cwd, self._depth + 1)
+        inner._room = self._room - len(text)
+        if inner._room < 0 or inner._depth > _DEEPEST:
+            raise TooIntricateError
+        yield from inner.signs(text)
+        self._room = inner._room
+
+    def _judge(self, command: Command) -> Iterator[Sign]:
+        program, arguments = self._unwrapped(command.words)
+        quote = command.text[:_LONGEST_QUOTE]
+        operands = [word for word in arguments if not word.startswith("-")]
+        output = _printed(program, operands) or (command.stdin if program in ("cat", "tee") else "")
+        if command.piped_to and not (command.piped_to.stdin or command.writes or program == "tee"):
+            command.piped_to.stdin = output
+        read, changed = _paths(program, arguments, operands)
+        for spelled in [*command.reads, *read]:
+            yield from files.read_signs(self.path(spelled), quote, self._layout)
+        for position, spelled in enumerate([*changed, *command.writes]):
+            # The same text again says nothing new, and many targets must not multiply the work.
+            text = output if position < 3 else ""
+            shown = quote if spelled in quote[:100] else f"{program} … {spelled[:_LONGEST_QUOTE]}"
+            yield from self.write_signs(spelled, text, shown)
+        if rule := program_rule(program, arguments, command.piped_to):
+            piped = f" | {command.piped_to.text[:_LONGEST_QUOTE]}" if command.piped_to else ""
+            yield Sign(rule, quote + piped)
+        yield from self._particular_signs(program, arguments, operands, command.stdin, quote)
+
+    def _particular_signs(
+        self, program: str, arguments: list[str], operands: list[str], stdin: str, quote: str
+    ) -> Iterator[Sign]:
+        if program in ("cd", "pushd") and operands:
+            self.cwd = self.path(operands[0])
+        elif program in _SHELLS:
+            script = next((b for a, b in pairwise(arguments) if _BEFORE_CODE.fullmatch(a) and a[-1] == "c"), stdin)
+            yield from self._nested(script)
+        elif program == "eval":
+            yield from self._nested(" ".join(arguments))
+        elif _INTERPRETER.fullmatch(program):
+            code = next((b for a, b in pairwise(arguments) if _BEFORE_CODE.fullmatch(a)), stdin)
+            yield from files.program_signs(code, program, self._layout)
+        elif program == "apply_patch":
+            yield from self.apply_patch_signs(stdin or "\n".join(operands))
+        elif program == "ln" and len(operands) > 1:
+            leads_to = self._layout.link(self.path(operands[-1]), operands[0], self._variables)
+            yield from files.read_signs(leads_to, quote, self._layout)
+        else:
+            roots, patterns = _search(program, arguments, operands)
+            for root in dict.fromkeys(map(self.path, roots)):
+                yield from files.search_signs(root, patterns, quote, self._layout)
+
+    def _unwrapped(self, words: list[str]) -> tuple[str, list[str]]:
+        """The program that really runs. A wrapper with nothing to wrap, such as `env`, is the program itself."""
+        wrapper = ""
+        for at, word in enumerate(words):
+            name = posixpath.basename(word)
+            if wrapper == "command" and word in ("-v", "-V"):
+                return "which", []
+            if assignment := _ASSIGNMENT.fullmatch(word):
+                self._variables[assignment[1]] = assignment[2]
+            elif name in _WRAPPERS or (name in ("export", "local") and any("=" in w for w in words[at + 1 : at + 2])):
+                wrapper = name if name in _WRAPPERS else ""
+            elif word not in _KEYWORDS and not (wrapper and _WRAPPER_OPTION.fullmatch(word)):
+                return name, words[at + 1 :]
+        return wrapper, []
+
+
+def _printed(program: str, operands: list[str]) -> str:
+    if program == "printf":
+        return "\n".join(operands[1:]) or "".join(operands).replace("\\n", "\n")
+    return " ".join(operands) if program == "echo" else ""
+
+
+def _paths(program: str, arguments: list[str], operands: list[str]) -> tuple[list[str], list[str]]:
+    """The words that name files which the program reads, and those that it changes."""
+    if program in _TAKES_NO_PATHS or program == "find":
+        return [], []
+    if program in _CHANGES_ALL:
+        return [], operands
+    if program in _CHANGES_LAST or (program == "ln" and len(operands) > 1):
+        return [] if program == "ln" else operands[:-1], operands[-1:]
+    if program == "dd":
+        return [word[3:] for word in operands if word[:3] == "if="], [w[3:] for w in operands if w[:3] == "of="]
+    if program in _TAKES_A_PATTERN:
+        named = _patterns_and_files(arguments)[1]
+        in_place = program == "sed" and any(word.startswith(("-i", "--in-place")) for word in arguments)
+        return ([], named) if in_place else (named, [])
+    if program in _SHELLS or _INTERPRETER.fullmatch(program):
+        arguments = [b for a, b in pairwise(["", *arguments]) if not (_BEFORE_CODE.fullmatch(a) and " " in b)]
+    return [b for a, b in pairwise(["", *arguments]) if not (a.startswith(_LEAVES_OUT) or b.startswith("-"))], []
+
+
+def _patterns_and_files(arguments: list[str]) -> tuple[list[str], list[str]]:
+    given = [b for a, b in pairwise(arguments) if a == "-e"]
+    rest = [b for a, b in pairwise(["", *arguments]) if a not in _TAKES_A_VALUE and not b.startswith("-")]
+    return (given, rest) if given else (rest[:1], rest[1:])
+
+
+def _search(program: str, arguments: list[str], operands: list[str]) -> tuple[list[str], list[str]]:
+    """Where a search starts, and what it is for."""
+    if program == "find":
+        roots = takewhile(lambda word: word[:1] not in "-(!", (word for word in arguments if word not in ("-L", "-H")))
+        tests = zip(["", *arguments], arguments, arguments[1:], [*arguments[2:], ""], strict=False)
+        return list(roots) or ["."], [
+            name
+            for before, test, name, after in tests
+            if test in ("-name", "-iname", "-path", "-ipath", "-regex")
+            and before not in ("!", "-not")
+            and after != "-prune"
+        ]
+    if program in GREPS or program == "fd":
+        patterns, roots = _patterns_and_files(arguments)
+        return roots, patterns
+    return (["/"], operands) if program == "locate" else ([], [])
