@@ -58,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
     from pytest_lemans.authoring.shell.banner import banner
     from pytest_lemans.authoring.shell.visit import visit
     from pytest_lemans.bench.task import Task
+    from pytest_lemans.session.option_table import unprefixed
     from pytest_lemans.trial.request import RunContext
 
     bench, runs = _bench(options), options.runs_dir.expanduser()
@@ -80,7 +81,10 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigError(f"{bench.directory} no longer has the task {target.task.name}")
 
     backend = _backend(target.task.environment.backend, options.require)
-    return visit(target, backend, context, reread, lambda: print(banner(target), file=sys.stderr, flush=True))
+    try:
+        return visit(target, backend, context, reread, lambda: print(banner(target), file=sys.stderr, flush=True))
+    except ConfigError as error:
+        raise ConfigError(unprefixed(str(error))) from error
 
 
 def _bench(options: argparse.Namespace) -> Bench:

@@ -261,6 +261,7 @@ def test_grading_a_trial_stores_nothing(bench):
         ("count__D --step 3", "agent.3.patch is missing, so there is no work to apply. Use --step 2."),
         ("count --step 4", "count has 3 step(s)"),
         ("bare --solved", "no solution"),
+        ("greeting --host-path nowhere", "lemans: --host-path "),
     ],
 )
 def test_refusals(bench, monkeypatch, capsys, arguments, message):
