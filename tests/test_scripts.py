@@ -1,14 +1,17 @@
 """bin/ and .ci/run, in a copy of the project. The installers are stand-ins, so nothing is installed or fetched."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from pytest_lemans.bench.load import load_bench
 from tests.support.benches import stored_results
 from tests.support.docker import base_on_test_image
 
@@ -17,7 +20,7 @@ BASIC_TOOLS = ("dirname", "cat", "sed", "cksum", "git", "bash")
 PACKAGES = """\
 # a comment
 demo  git       git
-demo  sandboxer sandboxer-package  brew=  dnf=other-name
+local sandboxer sandboxer-package  brew=  dnf=other-name
 test  browser   browser-package
 images bootstrap bootstrap-package
 images /etc/passwd present-package
@@ -29,7 +32,7 @@ class Checkout:
 
     def __init__(self, path):
         self.path = path
-        for name in ("bin", ".ci", "example_bench"):
+        for name in ("bin", ".ci"):
             shutil.copytree(ROOT / name, path / name)
         (path / "requirements.lock").write_text("uv==1\n")
         (path / "pyproject.toml").write_text("")
@@ -75,7 +78,9 @@ def lacking(checkout):
 
 @pytest.fixture
 def runnable(checkout):
-    checkout.program(".venv/bin/pytest", f'exec {shlex.quote(sys.executable)} -m pytest "$@"')
+    shutil.copytree(ROOT / "example_bench", checkout.path / "example_bench")
+    lemans = shlex.join([sys.executable, "-c", "from pytest_lemans.cli.main import main; raise SystemExit(main())"])
+    checkout.program(".venv/bin/lemans", f'XDG_CACHE_HOME="$PWD/cache" exec {lemans} "$@"')
     checkout.program(".venv/bin/python", f'[ "$1" != -c ] || exec {shlex.quote(sys.executable)} "$@"')
     return checkout
 
@@ -152,31 +157,45 @@ def test_on_macos_setup_leaves_out_linux_programs_and_the_demo_says_what_to_do(l
     assert done.returncode == 1
     assert "Docker Desktop" in done.stderr
     lacking.program("machine/docker", "")
-    lacking.recorder(".venv/bin/pytest")
+    lacking.recorder(".venv/bin/lemans")
     assert lacking.run("bin/demo").returncode == 0
-    assert ["--lemans-backend docker" in call for call in lacking.calls] == [True, True]
+    assert lacking.calls == ["lemans check --bench example_bench --backend docker"]
+
+
+def test_where_docker_works_the_demo_does_not_wait_for_what_only_local_needs(lacking):
+    lacking.recorder("machine/dnf")
+    lacking.recorder("machine/sudo", status=1)
+    lacking.program("machine/docker", "exit 1")
+    assert lacking.run("bin/setup").returncode == 1
+    lacking.program("machine/docker", "")
+    done = lacking.run("bin/setup")
+    assert (done.returncode, lacking.calls[-1].split()[0]) == (0, "uv")
+    assert "sudo dnf install -y other-name" in done.stderr
+    assert lacking.run("bin/setup", "test").returncode == 1
+    (lacking.path / "machine/git").unlink()
+    assert lacking.run("bin/setup").returncode == 1
 
 
 def test_the_demo_proves_every_example_task(runnable):
-    done = runnable.run("bin/demo", then_path=os.get_exec_path())
+    done = runnable.run("bin/demo", "-c2", "--runs-dir=kept", then_path=os.get_exec_path())
     assert done.returncode == 0, done.stdout + done.stderr
-    results = stored_results(runnable.path / "runs" / "demo")
+    results = stored_results(*runnable.path.glob("kept/.check/*"))
     tasks = os.listdir(ROOT / "example_bench" / "tasks")
-    assert sorted((result["task"], result["agent"], result["credit"]) for result in results) == [
-        (task, agent, credit) for task in sorted(tasks) for agent, credit in (("nop", 0), ("oracle", 1))
-    ]
-    assert f"{len(tasks)} solved (100%)" in done.stdout
+    assert {(result["task"], result["agent"]) for result in results} == set(product(tasks, ("nop", "oracle")))
+    assert re.findall(r"(?m)^(\S+) +ok +1 \(credit 1\) +0 .* ok$", done.stdout) == sorted(tasks)
+    assert f"check passed: {len(tasks)} tasks, nothing found" in done.stdout
     last_line = done.stdout.splitlines()[-1].strip()
-    assert f"--lemans-model {results[0]['model']}" in last_line
+    assert f"--lemans-model {load_bench(ROOT / 'example_bench').models[0]}" in last_line
     assert last_line in (ROOT / "README.md").read_text()
 
 
 def test_the_demo_falls_back_to_docker_where_bubblewrap_cannot_start(confined):
     base_on_test_image(confined.path / "example_bench")
     engine = {name: value for name, value in os.environ.items() if name.startswith(("DOCKER_", "LEMANS_", "HOME"))}
-    done = confined.run("bin/demo", "-k", "invoice", then_path=os.get_exec_path(), variables=engine)
+    flags = ["--task=merge-contacts", "-c1", "--runs-dir=kept"]
+    done = confined.run("bin/demo", *flags, then_path=os.get_exec_path(), variables=engine)
     assert done.returncode == 0, done.stdout + done.stderr
-    results = stored_results(confined.path / "runs" / "demo")
+    results = stored_results(*confined.path.glob("kept/.check/*"))
     assert sorted((each["agent"], each["reward"], each["settings"]["environment"]["backend"]) for each in results) == [
         ("nop", 0, "docker"),
         ("oracle", 1, "docker"),
@@ -186,8 +205,8 @@ def test_the_demo_falls_back_to_docker_where_bubblewrap_cannot_start(confined):
 
 def test_the_demo_prints_both_fixes_where_neither_bubblewrap_nor_docker_can_run(confined, tmp_path):
     stopped = {"DOCKER_HOST": f"unix://{tmp_path}/none"}
-    done = confined.run("bin/demo", then_path=os.get_exec_path(), variables=stopped)
-    assert done.returncode == pytest.ExitCode.USAGE_ERROR
+    done = confined.run("bin/demo", "-c1", then_path=os.get_exec_path(), variables=stopped)
+    assert done.returncode == 1
     assert "start Docker" in done.stderr
     assert (done.stdout + done.stderr).count("apparmor_restrict_unprivileged_userns=0") == 1
     assert "real model" not in done.stdout
@@ -195,9 +214,10 @@ def test_the_demo_prints_both_fixes_where_neither_bubblewrap_nor_docker_can_run(
 
 def test_the_users_arguments_come_last_and_so_win(checkout):
     checkout.recorder(".venv/bin/pytest", status=5)
+    checkout.recorder(".venv/bin/lemans", status=5)
     for script in ("bin/test", "bin/demo"):
-        assert checkout.run(script, "-n", "0").returncode == 5
-        assert checkout.calls[-1].endswith(" -n 0")
+        assert checkout.run(script, "--flag", "0").returncode == 5
+        assert checkout.calls[-1].endswith(" --flag 0")
 
 
 @pytest.mark.parametrize("failing", [None, "ruff", "mypy", "lint-imports", "pytest"])
