@@ -10,6 +10,8 @@ from typing import Any
 import pytest
 from _pytest.config import ConftestImportFailure
 
+from pytest_lemans.agents.protocol import Agent
+from pytest_lemans.agents.registry import builtin_agents
 from pytest_lemans.bench.locate import find_bench
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.protocol import Backend
@@ -41,18 +43,27 @@ def run_pytest(bench: Path, arguments: Sequence[str], plugin: object) -> int:
 
 def known_backends(required: Sequence[Path]) -> dict[str, type[Backend]]:
     """Those that a run in the current folder would know."""
-    registered: list[Mapping[str, Any]] = []
+    return known_parts(required)[1]
+
+
+def known_parts(
+    required: Sequence[Path], bench: Path | None = None
+) -> tuple[dict[str, type[Agent]], dict[str, type[Backend]]]:
+    """The agents and the backends, from one loading of the extensions."""
+    agents: list[Mapping[str, Any]] = []
+    backends: list[Mapping[str, Any]] = []
 
     class Asking:
         @pytest.hookimpl(tryfirst=True)
         def pytest_cmdline_main(self, config: pytest.Config) -> int:
             for file in required:
                 load_extension(config.pluginmanager, absolute(Path.cwd(), str(file)))
-            registered.extend(config.hook.pytest_lemans_backends())
+            agents.extend(config.hook.pytest_lemans_agents())
+            backends.extend(config.hook.pytest_lemans_backends())
             return 0
 
-    run_pytest(Path.cwd(), [], Asking())
-    return merged(builtin_backends(), registered)
+    run_pytest(bench or Path.cwd(), [], Asking())
+    return merged(builtin_agents(), agents), merged(builtin_backends(), backends)
 
 
 class _OurErrors:

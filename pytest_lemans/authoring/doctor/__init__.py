@@ -1,0 +1,1 @@
+"""What keeps a bench from running on this machine."""
