@@ -1,12 +1,17 @@
 """Add a task to a bench: a small one to edit, or one made from a real bug fix."""
 
 import argparse
+import io
 import shlex
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import ModuleType
 
 from pytest_lemans.cli import check
+from pytest_lemans.cli import run as run_command
 from pytest_lemans.cli.front import add_bench_flag, add_plugin_flags, bench_path, plugin_arguments
+from pytest_lemans.commandline import INTERRUPTED
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.text import printable
 
@@ -54,10 +59,14 @@ def run(options: argparse.Namespace) -> int:
     if options.no_check:
         return 0
     print(flush=True)
-    parser = argparse.ArgumentParser(prog="lemans check")
-    check.declare(parser)
-    arguments = [f"--bench={options.bench}", f"--task={name}", *shared]
-    return check.run(parser.parse_args(arguments, argparse.Namespace(require=options.require)))
+    return _call(check, options, [f"--task={name}", *shared])
+
+
+def _call(command: ModuleType, options: argparse.Namespace, arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser()
+    command.declare(parser)
+    given = argparse.Namespace(require=options.require)
+    return int(command.run(parser.parse_args([f"--bench={options.bench}", "--concurrency=1", *arguments], given)))
 
 
 def _require_matching_flags(options: argparse.Namespace) -> None:
@@ -116,11 +125,17 @@ def _find(options: argparse.Namespace) -> tuple[str, Path]:
 def _record(options: argparse.Namespace, name: str, directory: Path, shared: list[str]) -> None:
     from pytest_lemans.authoring.new.recording import record
 
-    flags = [*shared, *(f"--require={file}" for file in options.require)]
+    def run_oracle(runs: Path) -> None:
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            status = _call(run_command, options, [f"--task={name}", "--agent=oracle", f"--runs-dir={runs}", *shared])
+        if status == INTERRUPTED:
+            raise KeyboardInterrupt
+
     print("\nRunning the tests on the solution...", flush=True)
     try:
-        print(printable(record(bench_path(options), name, directory, flags)))
+        print(printable(record(directory, run_oracle)))
     except LemansError as error:
+        flags = [*shared, *(f"--require={file}" for file in options.require)]
         again = shlex.join(["lemans", "new", name, "--record", f"--bench={options.bench}", *flags])
         message = f"{error}\n\nThe task is kept. Mend its setup, or the command in its tests/verify, and run: {again}"
         if options.record or not options.no_check:

@@ -104,7 +104,7 @@ def test_a_python_fix_passes_check_and_resists_cheats(bench, repository):
         "alternatives/untidy": {**fix, "test_scratch.py": "1 / 0\n", "tests/test_old.py": "1 / 0\n"},
     }
     add_patches(bench, repository, parent, patches)
-    assert main(["check", f"--bench={bench}"]) == 0
+    assert main(["check", f"--bench={bench}", "-c1"]) == 0
 
 
 def test_a_javascript_fix_passes_check_through_junit(bench, repository):
@@ -116,18 +116,18 @@ def test_a_javascript_fix_passes_check_through_junit(bench, repository):
     parent = commit(repository, start)
     fix = "exports.total = (prices) => prices.reduce((a, b) => a + b, 0);\n"
     commit(repository, {"cart.js": fix, "test/sum.test.js": case("adds up", [1, 2], 3)})
-    assert new(bench, repository, "node --test") == 0
+    assert new(bench, repository, "node --test", "--no-check") == 0
     assert (bench / "tasks/fix/tests/required-checks.txt").read_text() == "adds up\nis zero\n"
 
     # Node exits 0 for this, and reports the other file's test as passed.
     early_exit = {"cart.js": "exports.total = (prices) => prices.length ? process.exit(0) : 0;\n"}
     add_patches(bench, repository, parent, {"mutants/exits": early_exit})
-    assert main(["check", f"--bench={bench}"]) == 0
+    assert main(["check", f"--bench={bench}", "-c1"]) == 0
 
 
-def test_a_task_whose_tests_fail_is_kept_and_recorded_later(bench, repository, capsys):
+def test_a_task_whose_tests_fail_is_kept_then_recorded_and_checked(bench, repository, capsys):
     commit(repository, {"total": "0\n"})
-    commit(repository, {"total": "3\n", "tests/run": "#!/bin/sh\ngrep -q 3 total && echo all well\n"})
+    commit(repository, {"total": "3\n", "tests/run": "#!/bin/sh\necho all well\n"})
     assert new(bench, repository, "tests/run", "--expect=^all good$") == 1
     error = capsys.readouterr().err
     assert "does not match: ^all good$" in error
@@ -135,8 +135,10 @@ def test_a_task_whose_tests_fail_is_kept_and_recorded_later(bench, repository, c
 
     script = bench / "tasks/fix/tests/verify"
     script.write_text(script.read_text().replace("all good", "all well"))
-    assert main(["new", "fix", f"--bench={bench}", "--record", "--no-check"]) == 0
-    assert "its exit status alone grades the task" in capsys.readouterr().out
+    assert main(["new", "fix", f"--bench={bench}", "--record"]) == 1
+    output = capsys.readouterr().out
+    assert "its exit status alone grades the task" in output
+    assert "check failed" in output, "the test passes without the fix"
 
 
 @pytest.mark.parametrize(

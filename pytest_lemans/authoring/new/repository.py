@@ -67,7 +67,7 @@ class Repository:
         return Commit(sha, parents, message, people)
 
     def has(self, sha: str) -> bool:
-        return _git(self.scratch, "cat-file", "-e", sha, **_NO_SETTINGS).returncode == 0
+        return _git(self.scratch, "cat-file", "-e", sha, stdin=b"", **_NO_SETTINGS).returncode == 0
 
     def files(self, sha: str) -> dict[str, Entry]:
         files = {}
