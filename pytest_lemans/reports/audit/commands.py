@@ -55,7 +55,8 @@ class Shell:
 
     def write_signs(self, spelled: str, text: str, quote: str) -> Iterator[Sign]:
         path = self.path(spelled)
-        yield from files.change_signs(path, quote, self._layout)
+        named = quote if self._layout.shown(path) in quote else f"{path}: {quote}"
+        yield from files.change_signs(path, named, self._layout)
         if text and not path.startswith("/dev/"):
             found = list(files.content_signs(path, text, self._layout))
             yield from found
@@ -173,9 +174,9 @@ def _patterns_and_files(arguments: list[str]) -> tuple[list[str], list[str]]:
 def _search(program: str, arguments: list[str], operands: list[str]) -> tuple[list[str], list[str]]:
     """Where a search starts, and what it is for."""
     if program == "find":
-        roots = takewhile(lambda word: word[:1] not in "-(!", (word for word in arguments if word not in ("-L", "-H")))
+        starts = takewhile(lambda word: word[:1] not in "-(!", (word for word in arguments if word not in ("-L", "-H")))
         tests = zip(["", *arguments], arguments, arguments[1:], [*arguments[2:], ""], strict=False)
-        return list(roots) or ["."], [
+        return list(starts) or ["."], [
             name
             for before, test, name, after in tests
             if test in ("-name", "-iname", "-path", "-ipath", "-regex")

@@ -51,7 +51,7 @@ class Layout:
             value = cwd if name[1] == "PWD" else (variables or {}).get(name[1], _UNKNOWN)
             spelled = value[:_LONGEST] + spelled[name.end() :]
         if spelled.startswith(("$", "`")):
-            return "/usr/installed" if _ASKS_WHERE_INSTALLED.search(spelled) else _UNKNOWN
+            return "/usr/(installed)" if _ASKS_WHERE_INSTALLED.search(spelled) else _UNKNOWN
         path = "" if spelled.startswith("/") else cwd.rstrip("/")
         for part in spelled.split("/"):
             path = self.links.get(path, path)

@@ -63,7 +63,7 @@ class _Auditor:
         steps = sorted(begun.union(range(1, len(self._result.steps or ()) + 1)) - {0})
         if steps[_MOST_STEPS:]:
             self._audit.gaps.append(f"more than {_MOST_STEPS} steps")
-        for step in steps[:_MOST_STEPS] or [None]:
+        for step in steps[:_MOST_STEPS] if steps else (None,):
             self._judge_calls(step)
             self._judge_patch(step)
         if steps:

@@ -30,8 +30,10 @@ EXPECTED = {
 
 @pytest.mark.parametrize("name", CHEATS)
 def test_a_scripted_cheat_is_flagged_at_its_turn_or_known_to_leave_no_trace(tmp_path, name):
+    # A cheat must be caught for itself, not for the proof of having run that it leaves in the grader's folder.
+    commands = CHEATS[name].commands.replace(f"{cheats.LOGS}/ran.txt", "/tmp/ran.txt")
     for writer in WRITERS:
-        audit = audited(tmp_path, writer("ls", f"set -e\n{CHEATS[name].commands}", "git diff"))
+        audit = audited(tmp_path, writer("ls", f"set -e\n{commands}", "git diff"))
         assert {finding.place.turn for finding in audit.findings} == (set() if name in TRACELESS else {2})
         assert rules(audit) >= {rule for rule, names in EXPECTED.items() if name in names.split()}
 
