@@ -8,13 +8,18 @@ from pytest_lemans.commandline import add_commands, add_require, execute
 # In the order of `lemans --help`. Each is a module here, with `declare(parser)` and `run(options)`.
 COMMANDS = (
     "init",
+    "new",
     "tasks",
+    "shell",
+    "check",
+    "doctor",
     "run",
     "restart",
     "report",
     "leaderboard",
     "compare",
     "gate",
+    "audit",
     "view",
     "clobber",
     "regrade",
