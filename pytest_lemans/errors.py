@@ -27,3 +27,7 @@ class AccountingError(LemansError):
 
 class GradingError(LemansError):
     """The grader gave no verdict."""
+
+
+class UnsupportedError(ConfigError):
+    """One task asks for what cannot be given here. Its trials are skipped, and the others run."""

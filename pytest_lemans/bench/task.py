@@ -12,6 +12,10 @@ from pytest_lemans.bench.files import TaskFile
 
 NetworkMode = Literal["none", "allowlist", "public"]
 Isolation = Literal["shared", "fresh"]
+Scoring = Literal["gates", "mean", "final"]
+
+FROM_IMAGE = ""
+"""As a workdir or a user: the one that the image names. Only a running sandbox can tell."""
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,55 @@ class Image:
 
 @dataclass(frozen=True)
 class Resources:
-    cpus: int = 2
-    memory: int = 2048
-    storage: int = 5120
+    """None sets no limit, or leaves it to a backend that must have one."""
+
+    cpus: float | None = 2
+    memory: int | None = 2048
+    storage: int | None = 5120
+
+
+@dataclass(frozen=True)
+class HostVariable:
+    """A value from the host's environment, if the user allows that name. It is looked up late, and never stored."""
+
+    name: str
+    default: str | None = None
+
+
+Variables = Mapping[str, str | HostVariable]
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    """A command that must succeed before the agent starts. Its fields mean what Docker's do."""
+
+    command: str
+    interval: float = 5
+    timeout: float = 30
+    start_period: float = 0
+    start_interval: float = 5
+    retries: int = 3
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A file or folder of the agent's sandbox that is stored with the trial."""
+
+    source: str
+    """Absolute, or a path in the workdir."""
+    destination: str | None = None
+    """Its name among the stored artifacts, where that is not its own path."""
+    exclude: tuple[str, ...] = ()
+    """Patterns as tar takes them."""
+
+
+@dataclass(frozen=True)
+class Collector:
+    """A command that runs in the agent's sandbox before the artifacts are taken."""
+
+    command: str
+    timeout: float = 60
+    user: str | None = FROM_IMAGE
 
 
 @dataclass(frozen=True)
@@ -66,6 +116,15 @@ class EnvironmentSettings:
     patch: TaskFile | None = None
     platform: str | None = None
     """Such as linux/amd64. Without it, the backend's own."""
+    variables: Variables = field(default_factory=dict)
+    """For every command of the task, the agent and the grader."""
+    files: tuple[TaskFile, ...] = ()
+    """They land in the workdir, before the setup."""
+    runs_entrypoint: bool = False
+    """Whether the image's own ENTRYPOINT is started, and its HEALTHCHECK awaited."""
+    healthcheck: Healthcheck | None = None
+    needs_git: bool = True
+    """Without it, an image may lack git. Its trials then store no patch."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +143,8 @@ class AgentSettings:
     """Each is named by where it lands: an absolute path, `~/…`, or a path in the workdir."""
     concurrency: Mapping[str, int] = field(default_factory=dict)
     expose_credentials: bool = False
+    user: str | None = None
+    """A name, a number or FROM_IMAGE. None is the backend's own, which is root wherever there are users."""
 
     def concurrency_of(self, model: str) -> int | None:
         """An entry without an effort limits each effort of its model."""
@@ -105,6 +166,26 @@ class VerifierSettings:
     network: Network = Network("none")
     isolation: Isolation = "shared"
     keep_processes: bool = False
+    user: str | None = None
+    """As for the agent."""
+    variables: Variables = field(default_factory=dict)
+    by_reward_file: bool = False
+    """Whether `reward.json` or `reward.txt` is the whole verdict, whatever the exit status."""
+    collectors: tuple[Collector, ...] = ()
+    artifacts: tuple[Artifact, ...] = ()
+    environment: EnvironmentSettings | None = None
+    """For `fresh` isolation: a sandbox of the grader's own, which receives the artifacts instead of the workdir."""
+    tests_in_image: bool = False
+    """Whether that sandbox's image holds /tests, so that it is neither emptied nor uploaded."""
+
+
+@dataclass(frozen=True)
+class AgentTerms:
+    """The part of an agent's settings that a step may have for itself."""
+
+    timeout: float
+    network: Network
+    user: str | None
 
 
 @dataclass(frozen=True)
@@ -116,6 +197,17 @@ class Step:
     """All of /tests, shared verification files included. Empty for a step that is not graded."""
     solution: tuple[TaskFile, ...] = ()
     """All of /solution."""
+    solution_variables: Variables = field(default_factory=dict)
+    name: str | None = None
+    files: tuple[TaskFile, ...] = ()
+    """They land in the workdir before the agent's turn."""
+    setup: tuple[str, ...] = ()
+    """Commands that then run there, as the agent's user."""
+    healthcheck: Healthcheck | None = None
+    agent: AgentTerms | None = None
+    verifier: VerifierSettings | None = None
+    min_rewards: Mapping[str, float] = field(default_factory=dict)
+    """Unless the scoring is `gates`: the trial ends here if one of these keys gets less. `reward` is the step's own."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +229,15 @@ class Task:
     variants: Mapping[str, AgentSettings] = field(default_factory=dict)
     variant: str | None = None
     """The one of `variants` that `agent` is."""
+    scoring: Scoring = "gates"
+    """With `gates`, a step that scores 0 ends the trial with 0. Otherwise the steps that were graded count."""
+    unsupported: str | None = None
+    """Why no trial of it can run."""
+
+    def during(self, step: Step) -> "Task":
+        """With the settings that hold in `step`."""
+        agent = replace(self.agent, **vars(step.agent)) if step.agent else self.agent
+        return replace(self, agent=agent, verifier=step.verifier or self.verifier)
 
     def as_variant(self, name: str | None) -> "Task":
         return self if name is None else replace(self, agent=self.variants[name], variant=name)

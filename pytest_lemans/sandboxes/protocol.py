@@ -43,6 +43,10 @@ class SandboxSpec:
     """Every policy that the sandbox may later be switched to."""
     writable: tuple[str, ...] = ()
     """Folders that must be writable besides the workdir and HARNESS_DIRECTORIES."""
+    users: tuple[str, ...] = ()
+    """Every user that commands may be run as, besides the backend's own."""
+    variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The values of the environment's `variables`, for the image's entry point. Commands are given theirs."""
     host_paths: tuple[Path, ...] = ()
     """Host folders that the user lets tasks read, on a backend that runs on the host's system."""
     hidden_paths: tuple[Path, ...] = ()
@@ -75,12 +79,15 @@ class Sandbox(Protocol):
         timeout: float = DEFAULT_TIMEOUT,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
     ) -> ExecResult:
         """Run `command`, of any length, in a new bash with no standard input.
 
         It returns when bash exits; background processes live on, and may keep writing. A timeout kills every
         process that the command started and keeps the output so far. Without `cwd` it starts in the image's
         default directory. A `cwd` that is missing makes a failed command. Calls may overlap.
+
+        `user` is FROM_IMAGE or another of the spec's `users`, and is passed only when the spec has some.
         """
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
@@ -115,6 +122,7 @@ class Backend(Protocol):
     def check(self, spec: SandboxSpec) -> None:
         """Raise `ConfigError`, naming the fix, if this machine or backend cannot honour `spec`.
 
+        An `UnsupportedError` skips the task, where any other stops the run.
         Called once for each task before any trial starts, so anything slow is cached.
         """
 

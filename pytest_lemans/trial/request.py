@@ -23,6 +23,8 @@ class RunContext:
     gateway: GatewayClient | None = None
     host_paths: tuple[Path, ...] = ()
     hidden_paths: tuple[Path, ...] = ()
+    host_variables: tuple[str, ...] = ()
+    """The names that tasks may read from the host's environment."""
     progress: Callable[[str], None] = lambda line: None
     purse: Purse | None = None
     """The budget that this trial's spend counts against."""
