@@ -48,6 +48,10 @@ class Grader:
         return f'export RUBYOPT="${{RUBYOPT:+$RUBYOPT }}-I{TESTS}"; {command}'
 
 
+def is_graded(task: Task, step: Step) -> bool:
+    return bool(step.tests) or task.during(step).verifier.tests_in_image
+
+
 def grader_for(task: Task, step: Step) -> Grader:
     names = {file.name for file in step.tests}
     default = next((_DEFAULT_COMMANDS[name] for name in GRADERS if name in names), None)

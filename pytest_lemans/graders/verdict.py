@@ -46,6 +46,8 @@ class Grade:
     detail: str | None = None
     derived_checks: str | None = None
     """The text of a `checks.json`, when the checks came from `junit.xml`."""
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    """Every number of a reward file that is the whole verdict, as the grader wrote it."""
 
 
 def judge(grader: Grader, evidence: Evidence) -> Grade:

@@ -151,6 +151,7 @@ class PreviousGrade(Record):
     """A grade that a regrade or an invalidation replaced."""
 
     reward: float | None = None
+    rewards: dict[str, float] | None = None
     credit: float | None = None
     features: dict[str, bool] | None = None
     grade_detail: str | None = None
@@ -194,6 +195,8 @@ class Result(Record):
     steps: list[StepResult] | None = None
     total_steps: int | None = None
     reward: float | None = Field(default=None, ge=0, le=1)
+    rewards: dict[str, float] | None = None
+    """Every number of a reward file that is the whole verdict."""
     credit: float | None = None
     features: dict[str, bool] | None = None
     grade_detail: str | None = None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import Step, Task
-from pytest_lemans.graders.grader import Grader, grader_for
+from pytest_lemans.graders.grader import Grader, grader_for, is_graded
 from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.trial.restore import ProtectedPaths
 
@@ -49,7 +49,7 @@ def packed(task: Task) -> Iterator[Kit]:
                 root: parcels.enter_context(Parcel(files)) for root, files in _by_root(task.agent.files).items()
             },
             protected=parcels.enter_context(ProtectedPaths(task)),
-            exams=[exam(step) if step.tests else None for step in task.steps],
+            exams=[exam(step) if is_graded(task, step) else None for step in task.steps],
         )
 
 
