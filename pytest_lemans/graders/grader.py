@@ -11,6 +11,7 @@ from pytest_lemans.graders.scan.declared import Declared, declared_checks
 from pytest_lemans.graders.scan.model import MINITEST_FILE
 
 TESTS = "/tests"
+TEST_SCRIPT = f"{TESTS}/test.sh"
 PYTEST_FILE = "verification_test.py"
 PYTEST_COMMAND = f"{TESTS}/lemans-pytest"
 RUN_COMMAND = f"{TESTS}/lemans-run"
@@ -34,6 +35,8 @@ class Grader:
     """False where nothing of the task would write `reward.txt`, so that one which appears was planted."""
     required: tuple[str, ...] = ()
     """The checks that the task's `required-checks.txt` lists."""
+    by_reward_file: bool = False
+    """Such a grader gets no file and no variable from the harness."""
 
     @property
     def needs_pytest(self) -> bool:
@@ -53,6 +56,9 @@ def is_graded(task: Task, step: Step) -> bool:
 
 
 def grader_for(task: Task, step: Step) -> Grader:
+    task = task.during(step)
+    if task.verifier.by_reward_file:
+        return Grader(task.verifier.command or TEST_SCRIPT, by_reward_file=True)
     names = {file.name for file in step.tests}
     default = next((_DEFAULT_COMMANDS[name] for name in GRADERS if name in names), None)
     command = task.verifier.command or default or _grader_written_later()

@@ -10,10 +10,10 @@ from pytest_lemans.graders.checks import ALLOWED_FAILURE, CHECKS, Checks
 from pytest_lemans.graders.grader import Grader
 from pytest_lemans.graders.junit import JUNIT, parse_junit
 from pytest_lemans.graders.required import REQUIRED_CHECKS, without_other_skips
+from pytest_lemans.graders.rewards import REWARD, REWARD_FILES, read_rewards, reward_of
 from pytest_lemans.graders.scan.model import MINITEST_FILE, Declared
 from pytest_lemans.text import one_line, tail
 
-REWARD = "reward.txt"
 REPORTER_MARK = ".lemans-reporter"
 """The Minitest reporter leaves this when it loads."""
 VERDICT_FILES = (REWARD, CHECKS, JUNIT, REPORTER_MARK)
@@ -30,7 +30,7 @@ class Evidence:
     in_preverify: bool = False
     """Whether `preverify` failed, so that the command never ran."""
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """Those of VERDICT_FILES that were in $LOGS."""
+    """Those of VERDICT_FILES and of `deciding_files` that were in $LOGS."""
 
     @property
     def ending(self) -> str:
@@ -50,8 +50,15 @@ class Grade:
     """Every number of a reward file that is the whole verdict, as the grader wrote it."""
 
 
+def deciding_files(grader: Grader) -> tuple[str, ...]:
+    """The files of $LOGS that the grade may depend on."""
+    return REWARD_FILES if grader.by_reward_file else VERDICT_FILES
+
+
 def judge(grader: Grader, evidence: Evidence) -> Grade:
     """Raises `GradingError` when there is no verdict."""
+    if grader.by_reward_file:
+        return _judge_by_reward_file(evidence)
     stated = evidence.files.get(REWARD) if grader.states_reward and not grader.by_checks_alone else None
     if evidence.timed_out or (stated is None and evidence.exit_code not in (0, 1)):
         raise GradingError(f"{evidence.ending} and gave no verdict\n{tail(evidence.output)}".strip())
@@ -83,6 +90,15 @@ def judge(grader: Grader, evidence: Evidence) -> Grade:
     features = checks.feature_results(checks.features | scanned)
     derived = json.dumps(checks.stored(), indent=2) + "\n" if from_junit else None
     return Grade(reward, checks.credit(reward), features, detail, derived)
+
+
+def _judge_by_reward_file(evidence: Evidence) -> Grade:
+    if evidence.timed_out or evidence.files.keys().isdisjoint(REWARD_FILES):
+        lack = "gave no verdict" if evidence.timed_out else f"wrote neither {' nor '.join(REWARD_FILES)}"
+        raise GradingError(f"{evidence.ending} and {lack}\n{tail(evidence.output)}".strip())
+    rewards = read_rewards(evidence.files)
+    reward = reward_of(rewards)
+    return Grade(reward, reward, rewards=rewards)
 
 
 def parse_reward(content: bytes) -> float:

@@ -22,7 +22,8 @@ from pytest_lemans.results.model import Outcome, PreviousGrade, Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
 
 PREVIOUS_GRADES = "previous_grades"
-_GRADE = ("reward", "credit", "features", "grade_detail", "outcome", "profile_digest", "task_digest", "settings_digest")
+_SCORES = ("reward", "rewards", "credit", "features", "grade_detail")
+_GRADE = (*_SCORES, "outcome", "profile_digest", "task_digest", "settings_digest")
 # Not `result.json`, which readers take for a trial at any depth.
 _BEFORE_INVALIDATION = f"{PREVIOUS_GRADES}/before-invalidation.json"
 
@@ -61,7 +62,7 @@ def invalidate(directory: TrialDirectory, reason: str) -> Result:
         old = directory.load()
         refuse_invalidation(directory, old, undo=False)
         _keep(directory.path / RESULT, directory.path / _BEFORE_INVALIDATION)
-        ungraded = dict.fromkeys(("reward", "credit", "features", "grade_detail"))
+        ungraded = dict.fromkeys(_SCORES)
         revised = old.model_copy(update={**ungraded, "outcome": Outcome(name="cancelled", detail=reason)})
         _commit(directory, old, revised, _previous(old, reason).model_copy(update={"invalidated": True}), {})
         return revised

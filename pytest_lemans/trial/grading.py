@@ -8,12 +8,12 @@ from pytest_lemans.errors import GradingError
 from pytest_lemans.graders import portable_pytest
 from pytest_lemans.graders.checks import CHECKS
 from pytest_lemans.graders.grader import TESTS
-from pytest_lemans.graders.verdict import VERDICT_FILES, Evidence, Grade, judge
+from pytest_lemans.graders.verdict import VERDICT_FILES, Evidence, Grade, deciding_files, judge
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.trial.kit import Exam, Kit
-from pytest_lemans.trial.logs import fetch_logs, store_logs
+from pytest_lemans.trial.logs import Logs, fetch_logs, store_logs
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.provision import run_setup, setup_files
 from pytest_lemans.trial.record import TrialRecord
@@ -39,7 +39,7 @@ class Grading:
     def of_the_work(self, sandbox: Sandbox) -> Grade:
         with self.record.grading_refusals(sandbox, self.stage):
             evidence = self._run(sandbox, self.stage.grading_name("verifier.log"))
-        logs = fetch_logs(sandbox, self.task.verifier.logs_dir)
+        logs = self._logs(sandbox)
         store_logs(self.record, self.stage, logs)
         grade = self._judge(replace(evidence, files=logs.verdict_files))
         if grade.derived_checks:
@@ -49,14 +49,18 @@ class Grading:
     def of_an_untouched(self, sandbox: Sandbox) -> Grade:
         """Only its log is stored."""
         evidence = self._run(sandbox, "verifier.untouched.log")
-        return self._judge(replace(evidence, files=fetch_logs(sandbox, self.task.verifier.logs_dir).verdict_files))
+        return self._judge(replace(evidence, files=self._logs(sandbox).verdict_files))
+
+    def _logs(self, sandbox: Sandbox) -> Logs:
+        return fetch_logs(sandbox, self.task.verifier.logs_dir, deciding_files(self.exam.grader))
 
     def _judge(self, evidence: Evidence) -> Grade:
         try:
             return judge(self.exam.grader, evidence)
         except GradingError as error:
             # A default command passes on the status of whatever it loads, the agent's code included.
-            if evidence.exit_code == _OUTAGE and (evidence.in_preverify or self.task.verifier.command):
+            own_command = self.task.verifier.command and not self.exam.grader.by_reward_file
+            if evidence.exit_code == _OUTAGE and (evidence.in_preverify or own_command):
                 raise OutageError(str(error)) from error
             raise
 

@@ -11,7 +11,7 @@ from pytest_lemans.errors import ConfigError, GradingError
 from pytest_lemans.graders.checks import CHECKS, Checks
 from pytest_lemans.graders.grader import grader_for
 from pytest_lemans.graders.labels import Labels, OtherChecks, Unfit
-from pytest_lemans.graders.verdict import REWARD
+from pytest_lemans.graders.rewards import REWARD
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.revisions import graded_file, revise
 from pytest_lemans.results.store import StoredTrial
@@ -102,6 +102,8 @@ def _stored_checks(trial: StoredTrial, task: Task | None) -> Checks:
     result = trial.result
     if not result.scored:
         raise Unfit("it was invalidated" if result.invalidated else f"it has no grade ({result.outcome.name})")
+    if result.rewards or (task and task.during(task.steps[-1]).verifier.by_reward_file):
+        raise Unfit("its reward file is its whole verdict, whatever the checks say")
     if result.reward not in (0, 1):
         raise Unfit(f"its grader stated the reward of {result.reward:g} itself")
     if result.reward == 0:
