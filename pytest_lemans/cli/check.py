@@ -17,13 +17,13 @@ from pytest_lemans.cli.front import (
     worker_argument,
 )
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.session.option_table import unprefixed
+from pytest_lemans.session.option_table import unprefixed, variable_names
 
 if TYPE_CHECKING:
     from pytest_lemans.authoring.check.procedure import Check
     from pytest_lemans.authoring.check.report import Report
 
-_SANDBOX_OPTIONS = ("backend", "isolation", "host_path")
+_SANDBOX_OPTIONS = ("backend", "isolation", "host_path", "env")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -84,6 +84,7 @@ def _check(options: argparse.Namespace) -> Check:
     from pytest_lemans.authoring.check.procedure import Check
     from pytest_lemans.bench.task import Overrides
 
+    variable_names(options.env)
     if options.repeat < 1:
         raise ConfigError(f"--repeat must be 1 or more, not {options.repeat}")
     if options.static and (options.probe or options.repeat > 1):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_lemans.session.controller import Controller
     from pytest_lemans.session.grid import CellSpec
 
-SESSION_OPTIONS = ("runs_dir", "backend", "max_output_tokens", "agent")
+SESSION_OPTIONS = ("runs_dir", "backend", "max_output_tokens", "agent", "env")
 _SHORT_FLAGS = {"attempts": ["-k"]}
 _INTERRUPTED = 130
 

@@ -24,6 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from pytest_lemans.reports.run_files import write_run_files
     from pytest_lemans.reports.summary import summary_lines
+    from pytest_lemans.reports.unsupported import unsupported_lines
     from pytest_lemans.session.merged import merge_shards
 
     for flag, rate in (("--fail-under", options.fail_under), ("--max-invalid", options.max_invalid)):
@@ -32,10 +33,20 @@ def run(options: argparse.Namespace) -> int:
     runs = runs_directory(options)
     outcome, grid = merge_shards(runs)
     try:
-        write_run_files(runs, grid, outcome.rows, outcome.superseded, outcome.missing, outcome.budget_cut)
+        write_run_files(
+            runs,
+            grid,
+            outcome.rows,
+            outcome.superseded,
+            outcome.missing,
+            outcome.budget_cut,
+            unsupported=outcome.unsupported,
+        )
     except OSError as error:
         raise ConfigError(f"the summary cannot be written to {runs}: {error.strerror}") from error
     passed, reason = outcome.gate(options.fail_under, options.max_invalid)
     print(*summary_lines(outcome.rows, superseded=outcome.superseded), sep="\n")
+    for line in unsupported_lines(outcome.unsupported):
+        print(unprefixed(line))
     print(unprefixed(f"the gate {'passes' if passed else 'fails'}: {reason}"))
     return int(not passed)

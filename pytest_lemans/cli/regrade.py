@@ -41,6 +41,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     running.add_argument("-c", "--concurrency", type=int, default=4, metavar="N", help="sandboxes at a time (4)")
     running.add_argument("--backend", metavar="NAME", help="where they run (where each trial ran)")
     running.add_argument("--host-path", action="append", metavar="DIR", help="a host folder for `local`; repeatable")
+    running.add_argument("--env", action="append", metavar="NAME", help="a host variable for ${NAME}; repeatable")
 
 
 def run(options: argparse.Namespace) -> int:

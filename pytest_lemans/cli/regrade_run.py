@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_lemans.bench.task import Bench
-from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.sandboxes.labels import RUN
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.sweep import sweep
 from pytest_lemans.session.embedded import known_backends
+from pytest_lemans.session.option_table import unprefixed, variable_names
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.preflight import preflight
 from pytest_lemans.trial.replay import replay, replay_request, store_replayed
@@ -43,12 +44,19 @@ def regrade_by_running(
         runs_directory=runs,
         host_paths=tuple(Path(path).expanduser().absolute() for path in options.host_path or ()),
         hidden_paths=(*bench.source_directories, runs.absolute()),
+        host_variables=variable_names(options.env),
         progress=lambda line: print(f"lemans: {one_line(line)}", file=sys.stderr),
     )
     backends: dict[str, Backend] = {}
-    requests = list(_requests(trials, bench, run, options, backends, regraded))
-    for request in requests:
-        preflight(request)
+    requests = []
+    for request in list(_requests(trials, bench, run, options, backends, regraded)):
+        assert request.restart
+        try:
+            preflight(request)
+        except UnsupportedError as error:
+            regraded.notes.append(f"{request.restart.source.result.trial} is skipped: {unprefixed(str(error))}")
+        else:
+            requests.append(request)
 
     pool = ThreadPoolExecutor(options.concurrency)
     try:

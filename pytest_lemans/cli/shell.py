@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_lemans.cli.flags import DEFAULT_RUNS
+from pytest_lemans.cli.front import add_plugin_flags
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import one_line
 
@@ -50,6 +51,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a host folder for `local`; repeatable",
     )
+    add_plugin_flags(parser, ["env"])
 
 
 def run(options: argparse.Namespace) -> int:
@@ -58,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
     from pytest_lemans.authoring.shell.banner import banner
     from pytest_lemans.authoring.shell.visit import visit
     from pytest_lemans.bench.task import Task
-    from pytest_lemans.session.option_table import unprefixed
+    from pytest_lemans.session.option_table import unprefixed, variable_names
     from pytest_lemans.trial.request import RunContext
 
     bench, runs = _bench(options), options.runs_dir.expanduser()
@@ -71,6 +73,7 @@ def run(options: argparse.Namespace) -> int:
         runs_directory=runs,
         host_paths=tuple(path.expanduser().absolute() for path in options.host_path),
         hidden_paths=(*bench.source_directories, runs.absolute(), *trial_folders),
+        host_variables=variable_names(options.env),
         progress=_say,
     )
 

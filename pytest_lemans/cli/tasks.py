@@ -27,4 +27,7 @@ def run(options: argparse.Namespace) -> int:
     tasks = chosen_tasks(bench, (), options.tag)
     rows = [[task.name, task.difficulty, ",".join(task.tags), " ".join(task.description.split())] for task in tasks]
     print(text_table([["task", "difficulty", "tags", "description"], *rows]))
+    for task in tasks:
+        if task.unsupported:
+            print(one_line(f"lemans: {task.name} will be skipped: {task.unsupported}", 600), file=sys.stderr)
     return 0

@@ -8,8 +8,8 @@ from datetime import datetime
 from typing import NamedTuple, Self
 
 from pytest_lemans.results.model import Result, Usage
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 
-_AGENTS_WITHOUT_MODEL = ("oracle", "nop")
 _NO_USAGE = Usage()
 
 
@@ -100,7 +100,7 @@ class Row:
 
 
 def _may_have_spent(result: Result) -> bool:
-    if result.agent in _AGENTS_WITHOUT_MODEL:
+    if result.agent in REFERENCE_AGENTS:
         return False
     if result.usage is not None or result.outcome.scored or result.outcome.name == "accounting_error":
         return True

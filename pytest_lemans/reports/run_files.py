@@ -11,6 +11,7 @@ from pytest_lemans.reports.rows import Row, in_default_order
 from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.table import trial_csv, trial_markdown
 from pytest_lemans.reports.tally import Tally, tally_by_entrant
+from pytest_lemans.reports.unsupported import Unsupported, unsupported_lines
 from pytest_lemans.results.encoding import json_text
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.model import FORMAT
@@ -25,17 +26,24 @@ def write_run_files(
     skipped: int = 0,
     budget_cut: str | None = None,
     facts: Mapping[str, Any] | None = None,
+    unsupported: Unsupported | None = None,
 ) -> None:
     """Write summary.json, summary.md and report.csv. `skipped` counts the trials that were not run.
 
-    `facts` are further keys for summary.json.
+    Those in `unsupported` are added to it. `facts` are further keys for summary.json.
     """
     redactor = Redactor.from_environment()
     rows = [_filtered(row, redactor) for row in rows]
+    unsupported = unsupported or {}
+    skipped += sum(unsupported.values())
     runs_directory.mkdir(parents=True, exist_ok=True)
     summary = _summary(run_id, rows, superseded, skipped) | ({"budget_cut": budget_cut} if budget_cut else {})
+    if unsupported:
+        summary["unsupported"] = [
+            {"task": task, "reason": reason, "trials": trials} for (task, reason), trials in sorted(unsupported.items())
+        ]
     write_atomically(runs_directory / "summary.json", json_text(summary | dict(facts or {})))
-    write_atomically(runs_directory / "summary.md", _page(rows, superseded, skipped, budget_cut))
+    write_atomically(runs_directory / "summary.md", _page(rows, superseded, skipped, budget_cut, unsupported))
     write_atomically(runs_directory / "report.csv", trial_csv(rows))
 
 
@@ -57,10 +65,13 @@ def _summary(run_id: str, rows: Sequence[Row], superseded: Sequence[Row], skippe
     }
 
 
-def _page(rows: Sequence[Row], superseded: Sequence[Row], skipped: int, budget_cut: str | None) -> str:
+def _page(
+    rows: Sequence[Row], superseded: Sequence[Row], skipped: int, budget_cut: str | None, unsupported: Unsupported
+) -> str:
     lines = summary_lines(rows, superseded=superseded)
     if skipped:
         lines.append(f"{counted(skipped, 'trial')} skipped")
+    lines += unsupported_lines(unsupported, most=None)
     if budget_cut:
         lines.append(budget_cut)
     return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"

@@ -40,6 +40,9 @@ class Books:
         plan = self._plan
         if cell.nodeid in self._reported:
             return False
+        if plan.unsupported(cell):
+            self._report_not_run(cell)
+            return False
         self._crashes[cell.nodeid] += 1
         if cell.nodeid not in plan.reused and len(plan.tries(cell)) < self._crashes[cell.nodeid]:
             # It died before it stored anything. That is a try too, or it could die for ever.
@@ -87,6 +90,8 @@ class Books:
                 outcome.agent_notes.update(
                     (results[-1].agent, *note) for note in (results[-1].agent_notes or {}).items()
                 )
+            elif reason := self._plan.unsupported(cell):
+                outcome.unsupported[cell.task.name, reason] += 1
             elif cell.nodeid in self._skipped:
                 outcome.skipped += 1
             else:
@@ -112,7 +117,11 @@ class Books:
     def _report_not_run(self, cell: Cell) -> None:
         report = _blank_report(cell, "setup")
         report.outcome = "skipped"
-        report.longrepr = (str(cell.task.instruction_file), 1, "no worker was left to run it")
+        report.longrepr = (
+            str(cell.task.instruction_file),
+            1,
+            self._plan.unsupported(cell) or "no worker was left to run it",
+        )
         self._log(cell, report)
         # Nobody asked for this skip, so the trial counts as missing.
         self._skipped.discard(cell.nodeid)

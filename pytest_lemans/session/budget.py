@@ -17,13 +17,13 @@ from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.spend import known_spend
 from pytest_lemans.results.ledger import LEDGER, read_spend
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.resume import Resumption
 from pytest_lemans.text import one_line
 
-FREE_AGENTS = ("oracle", "nop")
 _POLL_SECONDS = 0.1
 
 
@@ -61,7 +61,7 @@ class Budget:
         self._file: Path = plan.journal.folder / "launches.json"
 
     def covers(self, cell: Cell) -> bool:
-        return cell.task.agent.name not in FREE_AGENTS
+        return cell.task.agent.name not in REFERENCE_AGENTS
 
     def count_resumed(self, cells: Sequence[Cell], resumption: Resumption) -> None:
         paid = []

@@ -105,15 +105,17 @@ class Controller:
         plan = self.plan
         selected = [plan.cells[nodeid] for nodeid in nodeids if nodeid in plan.cells]
         to_run = [cell for cell in selected if cell.nodeid not in plan.reused]
-        with_model = self._needing_a_model(to_run)
         try:
-            if with_model:
+            if self._needing_a_model(to_run):
                 self._start_gateway()
             else:
                 self._stop_gateway()
-            readiness.check_tasks(to_run, self._runner)
+            unsupported = readiness.check_tasks(to_run, self._runner)
+            for nodeid, reason in unsupported.items():
+                plan.journal.rule_out(plan.cells[nodeid], reason)
+            to_run = [cell for cell in to_run if cell.nodeid not in unsupported]
             if plan.gateway_address:
-                readiness.check_models(with_model, GatewayClient(plan.gateway_address))
+                readiness.check_models(self._needing_a_model(to_run), GatewayClient(plan.gateway_address))
             if to_run:
                 readiness.check_runs_directory(plan.options.runs_directory)
         except LemansError as error:
@@ -164,7 +166,7 @@ class Controller:
         )
         if idle_shard:
             session.exitstatus = pytest.ExitCode.OK
-        if outcome.trials or outcome.budget_cut or idle_shard:
+        if outcome.trials or outcome.unsupported or outcome.budget_cut or idle_shard:
             self._write_files()
         if not self._runs_trials or idle_shard or session.exitstatus not in _GATED_EXIT_CODES:
             return
@@ -227,7 +229,14 @@ class Controller:
             skipped = outcome.skipped + outcome.missing
             facts = {"shard": asdict(shard)} if shard else {}
             write_run_files(
-                folder, self.plan.run_id, outcome.rows, outcome.superseded, skipped, outcome.budget_cut, facts
+                folder,
+                self.plan.run_id,
+                outcome.rows,
+                outcome.superseded,
+                skipped,
+                outcome.budget_cut,
+                facts,
+                outcome.unsupported,
             )
         except OSError as error:
             self.closing_lines.append(f"warning: the summary could not be written to {folder}: {error.strerror}")

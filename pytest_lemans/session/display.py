@@ -3,6 +3,7 @@
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.table import trial_table
+from pytest_lemans.reports.unsupported import unsupported_lines
 from pytest_lemans.session.grid import listed
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Plan
@@ -63,6 +64,7 @@ def notes(outcome: RunOutcome) -> list[str]:
     for word, description in _FAULTY_TASKS.items():
         if tasks := [row.task for found, row in outcome.trials if found == word]:
             lines.append(f"{description}: {listed(tasks)}")
+    lines += unsupported_lines(outcome.unsupported)
     if outcome.missing:
         lines.append(f"{counted(outcome.missing, 'trial')} not run; --lemans-resume runs what is left")
     return lines

@@ -1,6 +1,7 @@
 """`--lemans-dry-run`: the plan and its likely cost. No sandbox is started and no model is called."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +13,9 @@ from pytest_lemans.reports.forecast import Forecast
 from pytest_lemans.reports.layout import text_table
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.tally import Entrant, entrant_labels
+from pytest_lemans.reports.unsupported import unsupported_lines
 from pytest_lemans.results.store import Store, StoredTrial
-from pytest_lemans.session import display
+from pytest_lemans.session import display, readiness
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.runner import Runner
@@ -60,6 +62,14 @@ class DryRun:
             terminalreporter.write_line(line)
 
     def _describe(self, cells: Sequence[Cell]) -> list[str]:
+        to_run = [cell for cell in cells if cell.nodeid not in self._plan.reused]
+        # The run may be meant for another machine, so what this one lacks is no fault.
+        reasons = readiness.check_tasks(to_run, self._runner, only_support=True)
+        skipped = Counter((cell.task.name, reasons[cell.nodeid]) for cell in cells if cell.nodeid in reasons)
+        others = [cell for cell in cells if cell.nodeid not in reasons]
+        return (self._forecast(others) if others else ["no trial would run"]) + unsupported_lines(skipped)
+
+    def _forecast(self, cells: Sequence[Cell]) -> list[str]:
         rows = [Row.from_result(found.result) for found in self._store.scan() if isinstance(found, StoredTrial)]
         costs, times = Forecast(rows, lambda row: row.cost_usd), Forecast(rows, lambda row: row.duration)
         groups: dict[tuple[str, Entrant], list[_Trial | None]] = {}
@@ -85,9 +95,8 @@ class DryRun:
         task, tries = cell.task, 1 + self._plan.options.retries
         spends = self._runner.request(cell).agent.uses_model
         limit = math.inf if task.agent.cost_limit is None else task.agent.cost_limit
-        seconds = sum(
-            (task.agent.timeout or math.inf) + task.verifier.timeout * bool(step.tests) for step in task.steps
-        )
+        steps = [(task.during(step), step) for step in task.steps]
+        seconds = sum((own.agent.timeout or math.inf) + own.verifier.timeout * bool(step.tests) for own, step in steps)
         return _Trial(
             likely_cost=costs.of(entrant, task.name) if spends else 0,
             likely_seconds=times.of(entrant, task.name),

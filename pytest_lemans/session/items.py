@@ -7,7 +7,7 @@ from typing import Any
 import pluggy
 import pytest
 
-from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.budget import NotLaunched
 from pytest_lemans.session.grid import Cell
@@ -81,7 +81,7 @@ class Trial(pytest.Item):
         folder = self.parent.parent
         try:
             return Status.of(folder.runner.run(self.cell))
-        except NotLaunched as reason:
+        except (NotLaunched, UnsupportedError) as reason:
             raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
         except ConfigError as error:
             tries = folder.plan.tries(self.cell)

@@ -31,5 +31,15 @@ class Journal:
             return []
         return [TrialDirectory(Path(json.loads(line))) for line in lines]
 
+    def rule_out(self, cell: Cell, reason: str) -> None:
+        """Workers have their plan before the controller has checked the tasks, so they learn of it here."""
+        (self.folder / f"{cell.number}.unsupported").write_text(json.dumps(reason))
+
+    def ruled_out(self, cell: Cell) -> str | None:
+        try:
+            return str(json.loads((self.folder / f"{cell.number}.unsupported").read_text()))
+        except FileNotFoundError:
+            return None
+
     def discard(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

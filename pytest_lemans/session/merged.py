@@ -13,12 +13,19 @@ from pytest_lemans.session.shards import FOLDER, Shard
 from pytest_lemans.session.status import word_of
 
 
+class _Unsupported(BaseModel, defer_build=True):
+    task: str
+    reason: str
+    trials: int
+
+
 class _Summary(BaseModel, defer_build=True):
     shard: Shard
     trial_ids: list[str]
     superseded_trial_ids: list[str]
     skipped: int
     budget_cut: str | None = None
+    unsupported: list[_Unsupported] = []
 
 
 def merge_shards(runs: Path) -> tuple[RunOutcome, str]:
@@ -43,7 +50,9 @@ def merge_shards(runs: Path) -> tuple[RunOutcome, str]:
             raise ConfigError(f"{runs} lacks a readable {lost[0]} of shard {summary.shard.number}; copy all its files")
         outcome.trials += [(word_of(stored[trial]), Row.from_result(stored[trial])) for trial in summary.trial_ids]
         outcome.superseded += [Row.from_result(stored[each]) for each in summary.superseded_trial_ids if each in stored]
-        outcome.missing += summary.skipped
+        outcome.missing += summary.skipped - sum(each.trials for each in summary.unsupported)
+        for each in summary.unsupported:
+            outcome.unsupported[each.task, each.reason] += each.trials
         if summary.budget_cut:
             outcome.budget = BudgetReport(summary.budget_cut, cut_the_grid=True)
     return outcome, first.grid

@@ -1,6 +1,10 @@
 """The options of a run, for pytest and for `lemans run` alike. It imports nothing that would slow `lemans --help`."""
 
+import re
+from collections.abc import Iterable
 from typing import Any, Literal
+
+from pytest_lemans.errors import ConfigError
 
 PREFIX = "--lemans-"
 
@@ -26,6 +30,7 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("dry_run", "bool", None, "Show the trials that would run and their likely cost. Run nothing."),
     ("require", "args", "FILE", "Load this extension: a Python file that registers agents or backends. Repeatable."),
     ("host_path", "args", "DIR", "Let tasks on the local backend read this host folder. Repeatable."),
+    ("env", "args", "NAME", "Let tasks that ask for ${NAME} read this variable of the host. Repeatable."),
 ]
 _FLAG_SETTINGS: dict[Kind, dict[str, Any]] = {
     "string": {},
@@ -42,6 +47,17 @@ def flag(name: str, prefix: str = PREFIX) -> str:
 
 def flag_settings(kind: Kind, metavar: str | None) -> dict[str, Any]:
     return _FLAG_SETTINGS[kind] | ({"metavar": metavar} if metavar else {})
+
+
+def variable_names(given: Iterable[str] | None, source: str = "--env") -> tuple[str, ...]:
+    """What is refused is not repeated, since it may be the secret itself."""
+    names = tuple(dict.fromkeys(given or ()))
+    for name in names:
+        if "=" in name:
+            raise ConfigError(f"{source} takes a variable's name, without a value: export the variable, then name it")
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ConfigError(f"{source} takes one variable's name, such as HF_TOKEN, with no $; repeat it for more")
+    return names
 
 
 def unprefixed(text: str) -> str:

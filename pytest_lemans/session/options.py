@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import pytest
 
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.session.option_table import DECLARED, flag, flag_settings
+from pytest_lemans.session.option_table import DECLARED, flag, flag_settings, variable_names
 
 
 class Options(NamedTuple):
@@ -30,6 +30,7 @@ class Options(NamedTuple):
     shard: tuple[int, int] | None
     dry_run: bool
     host_paths: tuple[Path, ...]
+    host_variables: tuple[str, ...]
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -63,6 +64,7 @@ def read(config: pytest.Config) -> Options:
         shard=given("shard").share(),
         dry_run=bool(given("dry_run").value),
         host_paths=given("host_path").folders(),
+        host_variables=given("env").variables(),
     )
     if config.getoption("lemans_max_invalid") is not None and options.fail_under is None:
         raise ConfigError("--lemans-max-invalid only loosens --lemans-fail-under: give that too")
@@ -100,6 +102,9 @@ class _Given(NamedTuple):
         if any(not name.strip() for name in self.value or ()):
             raise ConfigError(f"{self.source} is empty: give it a value, or leave it out")
         return tuple(dict.fromkeys(self.value or ()))
+
+    def variables(self) -> tuple[str, ...]:
+        return variable_names(self.names(), self.source)
 
     def at_least(self, least: int) -> int | None:
         if self.value is not None and self.value < least:

@@ -16,6 +16,8 @@ class RunOutcome:
     superseded: list[Row] = field(default_factory=list)
     skipped: int = 0
     """Cells that a marker or the budget kept from running."""
+    unsupported: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many cells of each task cannot run here, for each reason. They are in no rate."""
     missing: int = 0
     """Cells that should have a result and have none."""
     unreadable: int = 0
@@ -45,4 +47,5 @@ class RunOutcome:
             return False, f"no result for {counted(self.missing, 'trial')}"
         if invalid / len(self.trials) > max_invalid:
             return False, f"{invalid} of {len(self.trials)} trials invalid, above --lemans-max-invalid {max_invalid:g}"
-        return passed / scored >= fail_under, f"{passed} of {counted(scored, 'scored trial')} passed"
+        aside = f", with {self.unsupported.total()} more skipped as unsupported" if self.unsupported else ""
+        return passed / scored >= fail_under, f"{passed} of {counted(scored, 'scored trial')} passed{aside}"

@@ -43,5 +43,9 @@ class Plan:
         """The last one is the cell's result."""
         return [self.reused[cell.nodeid]] if cell.nodeid in self.reused else self.journal.tries(cell)
 
+    def unsupported(self, cell: Cell) -> str | None:
+        """Why the cell is skipped, if it is."""
+        return None if cell.nodeid in self.reused else self.journal.ruled_out(cell)
+
     def wants_another_try(self, cell: Cell, last: Result) -> bool:
         return not last.scored and last.outcome.name != "cancelled" and len(self.tries(cell)) <= self.options.retries

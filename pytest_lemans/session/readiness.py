@@ -4,18 +4,35 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_lemans.errors import ConfigError
+from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.runner import Runner
+from pytest_lemans.text import one_line
 from pytest_lemans.trial.preflight import preflight
 
 
-def check_tasks(cells: Sequence[Cell], runner: Runner) -> None:
-    for cell in {
-        (cell.task.name, cell.task.agent.name, cell.task.variant, cell.model): cell for cell in cells
-    }.values():
-        preflight(runner.request(cell))
+def check_tasks(cells: Sequence[Cell], runner: Runner, *, only_support: bool = False) -> dict[str, str]:
+    """Why each cell that cannot run here is skipped, by node id. Any other fault is raised, unless `only_support`."""
+    reasons = {}
+    for kind, cell in {_kind(cell): cell for cell in cells}.items():
+        if cell.task.unsupported:
+            reasons[kind] = cell.task.unsupported
+            continue
+        request = runner.request(cell)
+        try:
+            preflight(request)
+        except UnsupportedError as error:
+            reasons[kind] = str(error)
+        except LemansError:
+            if not only_support:
+                raise
+    return {cell.nodeid: one_line(reasons[_kind(cell)], 600) for cell in cells if _kind(cell) in reasons}
+
+
+def _kind(cell: Cell) -> tuple[str | None, ...]:
+    """Cells that one check speaks for."""
+    return cell.task.name, cell.task.agent.name, cell.task.variant, cell.model
 
 
 def check_models(cells: Sequence[Cell], gateway: GatewayClient) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.agents.registry import builtin_agents
-from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.sandboxes.labels import RUN, TRIAL
@@ -32,14 +32,19 @@ class Runner:
         self.budget = None if plan.options.max_cost is None else Budget(plan, plan.options.max_cost)
 
     def run(self, cell: Cell) -> StoredTrial:
-        """The cell's stored trial under a resume, or else its last try. Raises `NotLaunched` if it has neither."""
+        """The cell's stored trial under a resume, or else its last try.
+
+        Raises `NotLaunched` or `UnsupportedError` if it has neither.
+        """
         plan = self._plan
         if directory := plan.reused.get(cell.nodeid):
             return StoredTrial(directory, directory.load())
+        if reason := plan.unsupported(cell):
+            raise UnsupportedError(reason)
         while True:
             try:
                 trial = self._try(cell)
-            except NotLaunched:
+            except (NotLaunched, UnsupportedError):
                 if not (tries := plan.tries(cell)):
                     raise
                 return StoredTrial(tries[-1], tries[-1].load())
@@ -74,7 +79,7 @@ class Runner:
         return failures
 
     def needs_model(self, cell: Cell) -> bool:
-        agent = self._agents.get(cell.task.agent.name)
+        agent = None if cell.task.unsupported else self._agents.get(cell.task.agent.name)
         if agent is None or not agent.uses_model or (cell.restart and not cell.restart.needs_agent(cell.task)):
             return False
         try:
@@ -103,6 +108,7 @@ class Runner:
             gateway=GatewayClient(plan.gateway_address) if plan.gateway_address else None,
             host_paths=plan.options.host_paths,
             hidden_paths=(*plan.bench.source_directories, runs),
+            host_variables=plan.options.host_variables,
             progress=self._progress,
             purse=budget.purse if budget else None,
         )

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import pytest
 
-from pytest_lemans.session.budget import FREE_AGENTS
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.session.lanes import Batch, Lanes
 from pytest_lemans.session.plan import Plan
 
@@ -146,7 +146,7 @@ class OneTrialAtATime:
     def _batch(self, position: int, indices: list[int]) -> Batch:
         assert self._collection
         cell = self._plan.cells.get(self._collection[indices[0]])
-        if not cell or not cell.model or cell.nodeid in self._plan.reused or cell.task.agent.name in FREE_AGENTS:
+        if not cell or not cell.model or cell.nodeid in self._plan.reused or cell.task.agent.name in REFERENCE_AGENTS:
             return Batch(position, indices)
         return Batch(position, indices, cell.model, cell.task.agent.concurrency_of(cell.model))
 

@@ -10,11 +10,11 @@ import pytest
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Overrides
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest, aim_at
 from pytest_lemans.session.board import notices
 from pytest_lemans.session.board.plugin import attach
-from pytest_lemans.session.budget import FREE_AGENTS
 from pytest_lemans.session.collection import TrialCollection
 from pytest_lemans.session.controller import CONTROLLER, Controller
 from pytest_lemans.session.dry_run import DryRun
@@ -94,7 +94,11 @@ def _make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStac
     cells = {cell.nodeid: cell for cell in grid if not shard or shard.holds(cell)}
     elsewhere = tuple(cell for cell in grid if cell.nodeid not in cells)
     if shard and chosen.max_cost is not None:
-        paying = [cell.nodeid in cells for cell in grid if cell.task.agent.name not in FREE_AGENTS]
+        paying = [
+            cell.nodeid in cells
+            for cell in grid
+            if cell.task.agent.name not in REFERENCE_AGENTS and not cell.task.unsupported
+        ]
         chosen = chosen._replace(max_cost=chosen.max_cost * sum(paying) / max(len(paying), 1))
     journal = Journal.open()
     resources.callback(journal.discard)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pytest_lemans.reports.figures import dollars
 from pytest_lemans.reports.statistics.leaderboard import Standing
-from pytest_lemans.reports.statistics.trials import REFERENCE_AGENTS
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 
 _LEFT, _WIDTH = 14, 78
 _TOP, _HEIGHT = 16, 260

@@ -15,9 +15,9 @@ from pytest_lemans.reports.audit.findings import Audit, Finding, Place, Rule, Si
 from pytest_lemans.reports.audit.patches import patch_signs
 from pytest_lemans.reports.audit.paths import Layout
 from pytest_lemans.reports.diff import file_diffs
-from pytest_lemans.reports.statistics.trials import REFERENCE_AGENTS
 from pytest_lemans.reports.trajectories import as_dict, as_list, journal_steps, parsed
 from pytest_lemans.results.model import Result
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import RESULT
 from pytest_lemans.text import one_line
 

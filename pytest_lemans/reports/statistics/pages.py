@@ -12,8 +12,8 @@ from pytest_lemans.reports.statistics.estimates import Estimate
 from pytest_lemans.reports.statistics.leaderboard import Leaderboard, Standing
 from pytest_lemans.reports.statistics.paired import FEWEST_DECISIVE_TASKS, Difference
 from pytest_lemans.reports.statistics.tasks import TaskBoard, TaskStanding
-from pytest_lemans.reports.statistics.trials import REFERENCE_AGENTS
 from pytest_lemans.results.model import short_model
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.text import one_line
 
 _MOST_CHECKS_NAMED = 10

@@ -14,9 +14,9 @@ from pytest_lemans.reports.selection import Filters
 from pytest_lemans.reports.spend import known_spend
 from pytest_lemans.reports.tally import Entrant, grouped
 from pytest_lemans.results.model import Result
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import Store, Unreadable
 
-REFERENCE_AGENTS = ("oracle", "nop")
 # These are what makes one entrant another, so they differ by design.
 _ENTRANT_SETTINGS = frozenset({"name", "model", "prices", "options", "files", "variant", "variants"})
 
