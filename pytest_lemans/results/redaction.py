@@ -9,6 +9,12 @@ from typing import Self
 FILTERED = "<filtered>"
 _SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_JWT")
 _SHORTEST_SECRET = 8
+_secret_names: set[str] = set()
+
+
+def treat_as_secret(names: Iterable[str]) -> None:
+    """For the rest of this process, these variables of the host are filtered whatever they are called."""
+    _secret_names.update(names)
 
 
 class Redactor:
@@ -22,7 +28,9 @@ class Redactor:
 
     @classmethod
     def from_environment(cls) -> Self:
-        return cls(value for name, value in os.environ.items() if name.endswith(_SECRET_SUFFIXES))
+        return cls(
+            value for name, value in os.environ.items() if name.endswith(_SECRET_SUFFIXES) or name in _secret_names
+        )
 
     def text(self, text: str) -> str:
         return self._in_text.sub(FILTERED, text) if self._in_text else text

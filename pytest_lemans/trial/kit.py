@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from pytest_lemans.bench.files import TaskFile
-from pytest_lemans.bench.task import Step, Task
+from pytest_lemans.bench.task import EnvironmentSettings, Step, Task
 from pytest_lemans.graders.grader import Grader, grader_for, is_graded
 from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.trial.restore import ProtectedPaths
@@ -23,7 +23,8 @@ class Exam:
 
 @dataclass(frozen=True)
 class Kit:
-    setup: Parcel
+    parcels: dict[tuple[TaskFile, ...], Parcel]
+    """By their files: those of each environment, of its setup, and of each step."""
     verifier_setup: Parcel
     agent_files: dict[str, Parcel]
     """By what their names start with: `/`, `~/`, or nothing for the workdir."""
@@ -37,13 +38,15 @@ def packed(task: Task) -> Iterator[Kit]:
     with ExitStack() as parcels:
 
         def exam(step: Step) -> Exam:
-            grader = grader_for(task, step)
+            grader = grader_for(task.during(step), step)
             return Exam(grader, parcels.enter_context(Parcel(step.tests, grader.support)))
 
-        patch = task.environment.patch
-        patches = [replace(patch, name=ENVIRONMENT_PATCH)] if patch else []
+        owns = (task.during(step).verifier.environment for step in task.steps)
+        environments = [task.environment, *filter(None, owns)]
+        groups = [*map(files_of_setup, environments), *(each.files for each in environments)]
+        groups += [step.files for step in task.steps]
         yield Kit(
-            setup=parcels.enter_context(Parcel([*task.environment.setup.files, *patches])),
+            parcels={files: parcels.enter_context(Parcel(files)) for files in dict.fromkeys(groups)},
             verifier_setup=parcels.enter_context(Parcel(task.verifier.setup.files)),
             agent_files={
                 root: parcels.enter_context(Parcel(files)) for root, files in _by_root(task.agent.files).items()
@@ -51,6 +54,11 @@ def packed(task: Task) -> Iterator[Kit]:
             protected=parcels.enter_context(ProtectedPaths(task)),
             exams=[exam(step) if is_graded(task, step) else None for step in task.steps],
         )
+
+
+def files_of_setup(environment: EnvironmentSettings) -> tuple[TaskFile, ...]:
+    patches = [replace(environment.patch, name=ENVIRONMENT_PATCH)] if environment.patch else []
+    return (*environment.setup.files, *patches)
 
 
 def _by_root(files: tuple[TaskFile, ...]) -> dict[str, list[TaskFile]]:
