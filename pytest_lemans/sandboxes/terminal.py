@@ -20,6 +20,8 @@ class TerminalSpec:
     env: Mapping[str, str]
     size: WindowSize | None
     """That of a new pseudo-terminal, which controls the command. Without it the command gets plain streams."""
+    user: str | None = None
+    """As for `Sandbox.exec`."""
 
 
 class Terminal(Protocol):

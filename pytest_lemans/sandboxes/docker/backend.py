@@ -1,15 +1,16 @@
 """The docker backend. The Docker SDK is slow to import, so nothing here loads it before it is used."""
 
+from pytest_lemans.sandboxes.base import required_image
 from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 
 
 class DockerBackend:
     def check(self, spec: SandboxSpec) -> None:
-        from pytest_lemans.sandboxes.docker.container import check_engine, image_of
+        from pytest_lemans.sandboxes.docker.container import check_engine
         from pytest_lemans.sandboxes.docker.network import check_network
 
-        image_of(spec)
+        required_image(spec, "docker")
         check_engine()
         check_network(spec)
 

@@ -24,13 +24,13 @@ _SHELL = ["bash", "-pc", 'LC_ALL=C read -rN "$1" && eval "$REPLY"', "bash"]
 class Channel:
     """Sends a script, then separates its reports (see scripts/command.sh) from its output."""
 
-    def __init__(self, api: APIClient, container: str, script: str) -> None:
+    def __init__(self, api: APIClient, container: str, script: str, user: str) -> None:
         self._token = secrets.token_hex(16).encode()
         self._script = b"lemans_token=%s\n%s" % (self._token, script.encode(errors="replace"))
         self._output = OutputBuffer()
         self._frames = bytearray()
         self._unsorted = bytearray()
-        self.exec_id = api.exec_create(container, [*_SHELL, str(len(self._script))], stdin=True, user="0")["Id"]
+        self.exec_id = api.exec_create(container, [*_SHELL, str(len(self._script))], stdin=True, user=user)["Id"]
         self._stream: Any = api.exec_start(self.exec_id, socket=True)
         # The SDK returns a read-only wrapper for a plain connection, and the socket itself for any other.
         self._socket: Any = getattr(self._stream, "_sock", self._stream)

@@ -10,29 +10,21 @@ from typing import Any
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
-from pytest_lemans.bench.task import Image
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.protocol import Leftover, SandboxSpec
 
 PROCESS_LIMIT = 4096
+ROOT = "0"
 _BACKEND_LABEL = "lemans.backend"
 _EXPIRED = 124
+_FEWEST_CPUS = 0.01
 _REMOVAL_PATIENCE = 60.0
 
 
 @cache
 def script(name: str) -> str:
     return (Path(__file__).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
-
-
-def image_of(spec: SandboxSpec) -> Image:
-    if spec.environment.image is None:
-        raise ConfigError(
-            "The docker backend needs an image, and this task has none. "
-            "Add environment/Dockerfile to the bench, or set environment.image in bench.yml."
-        )
-    return spec.environment.image
 
 
 def check_engine() -> None:
@@ -59,11 +51,12 @@ def labels_for(spec: SandboxSpec) -> dict[str, str]:
 
 def run_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec, network: Mapping[str, Any]) -> None:
     environment, facts = spec.environment, _engine_facts(api)
-    memory = environment.resources.memory * 1024 * 1024
-    limits: dict[str, Any] = {"mem_limit": memory, "memswap_limit": memory, "pids_limit": PROCESS_LIMIT}
+    limits: dict[str, Any] = {"pids_limit": PROCESS_LIMIT}
+    if megabytes := environment.resources.memory:
+        limits["mem_limit"] = limits["memswap_limit"] = megabytes * 1024 * 1024
     # An engine drops the other limits where it cannot enforce them, but refuses this one.
-    if facts.get("CpuCfsQuota"):
-        limits["nano_cpus"] = min(environment.resources.cpus, facts["NCPU"]) * 10**9
+    if (cpus := environment.resources.cpus) and facts.get("CpuCfsQuota"):
+        limits["nano_cpus"] = round(min(max(cpus, _FEWEST_CPUS), facts["NCPU"]) * 10**9)
     with engine_errors("starting the container"):
         api.create_container(
             image_id,
@@ -72,7 +65,7 @@ def run_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec, n
             entrypoint=["bash", "-pc", 'eval "$LEMANS_INIT"'],
             command=["lemans", str(math.ceil(environment.sandbox_ttl)), str(_EXPIRED)],
             environment={"LEMANS_INIT": script("init")},
-            user="0",
+            user=ROOT,
             healthcheck={"test": ["NONE"]},
             labels=labels_for(spec),
             platform=environment.platform,

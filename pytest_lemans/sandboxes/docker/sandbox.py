@@ -1,34 +1,33 @@
 """One running Docker sandbox."""
 
-import posixpath
 import secrets
-import shlex
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import IO
+from functools import cached_property
+from typing import IO, Any
 
-from pytest_lemans.bench.task import Network
+from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, prepare_folders, required_image
 from pytest_lemans.sandboxes.docker.archives import Archives
 from pytest_lemans.sandboxes.docker.container import (
+    ROOT,
     cause_of_death,
-    image_of,
     labels_for,
     remove_container,
     run_container,
 )
-from pytest_lemans.sandboxes.docker.engine import connect
+from pytest_lemans.sandboxes.docker.engine import connect, inspect_image
 from pytest_lemans.sandboxes.docker.images import ensure_image
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.docker.shell import ContainerShell
+from pytest_lemans.sandboxes.docker.startup import start_up
 from pytest_lemans.sandboxes.docker.terminal import DockerTerminal
 from pytest_lemans.sandboxes.labels import RUN
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
-from pytest_lemans.text import printable, tail
 
 _DEATH_NOTICE_DELAY = 1.0
 
@@ -37,19 +36,14 @@ _REQUIRE_REAL_DIRECTORY = """
 cd -P -- "$DIRECTORY" || exit
 [[ $PWD == "$DIRECTORY" ]] || { echo "it is behind a link"; exit 1; }
 """
-# git refuses to work as root in a folder that the image's user owns.
-_PREPARE = """
-for folder in {folders}; do [[ -d $folder ]] || mkdir -p -- "$folder" || exit; done
-[[ -O {workdir} ]] || ! type -P git >/dev/null || git config --system --add safe.directory {workdir}
-"""
 
 
-class DockerSandbox:
+class DockerSandbox(BaseSandbox):
     def __init__(self, spec: SandboxSpec) -> None:
         environment = spec.environment
         self._api = connect()
         self.image_id = ensure_image(
-            image_of(spec),
+            required_image(spec, "docker"),
             platform=environment.platform,
             timeout=environment.build_timeout,
             progress=spec.progress,
@@ -57,9 +51,7 @@ class DockerSandbox:
         )
         # Named here, so that it can be removed even if the answer to its creation is lost.
         self._name = f"lemans-{secrets.token_hex(6)}"
-        self._workdir = environment.workdir
-        self._stopping = threading.RLock()
-        self._stopped = False
+        super().__init__(environment.workdir or self._image_config.get("WorkingDir") or "/")
         self._shell = ContainerShell(self._api, self._name)
         self._archives = Archives(self._api, self._name, self._require_not_stopped)
         self._network = ContainerNetwork(self._api, spec, labels_for(spec))
@@ -68,6 +60,8 @@ class DockerSandbox:
             with self._explaining():
                 self._network.attach(self._name)
             self._prepare(spec)
+            if environment.runs_entrypoint:
+                start_up(self, self._image_config, spec)
         except BaseException:
             self.stop()
             raise
@@ -79,13 +73,16 @@ class DockerSandbox:
         timeout: float = DEFAULT_TIMEOUT,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
     ) -> ExecResult:
         with self._explaining():
-            return self._shell.run(command, timeout, {**self._network.variables(), **(env or {})}, cwd)
+            return self._shell.run(
+                command, timeout, {**self._network.variables(), **(env or {})}, cwd, self._account(user)
+            )
 
     def open_terminal(self, spec: TerminalSpec) -> Terminal:
         with self._explaining():
-            return DockerTerminal(self._api, self._name, spec, self._network.variables())
+            return DockerTerminal(self._api, self._name, spec, self._network.variables(), self._account(spec.user))
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         path = self._absolute(directory)
@@ -122,23 +119,25 @@ class DockerSandbox:
             with suppress(SandboxError):
                 remove_container(self._api, self._name)
 
-    def _prepare(self, spec: SandboxSpec) -> None:
-        folders = shlex.join((self._workdir, *spec.writable))
-        result = self.exec(_PREPARE.format(folders=folders, workdir=shlex.quote(self._workdir)))
-        if result.exit_code != 0:
-            raise SandboxError(f"Cannot prepare the workdir {self._workdir}: {_reason(result)}")
+    @cached_property
+    def _image_config(self) -> Mapping[str, Any]:
+        if not (image := inspect_image(self.image_id)):
+            raise SandboxError(f"The image {self.image_id} was removed from the engine.")
+        return image.get("Config") or {}
 
-    def _absolute(self, directory: str) -> str:
-        return posixpath.normpath(posixpath.join(self._workdir, directory))
+    def _account(self, user: str | None) -> str:
+        """The engine's name for `user`. It sets HOME and the groups, and hands that user the output streams."""
+        return (self._image_config.get("User") if user == FROM_IMAGE else user) or ROOT
+
+    def _prepare(self, spec: SandboxSpec) -> None:
+        result = self.exec(prepare_folders(self._workdir, spec))
+        if result.exit_code != 0:
+            raise SandboxError(f"Cannot prepare the workdir {self._workdir}: {failure_reason(result)}")
 
     def _require(self, command: str, directory: str, failure: str) -> None:
         result = self.exec(command, env={"DIRECTORY": directory})
         if result.exit_code != 0:
-            raise TransferError(f"{failure}: {_reason(result)}")
-
-    def _require_not_stopped(self) -> None:
-        if self._stopped:
-            raise SandboxError("The sandbox was stopped.")
+            raise TransferError(f"{failure}: {failure_reason(result)}")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -155,7 +154,3 @@ class DockerSandbox:
             if cause:
                 raise SandboxError(cause) from error
             raise
-
-
-def _reason(result: ExecResult) -> str:
-    return printable(tail(result.output, 500)) or f"status {result.exit_code}"

@@ -1,16 +1,19 @@
 """Runs commands in a container, and ends those that time out."""
 
 import itertools
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from docker import APIClient
+from docker.errors import APIError
 
 from pytest_lemans.errors import SandboxError
+from pytest_lemans.sandboxes.base import unknown_user
 from pytest_lemans.sandboxes.docker.channel import Channel
-from pytest_lemans.sandboxes.docker.container import script
+from pytest_lemans.sandboxes.docker.container import ROOT, script
 from pytest_lemans.sandboxes.docker.engine import engine_errors
 from pytest_lemans.sandboxes.marking import FIRST_MARK, invocation, killer
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
@@ -19,6 +22,7 @@ from pytest_lemans.text import printable, tail
 _ENGINE_PATIENCE = 120.0
 _WATCHER_PATIENCE = 10.0
 _KILLED = 137
+_NO_SUCH_USER = re.compile("unable to find (user|group)")
 
 
 class ContainerShell:
@@ -30,14 +34,14 @@ class ContainerShell:
         # Two killers at once would freeze each other.
         self._killing = threading.Lock()
 
-    def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None) -> ExecResult:
+    def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None, user: str) -> ExecResult:
         began, mark = time.monotonic(), next(self._marks)
-        with self._open(f"{invocation(command, mark, env, cwd)}\nlemans_run") as channel:
+        with self._open(f"{invocation(command, mark, env, cwd)}\nlemans_run", user) as channel:
             try:
                 # The clock starts here, so that a busy engine does not use up the command's time.
                 report = channel.report(time.monotonic() + timeout)
             except TimeoutError:
-                self._kill(channel, mark)
+                self._kill(channel, mark, user)
                 return ExecResult(TIMEOUT_EXIT_CODE, channel.output(), time.monotonic() - began, timed_out=True)
             channel.send(b"\n")
         duration = time.monotonic() - began
@@ -53,10 +57,16 @@ class ContainerShell:
             channel.interrupt()
 
     @contextmanager
-    def _open(self, lines: str) -> Iterator[Channel]:
+    def _open(self, lines: str, user: str = ROOT) -> Iterator[Channel]:
         """A shell that runs `lines`, once they have made their first report."""
         with engine_errors("running a command"):
-            channel = Channel(self._api, self._container, f"{killer()}{script('command')}\n{lines}\n")
+            try:
+                channel = Channel(self._api, self._container, f"{killer()}{script('command')}\n{lines}\n", user)
+            except APIError as error:
+                # Newer engines look the user up before they start anything.
+                if _NO_SUCH_USER.search(str(error)):
+                    raise unknown_user(user) from error
+                raise
         self._channels.add(channel)
         try:
             with channel:
@@ -66,20 +76,24 @@ class ContainerShell:
                     raise SandboxError(f"The container did not answer in {_ENGINE_PATIENCE:.0f} seconds.") from None
                 if report is None:
                     reason = printable(tail(channel.output(), 500)) or "the engine closed the connection."
+                    if _NO_SUCH_USER.search(reason):
+                        raise unknown_user(user)
                     raise SandboxError(f"The container could not start bash: {reason}")
                 yield channel
         finally:
             self._channels.discard(channel)
 
-    def _kill(self, channel: Channel, mark: int) -> None:
+    def _kill(self, channel: Channel, mark: int, user: str) -> None:
         with self._killing:
             channel.send(b"kill\n")
             deadline = time.monotonic() + _WATCHER_PATIENCE
             with suppress(TimeoutError):
                 while report := channel.report(deadline):
                     if report == "dead":
-                        return
-            # The command has killed or frozen its watcher.
+                        if user == ROOT:
+                            return
+                        break
+            # The command has killed or frozen its watcher, or may have children that only root can kill.
             channel.flush()
             with self._open(f"lemans_kill_marked {mark}; lemans_report dead"):
                 pass

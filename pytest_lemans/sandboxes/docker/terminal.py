@@ -26,7 +26,9 @@ _KEYS_NOBODY_TYPES = "ctrl-@,ctrl-^,ctrl-],ctrl-_,ctrl-^,ctrl-@"
 
 
 class DockerTerminal:
-    def __init__(self, api: APIClient, container: str, spec: TerminalSpec, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, api: APIClient, container: str, spec: TerminalSpec, variables: Mapping[str, str], user: str
+    ) -> None:
         self._api = api
         self._container = container
         self._framed = spec.size is None
@@ -36,7 +38,7 @@ class DockerTerminal:
                 [*_SHELL, spec.command],
                 stdin=True,
                 tty=not self._framed,
-                user="0",
+                user=user,
                 environment={**variables, **spec.env},
                 workdir=spec.cwd,
                 detach_keys=_KEYS_NOBODY_TYPES,

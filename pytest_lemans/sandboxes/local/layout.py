@@ -14,6 +14,7 @@ from pytest_lemans.sandboxes.protocol import HARNESS_DIRECTORIES, SandboxSpec
 
 ROOT = Path("/")
 
+_WORKDIR_WITHOUT_IMAGE = "/app"
 _ALWAYS_WRITABLE = (HOME, *map(Path, ("/tmp", "/var/tmp", "/opt", *HARNESS_DIRECTORIES)))
 _RESERVED = (Path("/proc"), Path("/dev"), RUNTIME)
 _SYSTEM_PLACES = tuple(map(Path, ("/etc", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64")))
@@ -53,7 +54,7 @@ def plan_layout(spec: SandboxSpec) -> Layout:
             mounts[path] = Mount.SHOWN if path in shown else Mount.EMPTY
     links = {path: target for path, target in links.items() if _enclosing(path, mounts)[1] is not Mount.SHOWN}
 
-    workdir = _writable_path(spec.environment.workdir, "environment.workdir", mounts, links)
+    workdir = _writable_path(spec.environment.workdir or _WORKDIR_WITHOUT_IMAGE, "environment.workdir", mounts, links)
     _check_workdir(workdir, mounts)
     extra = [_writable_path(path, "The writable folder", mounts, links) for path in spec.writable]
     mounts.update(dict.fromkeys((*_ALWAYS_WRITABLE, workdir), Mount.WRITABLE))

@@ -8,13 +8,13 @@ import signal
 import socket
 import subprocess
 import tempfile
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, unknown_user
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.local.bubblewrap import server_command
 from pytest_lemans.sandboxes.local.connection import Connection
@@ -45,18 +45,17 @@ for name in *; do printf '%s\\0' "$name"; done | tar -cf - --hard-dereference --
 _FILE_CHANGED_WHILE_READ = 1
 
 
-class LocalSandbox:
+class LocalSandbox(BaseSandbox):
     image_id = None
 
     def __init__(self, spec: SandboxSpec) -> None:
         self._layout = plan_layout(spec)
+        super().__init__(str(self._layout.workdir))
         self._environment = base_environment(spec.host_paths)
         self._proxy = EgressProxy(spec.environment.network)
         self._listeners: list[Listener] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._server_pid: int | None = None
-        self._stopping = threading.RLock()
-        self._stopped = False
         try:
             self._connection = Connection()
             self._scratch = create_scratch(spec.labels)
@@ -78,7 +77,10 @@ class LocalSandbox:
         timeout: float = DEFAULT_TIMEOUT,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
     ) -> ExecResult:
+        if user:
+            raise unknown_user(user)
         if "\0" in command:
             # Bash would run the part before it, which may mean something else.
             command = "echo bash: a command cannot hold a NUL byte; exit 126"
@@ -98,7 +100,7 @@ class LocalSandbox:
             file.seek(0)
             result = self._transfer(_UNPACK, directory, file)
         if result.exit_code != 0:
-            raise TransferError(f"Cannot copy files into {directory}: {_reason(result)}")
+            raise TransferError(f"Cannot copy files into {directory}: {failure_reason(result)}")
 
     def download(self, directory: str, archive: IO[bytes], *, limit: int) -> None:
         with self._failing_as("The sandbox failed"), tempfile.TemporaryFile() as file:
@@ -107,7 +109,7 @@ class LocalSandbox:
             if size > limit:
                 raise TransferError(f"Cannot copy {directory}: it exceeds the limit of {limit} bytes.")
             if result.exit_code not in (0, _FILE_CHANGED_WHILE_READ):
-                raise TransferError(f"Cannot copy {directory}: {_reason(result)}")
+                raise TransferError(f"Cannot copy {directory}: {failure_reason(result)}")
             for offset in range(0, size, 65536):
                 archive.write(os.pread(file.fileno(), min(65536, size - offset), offset))
 
@@ -159,7 +161,7 @@ class LocalSandbox:
         with self._stopping:
             if self._stopped:
                 listening.close()
-                raise SandboxError("The sandbox was stopped.")
+            self._require_not_stopped()
             self._listeners.append(Listener(listening, serve))
             return self._listeners[-1].port
 
@@ -186,8 +188,7 @@ class LocalSandbox:
         )
 
     def _transfer(self, script: str, directory: str, file: IO[bytes], **variables: str) -> ExecResult:
-        path = posixpath.normpath(posixpath.join(self._layout.workdir, directory))
-        env = {"PATH": os.pathsep.join(SYSTEM_PATH), "DIRECTORY": path, **variables}
+        env = {"PATH": os.pathsep.join(SYSTEM_PATH), "DIRECTORY": self._absolute(directory), **variables}
         return self._run(script, _TRANSFER_TIMEOUT, env, "/", file)
 
     @contextmanager
@@ -195,8 +196,7 @@ class LocalSandbox:
         try:
             yield
         except OSError as error:
-            if self._stopped:
-                raise SandboxError("The sandbox was stopped.") from error
+            self._require_not_stopped()
             raise SandboxError(f"{summary}: {self._last_words() or error}") from error
 
     def _last_words(self) -> str:
@@ -205,9 +205,3 @@ class LocalSandbox:
                 return printable(tail(log.read(_LOG_LIMIT).decode(errors="replace")))
         except OSError:
             return ""
-
-
-def _reason(result: ExecResult) -> str:
-    if result.timed_out:
-        return f"it took over {_TRANSFER_TIMEOUT:.0f} seconds."
-    return printable(tail(result.output, 500)) or f"tar ended with status {result.exit_code}."

@@ -1,0 +1,16 @@
+# Starts the array `entrypoint`, and waits up to `patience` seconds for it to reach its command, an endless sleep.
+# Without job control, a background command would ignore SIGINT.
+set -m
+"${entrypoint[@]}" sh -c 'sleep infinity' &
+started=$!
+set +m
+SECONDS=0
+while [[ -d /proc/$started ]]; do
+    ((SECONDS < patience)) || exit 0
+    for file in /proc/[0-9]*/cmdline; do
+        { read -rd '' program && read -rd '' argument; } 2>/dev/null <"$file" || continue
+        [[ ${program##*/} == sleep && $argument == infinity ]] && exit 0
+    done
+    sleep 0.05
+done
+wait "$started"
