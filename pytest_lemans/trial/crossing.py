@@ -2,45 +2,85 @@
 
 import shlex
 import tarfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
+from typing import IO
 
-from pytest_lemans.bench.task import EnvironmentSettings
+from pytest_lemans.bench.task import EnvironmentSettings, Task
 from pytest_lemans.errors import TransferError
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.sandboxes.transfer import MEGABYTE, fetch, is_plain_file, member_name, spool
+from pytest_lemans.trial.outcomes import TrialFailure
+from pytest_lemans.trial.workdir import holds_the_system
 
 MAX_ENTRIES = 1_000_000
 _MAX_NAME_BYTES = 128 * MEGABYTE
 _MAX_LINK_HOPS = 40
 _MAX_LINK_STEPS = 512
+_STORAGE_IF_UNSET = 10240
 _TIMEOUT = 600
+
+Entries = dict[str, tarfile.TarInfo]
+
+
+def storage_bytes(environment: EnvironmentSettings) -> int:
+    """The most that may be copied out of a sandbox at once."""
+    return (environment.resources.storage or _STORAGE_IF_UNSET) * MEGABYTE
+
+
+def require_crossable(task: Task) -> None:
+    verifier = task.verifier
+    if verifier.isolation == "fresh" and not verifier.environment and holds_the_system(task.environment.workdir):
+        raise TrialFailure(
+            "environment_error",
+            f"`fresh` isolation replaces the workdir of a new sandbox, and {task.environment.workdir} holds its system; "
+            "give the task a workdir of its own, or grade it with `shared` isolation",
+        )
 
 
 @contextmanager
 def exported(sandbox: Sandbox, environment: EnvironmentSettings) -> Iterator[tarfile.TarFile]:
     """The workdir as the sandbox packed it, of at most `resources.storage`."""
-    workdir, limit = environment.workdir, environment.resources.storage * MEGABYTE
+    with fetched(sandbox, environment.workdir, storage_bytes(environment), unlocking=True) as archive:
+        yield archive
+
+
+@contextmanager
+def fetched(sandbox: Sandbox, folder: str, limit: int, *, unlocking: bool) -> Iterator[tarfile.TarFile]:
     with ExitStack() as stack:
         try:
-            archive = stack.enter_context(fetch(sandbox, workdir, limit=limit))
+            archive = stack.enter_context(fetch(sandbox, folder, limit=limit))
         except TransferError:
+            if not unlocking:
+                raise
             # Where commands are not root's, a file that the agent locked cannot be packed.
-            sandbox.exec(f"chmod -R u+rX -- {shlex.quote(workdir)}", timeout=_TIMEOUT)
-            archive = stack.enter_context(fetch(sandbox, workdir, limit=limit))
+            sandbox.exec(f"chmod -R u+rX -- {shlex.quote(folder)}", timeout=_TIMEOUT)
+            archive = stack.enter_context(fetch(sandbox, folder, limit=limit))
         yield archive
 
 
 def replace_workdir(sandbox: Sandbox, workdir: str, archive: tarfile.TarFile, warn: Callable[[str], None]) -> None:
     """Put the exported workdir in place of the sandbox's own."""
-    entries = _entries(archive)
-    links = {name: member.linkname for name, member in entries.items() if member.issym()}
-    leaving = {name: target for name, target in links.items() if _leaves(name, links, workdir)}
+    entries = entries_of(archive, "the workdir")
+    leaving = leaving_links(entries, workdir)
     dropped = leaving.keys() - _also_in(sandbox, workdir, leaving)
     if dropped:
         warn(f"{len(dropped)} link(s) that leave the workdir were not graded, such as {min(dropped)[:100]!r}")
+    with cleaned(archive, entries, dropped) as buffer:
+        run_checked(sandbox, "emptying the workdir", empty_directories(workdir), timeout=_TIMEOUT)
+        sandbox.upload(buffer, workdir)
+
+
+def leaving_links(entries: Entries, folder: str) -> dict[str, str]:
+    links = {name: member.linkname for name, member in entries.items() if member.issym()}
+    return {name: target for name, target in links.items() if _leaves(name, links, folder)}
+
+
+@contextmanager
+def cleaned(archive: tarfile.TarFile, entries: Entries, dropped: Container[str]) -> Iterator[IO[bytes]]:
+    """A tar file to upload."""
     with spool() as buffer:
         with tarfile.open(fileobj=buffer, mode="w") as clean:
             for name, member in entries.items():
@@ -48,31 +88,42 @@ def replace_workdir(sandbox: Sandbox, workdir: str, archive: tarfile.TarFile, wa
                     clean.addfile(_header(name, member), archive.extractfile(member) if member.isreg() else None)
                     clean.members.clear()  # type: ignore[attr-defined]
         buffer.seek(0)
-        run_checked(sandbox, "emptying the workdir", empty_directories(workdir), timeout=_TIMEOUT)
-        sandbox.upload(buffer, workdir)
+        yield buffer
 
 
-def _entries(archive: tarfile.TarFile) -> dict[str, tarfile.TarInfo]:
-    """Files, folders and links, each once, and each directly inside a real folder."""
-    entries: dict[str, tarfile.TarInfo] = {}
+def entries_of(archive: tarfile.TarFile, what: str, excluded: Callable[[str], bool] = lambda name: False) -> Entries:
+    """Files, folders and links, each once, and each directly inside a real folder.
+
+    A hard link's `linkname` is the name of a regular file among them.
+    """
+    entries: Entries = {}
+    passed_over: Entries = {}
+    heirs: dict[str, str] = {}
     name_bytes = 0
     for count, member in enumerate(archive):
         # Extended attributes are dropped anyway, and may be large.
         member.pax_headers = {}
         name_bytes += len(member.name) + len(member.linkname)
         if name_bytes > _MAX_NAME_BYTES:
-            raise TransferError(f"the names in the workdir take more than {_MAX_NAME_BYTES // MEGABYTE} MB")
+            raise TransferError(f"the names in {what} take more than {_MAX_NAME_BYTES // MEGABYTE} MB")
         if count >= MAX_ENTRIES:
-            raise TransferError(f"the workdir holds more than {MAX_ENTRIES:,} files")
+            raise TransferError(f"{what} holds more than {MAX_ENTRIES:,} files")
         name = member_name(member)
         if not name or name in entries:
             continue
         folder = name.rpartition("/")[0]
-        if folder and not (folder in entries and entries[folder].isdir()):
+        if folder in passed_over or excluded(name):
+            passed_over[name] = member
+        elif folder and not (folder in entries and entries[folder].isdir()):
             continue
-        if member.islnk():
-            original = entries.get(member_name(tarfile.TarInfo(member.linkname)) or "")
-            if original and not original.isdir():
+        elif member.islnk():
+            target = member_name(tarfile.TarInfo(member.linkname)) or ""
+            member.linkname = heirs.get(target, target)
+            original = entries.get(member.linkname)
+            if target in passed_over and is_plain_file(passed_over[target]):
+                # The archive holds a file's content under its first name only, and that one is excluded.
+                entries[name], heirs[target] = passed_over.pop(target), name
+            elif original and not original.isdir():
                 # A second name for a link is another link, which is judged from where it stands.
                 entries[name] = member if original.isreg() else original
         elif is_plain_file(member) or member.isdir() or member.issym():
@@ -87,7 +138,7 @@ def _header(name: str, member: tarfile.TarInfo) -> tarfile.TarInfo:
     header.size = member.size if member.isreg() else 0
     header.mode = member.mode & 0o1777
     header.uid, header.gid, header.mtime = member.uid, member.gid, member.mtime
-    header.linkname = member_name(tarfile.TarInfo(member.linkname)) or "" if member.islnk() else member.linkname
+    header.linkname = member.linkname
     return header
 
 

@@ -7,18 +7,24 @@ from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import GradingError
 from pytest_lemans.graders import portable_pytest
 from pytest_lemans.graders.checks import CHECKS
-from pytest_lemans.graders.grader import TESTS
+from pytest_lemans.graders.grader import TEST_SCRIPT, TESTS
 from pytest_lemans.graders.verdict import VERDICT_FILES, Evidence, Grade, deciding_files, judge
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.sandboxes.transfer import Parcel
+from pytest_lemans.trial.acting import Acting
+from pytest_lemans.trial.collecting import has_own_sandbox
 from pytest_lemans.trial.kit import Exam, Kit
 from pytest_lemans.trial.logs import Logs, fetch_logs, store_logs
 from pytest_lemans.trial.outcomes import blame
+from pytest_lemans.trial.ownership import other_user_id
 from pytest_lemans.trial.provision import run_setup, setup_files
 from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.request import RunContext
 from pytest_lemans.trial.shell import call
 from pytest_lemans.trial.stage import Stage
+from pytest_lemans.trial.variables import resolve
+from pytest_lemans.trial.workdir import holds_the_system
 
 _OUTAGE = 2
 _CLEARING_TIMEOUT = 300
@@ -31,10 +37,12 @@ class OutageError(GradingError):
 @dataclass(frozen=True)
 class Grading:
     task: Task
+    """Its environment is that of the sandbox in which the grader runs."""
     record: TrialRecord
     kit: Kit
     exam: Exam
     stage: Stage
+    run: RunContext
 
     def of_the_work(self, sandbox: Sandbox) -> Grade:
         with self.record.grading_refusals(sandbox, self.stage):
@@ -89,21 +97,38 @@ class Grading:
         self._switch_network(sandbox)
         probe = portable_pytest.PROBE if self.exam.grader.needs_pytest else ""
         clear = f"WORKDIR={shlex.quote(self.task.environment.workdir)}\n"
-        clear += empty_directories(TESTS, verifier.logs_dir) + probe
-        if verifier.isolation == "shared":
+        tests_in_image = verifier.tests_in_image and has_own_sandbox(self.task)
+        clear += empty_directories(*(() if tests_in_image else (TESTS,)), verifier.logs_dir) + probe
+        if verifier.isolation == "shared" and not holds_the_system(self.task.environment.workdir):
             clear += 'cd "$WORKDIR" || exit 0\n'
             clear += call("links", "remove_links_into", TESTS)
         found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", clear, timeout=_CLEARING_TIMEOUT)
         if portable_pytest.MISSING in found:
             with Parcel(generated=portable_pytest.pytest_packages()) as packages:
                 packages.deliver(sandbox, TESTS)
-        self.exam.tests.deliver(sandbox, TESTS)
+        if not tests_in_image:
+            self.exam.tests.deliver(sandbox, TESTS)
+        if self.exam.grader.by_reward_file or verifier.user is not None:
+            self._open_to_the_grader(sandbox)
         with setup_files(sandbox, self.kit.verifier_setup):
-            run_setup(sandbox, verifier.setup.commands, verifier.timeout)
+            run_setup(Acting(sandbox, self._variables()), verifier.setup.commands, verifier.timeout)
         self.kit.protected.restore(sandbox)
         if verifier.setup.commands:
             clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join(VERDICT_FILES)}'
             run_checked(sandbox, "clearing $LOGS", clear, env={"LOGS": verifier.logs_dir})
+
+    def _open_to_the_grader(self, sandbox: Sandbox) -> None:
+        """Root's grader keeps the modes of its files, by which it may hide them from the code that it runs."""
+        verifier = self.task.verifier
+        command = (
+            f'chmod 777 -- "$LOGS" && {{ [[ ! -f {TEST_SCRIPT} || -x {TEST_SCRIPT} ]] || chmod +x {TEST_SCRIPT}; }}'
+        )
+        if other_user_id(sandbox, verifier.user) is not None:
+            command += f' && chmod -R a+rX {TESTS} && chmod a+x -- "${{LOGS%/*}}/"'
+        run_checked(sandbox, f"opening {TESTS} and $LOGS to the grader", command, env={"LOGS": verifier.logs_dir})
+
+    def _variables(self) -> dict[str, str]:
+        return resolve({**self.task.environment.variables, **self.task.verifier.variables}, self.run)
 
     def _switch_network(self, sandbox: Sandbox) -> None:
         with blame("environment_error"):
@@ -111,5 +136,8 @@ class Grading:
 
     def _exec(self, sandbox: Sandbox, command: str, timeout: float) -> ExecResult:
         workdir = self.task.environment.workdir
+        sandbox = Acting(sandbox, self._variables(), self.task.verifier.user)
+        if self.exam.grader.by_reward_file:
+            return sandbox.exec(command, timeout=timeout, cwd=workdir)
         variables = {"WORKDIR": workdir, "TESTS": TESTS, "LOGS": self.task.verifier.logs_dir}
         return sandbox.exec(self.exam.grader.wrap(command), timeout=timeout, env=variables, cwd=workdir)

@@ -33,9 +33,7 @@ def fetch_logs(sandbox: Sandbox, directory: str, deciding: tuple[str, ...]) -> L
     try:
         return _read(sandbox, directory, MAX_BYTES, deciding)
     except TransferError:
-        sample = call(
-            "sample_logs", "sample_logs", directory, STAGING, MAX_FILES, MAX_FILE_BYTES, MAX_BYTES, *deciding
-        )
+        sample = call("sample_logs", "sample_logs", directory, STAGING, MAX_FILES, MAX_FILE_BYTES, MAX_BYTES, *deciding)
         run_checked(sandbox, "reading $LOGS", empty_directories(STAGING) + sample)
         logs = _read(sandbox, STAGING, 2 * MAX_BYTES, deciding)
         logs.warnings.append(f"$LOGS could not be copied whole; at most {MAX_BYTES // MEGABYTE} MB of it were kept")

@@ -5,7 +5,8 @@ from typing import Self
 from pytest_lemans.bench.task import Task
 from pytest_lemans.sandboxes.commands import empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
-from pytest_lemans.sandboxes.transfer import MEGABYTE, spool
+from pytest_lemans.sandboxes.transfer import spool
+from pytest_lemans.trial.crossing import storage_bytes
 from pytest_lemans.trial.shell import STAGING, call
 
 _TIMEOUT = 300
@@ -15,7 +16,7 @@ class ProtectedPaths:
     def __init__(self, task: Task) -> None:
         self._paths = [path.rstrip("/") for path in task.verifier.restore]
         self._workdir = task.environment.workdir
-        self._limit = task.environment.resources.storage * MEGABYTE
+        self._limit = storage_bytes(task.environment)
         self._archive = spool()
 
     def snapshot(self, sandbox: Sandbox) -> None:

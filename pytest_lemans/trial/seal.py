@@ -1,22 +1,28 @@
 """Where a step is graded, and whose fault it is when grading breaks."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from pytest_lemans.bench.task import EnvironmentSettings
 from pytest_lemans.errors import GradingError, LemansError, TransferError
+from pytest_lemans.graders.rewards import ScaleError
 from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.sandboxes.commands import CommandError
 from pytest_lemans.sandboxes.protocol import Sandbox
-from pytest_lemans.trial.crossing import exported, replace_workdir
+from pytest_lemans.trial.collecting import Collected, Warn, collected, has_own_sandbox, store_collected
+from pytest_lemans.trial.crossing import exported, replace_workdir, require_crossable
 from pytest_lemans.trial.grading import Grading, OutageError
 from pytest_lemans.trial.kit import Exam, Kit
+from pytest_lemans.trial.landing import land
 from pytest_lemans.trial.outcomes import DETAIL_LIMIT, blame
+from pytest_lemans.trial.ownership import hand_over, other_user_id
 from pytest_lemans.trial.provision import provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.stage import Stage
+from pytest_lemans.trial.workdir import workdir_of
 
 # At the end of a line, where tar and Docker give the cause. Earlier on it may be a name that the agent chose.
 _DISK_FULL = re.compile(r': no space left on device("\})?$', re.IGNORECASE | re.MULTILINE)
@@ -30,15 +36,26 @@ class Seal:
 
     def grade(self, workspace: Sandbox, exam: Exam, stage: Stage) -> Grade:
         """Grade what the agent left in `workspace`. Work that breaks a sound grader scores 0."""
-        grading = Grading(self.request.task, self.record, self.kit, exam, stage)
+        task = self.request.task
+        require_crossable(task)
+        grading = Grading(task, self.record, self.kit, exam, stage, self.request.run)
         try:
-            if self.request.task.verifier.isolation == "fresh":
+            with collected(workspace, task, self.request.run, self.record.warn) as artifacts:
+                store_collected(self.record, stage, artifacts)
+                if has_own_sandbox(task):
+                    if stage.last:
+                        workspace.stop()
+                    with self._graders_own(grading, artifacts, self.record.warn) as (sandbox, there):
+                        return there.of_the_work(sandbox)
+            if task.verifier.isolation == "fresh":
                 return self._grade_in_a_new_sandbox(workspace, grading)
             return grading.of_the_work(workspace)
         except (GradingError, CommandError, TransferError) as breakage:
-            if _is_outage(breakage):
+            if isinstance(breakage, ScaleError) or _is_outage(breakage):
                 raise
-            workspace.stop()
+            # Without gates, the agent may go on after a step that scored 0.
+            if stage.last or task.scoring == "gates":
+                workspace.stop()
             self._require_a_sound_grader(grading, breakage)
             detail = f"the work broke a grading that runs on an untouched sandbox: {breakage}"
             return Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
@@ -50,23 +67,51 @@ class Seal:
                 workspace.stop()
             with self._new_sandbox() as sandbox:
                 replace_workdir(sandbox, environment.workdir, workdir, self.record.warn)
+                hand_over(sandbox, other_user_id(sandbox, grading.task.verifier.user), environment.workdir)
                 return grading.of_the_work(sandbox)
+
+    @contextmanager
+    def _graders_own(
+        self, grading: Grading, artifacts: Sequence[Collected], warn: Warn
+    ) -> Iterator[tuple[Sandbox, Grading]]:
+        """A sandbox of the verifier's environment that holds `artifacts`, and the grading as it runs there."""
+        environment = grading.task.verifier.environment
+        assert environment
+        with self._new_sandbox(environment) as sandbox:
+            with blame("environment_error"):
+                environment = replace(environment, workdir=workdir_of(sandbox, environment))
+            land(sandbox, artifacts, grading.task.verifier, warn)
+            yield sandbox, replace(grading, task=replace(grading.task, environment=environment))
 
     def _require_a_sound_grader(self, grading: Grading, breakage: LemansError) -> None:
         with self._new_sandbox() as sandbox:
             try:
-                grading.of_an_untouched(sandbox)
+                self._grade_untouched(sandbox, grading)
             except LemansError as error:
                 same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
                 also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
                 raise GradingError(f"{breakage}\n{also}") from error
 
+    def _grade_untouched(self, untouched: Sandbox, grading: Grading) -> None:
+        if not has_own_sandbox(grading.task):
+            grading.of_an_untouched(untouched)
+            return
+        # The grader may need artifacts that the task begins with.
+        with collected(untouched, grading.task, self.request.run, _ignore) as artifacts:
+            untouched.stop()
+            with self._graders_own(grading, artifacts, _ignore) as (sandbox, there):
+                there.of_an_untouched(sandbox)
+
     @contextmanager
-    def _new_sandbox(self) -> Iterator[Sandbox]:
+    def _new_sandbox(self, environment: EnvironmentSettings | None = None) -> Iterator[Sandbox]:
         with ExitStack() as stack:
             with blame("environment_error"):
-                sandbox = stack.enter_context(provisioned(self.request, self.record, self.kit))
+                sandbox = stack.enter_context(provisioned(self.request, self.record, self.kit, environment))
             yield sandbox
+
+
+def _ignore(warning: str) -> None:
+    pass
 
 
 def _is_outage(error: LemansError) -> bool:
