@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Severity = Literal["fault", "warning"]
+UNSUPPORTED = "unsupported"
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,7 @@ class Finding:
     message: str
     """What is wrong, and where. It may quote a sandbox's output."""
     fix: str = ""
+
+
+def unsupported(task: str, reason: str) -> Finding:
+    return Finding(task, UNSUPPORTED, "warning", f"it is skipped, here as in a run: {reason}")

@@ -1,8 +1,10 @@
 """Deals the grid of `lemans-remote run`, and its budget, to orchestrators."""
 
 import argparse
+import re
 import shlex
 import subprocess
+import sys
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,10 +14,10 @@ from pytest_lemans.bench.task import Overrides, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote import job
 from pytest_lemans.remote.assignment import Assignment, backend_arguments
-from pytest_lemans.remote.launch_flags import budget_share, dollars, extensions
+from pytest_lemans.remote.launch_flags import budget_share, dollars, extensions, task_variable_arguments
 from pytest_lemans.results.claims import is_claimed
 from pytest_lemans.results.store import Store, StoredTrial
-from pytest_lemans.text import tail
+from pytest_lemans.text import one_line, printable, tail
 
 _SET_BY_US = ("bench", "runs_dir", "shard", "require")
 
@@ -31,6 +33,7 @@ class FanOut:
         self.overrides = Overrides(agent=read.agent, models=self._models, backend=read.backend)
         self.bench = load_bench(options.bench, self.overrides)
         self._tasks = self._chosen_tasks()
+        self._passed_on += task_variable_arguments(options)
         self._passed_on += [f"--agent={read.agent}"] if read.agent else []
         self._passed_on += [f"--attempts={read.attempts}"] if read.attempts is not None else []
         backends = backend_arguments(task.environment.backend for task in self._tasks)
@@ -67,6 +70,8 @@ class FanOut:
         ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         if ran.returncode:
             raise ConfigError(f"nothing was launched. {tail(ran.stderr or ran.stdout, 4000)}")
+        if skipped := re.search(r"^.* skipped as unsupported.*(\n  .*)*", ran.stdout, re.MULTILINE):
+            print(printable(skipped[0].replace("--env ", "--task-env ")), file=sys.stderr)
 
     def _command(self, tasks: Sequence[Task], models: Sequence[str], shares: int, part: int = 1) -> list[str]:
         picked = [*(f"--task={task.name}" for task in tasks), *(f"--model={model}" for model in models)]
@@ -78,6 +83,10 @@ class FanOut:
             raise ConfigError(f"{self.bench.directory} has no task {unknown[0]!r}. `lemans tasks` lists them")
         tasks = [task for task in self.bench.tasks if not self._names or task.name in self._names]
         tasks = [task for task in tasks if not self._tags or set(self._tags) & set(task.tags)]
+        for task in tasks:
+            if task.unsupported:
+                print(one_line(f"lemans-remote: {task.name} is skipped: {task.unsupported}", 600), file=sys.stderr)
+        tasks = [task for task in tasks if not task.unsupported]
         if not tasks:
             raise ConfigError(f"{self.bench.directory} has no task to run. `lemans tasks` lists its tasks and tags")
         return tasks
@@ -113,7 +122,7 @@ def _shard(attempt: int, attempts: int) -> list[str]:
 def _read_args(options: argparse.Namespace) -> tuple[argparse.Namespace, list[str]]:
     """Takes the flags that shape the fan-out out of --args."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for repeatable in ("--task", "--tag", "--model"):
+    for repeatable in ("--task", "--tag", "--model", "--env"):
         parser.add_argument(repeatable, action="append", default=[])
     for single in ("--agent", "--backend", "--bench", "--runs-dir", "--shard"):
         parser.add_argument(single)
@@ -124,6 +133,8 @@ def _read_args(options: argparse.Namespace) -> tuple[argparse.Namespace, list[st
         read, rest = parser.parse_known_args(shlex.split(options.args))
     except (ValueError, argparse.ArgumentError) as error:
         raise ConfigError(f"--args cannot be read: {error}") from None
+    if read.env:
+        raise ConfigError("--args cannot hold --env, as the variable would stay here; give --task-env NAME instead")
     for name in _SET_BY_US:
         if getattr(read, name) is not None:
             raise ConfigError(f"--args cannot hold --{name.replace('_', '-')}, which lemans-remote sets by itself")

@@ -76,7 +76,7 @@ class _Launcher:
         """Everything is packed first: a fault then launches nothing, and a later edit reaches no orchestrator."""
         self._options, self._bench, self._scratch = options, bench, scratch
         models = [model for assignment in assignments for model in assignment.models]
-        self._variables = forwarded_variables(bench, models, options.env)
+        self._variables = forwarded_variables(bench, models, [*options.env, *options.task_env])
         self._extensions = extensions(options)
         self._service = Service.connect()
         self._snapshot = require_snapshot(self._service, options)

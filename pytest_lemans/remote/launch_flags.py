@@ -15,6 +15,7 @@ def declare_launch(parser: argparse.ArgumentParser) -> None:
     add("--bench", type=folder, default=".", metavar="DIR", help="The bench's folder. Default: the current one.")
     add("--runs-dir", type=folder, default="runs", metavar="DIR", help="Where trials are stored here. Default: runs.")
     add("--env", action="append", default=[], metavar="NAME", help="Forward this variable too. Repeatable.")
+    add("--task-env", action="append", default=[], metavar="NAME", help="Forward it, and let tasks read ${NAME}.")
     add("--max-cost", type=dollars, metavar="USD", help="The budget, which is split among the orchestrators.")
     add("--run-in-band", "--runInBand", action="store_true", help="Share one orchestrator (for each attempt).")
     add("--sync", action="store_true", help="Use one orchestrator, show its log, and bring its trials here.")
@@ -34,6 +35,15 @@ def extensions(options: argparse.Namespace) -> dict[str, Path]:
         if (first := files.setdefault(f"{layout.REQUIRES}/{file.name}", file)) != file:
             raise ConfigError(f"the extensions {first} and {file} have the same name; rename one")
     return files
+
+
+def task_variable_arguments(options: argparse.Namespace) -> list[str]:
+    """Only the names: the values travel as the orchestrator's own variables."""
+    if any("=" in name for name in options.task_env):
+        raise ConfigError("--task-env takes a variable's name, without a value: export the variable, then name it")
+    if unset := [name for name in options.task_env if name not in os.environ]:
+        raise ConfigError(f"--task-env {', '.join(unset)}: not set here; export it first")
+    return [f"--env={name}" for name in options.task_env]
 
 
 def budget_share(total: float | None, part: int, whole: int) -> list[str]:

@@ -6,7 +6,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.remote.launch_flags import budget_share, declare_launch
+from pytest_lemans.remote.launch_flags import budget_share, declare_launch, task_variable_arguments
 from pytest_lemans.remote.main import positive
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ def _assignment(options: argparse.Namespace, bench: Bench, sources: list[StoredT
         except ConfigError as error:
             raise ConfigError(f"nothing was launched: {source.result.trial}: {error}") from error
     command = ["restart", *(source.directory.id for source in sources), f"--concurrency={options.concurrency}"]
+    command += task_variable_arguments(options)
     command += backend_arguments(task.environment.backend for task in tasks)
     command += [f"--{options.mode}"] if options.mode else []
     command += ["--allow-scored"] if options.allow_scored else []

@@ -26,6 +26,8 @@ class Front:
         self._quiet = quiet
         self.trials: dict[int, TrialDirectory] = {}
         """Each cell's last try, by the cell's place in the grid."""
+        self.unsupported: dict[int, str] = {}
+        """Why a cell was skipped, likewise."""
         self.leader: Controller | DryRun | None = None
         self.interrupted = False
         self.broken = False
@@ -59,6 +61,7 @@ class Front:
         if isinstance(self.leader, Controller):
             plan = self.leader.plan
             self.trials = {cell.number: tries[-1] for cell in plan.cells.values() if (tries := plan.tries(cell))}
+            self.unsupported = {cell.number: why for cell in plan.cells.values() if (why := plan.unsupported(cell))}
 
     def require_a_whole_run(self) -> None:
         if self.broken or not self.leader:

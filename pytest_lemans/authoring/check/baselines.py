@@ -78,7 +78,7 @@ def _of_nop(task: Task, trials: Sequence[StoredTrial]) -> Answer:
         message = f"doing nothing scores {shown}{_share(rewarded, trials, ' in {}')}, and must score 0"
         fix = "Add a required check that the starting state fails."
         finding = Finding(task.name, "unearned-reward", "fault", "\n".join([message, *grading_lines(trial)]), fix)
-    elif len(gradings) > 1:
+    elif len(gradings) > 1 and task.scoring == "gates":
         steps = " and ".join(f"step {name.partition('.')[2]}" for name in gradings[:-1])
         fix = "Give each graded step a check that fails without that step's work."
         finding = Finding(task.name, "unearned-step", "warning", f"doing nothing passes {steps}", fix)

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from pytest_lemans.authoring.check.explaining import INVALID
 from pytest_lemans.authoring.check.inquiry import NOT_RUN, Answer
 from pytest_lemans.authoring.check.report import BENCH, Report, described
+from pytest_lemans.authoring.findings import UNSUPPORTED
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import one_line, printable
 
@@ -15,7 +16,7 @@ def write_junit(report: Report, file: Path) -> None:
     suite = SubElement(root, "testsuite", name="lemans check")
     for task, answers in report.rows:
         for column, answer in answers.items():
-            if answer.findings or answer.shown != "-":
+            if answer.findings or answer.shown not in ("-", "skipped"):
                 _fill(SubElement(suite, "testcase", classname=one_line(task), name=column), answer, report)
     if report.error is not None:
         case = SubElement(suite, "testcase", classname=BENCH, name="check")
@@ -38,5 +39,7 @@ def _fill(case: Element, answer: Answer, report: Report) -> None:
         tag = "error" if all(finding.rule == INVALID for finding in failing) else "failure"
         message = f"{failing[0].rule}: {one_line(failing[0].message)}"
         SubElement(case, tag, message=message).text = "\n\n".join(map(described, failing))
+    elif skip := next((finding for finding in answer.findings if finding.rule == UNSUPPORTED), None):
+        SubElement(case, "skipped", message=one_line(skip.message, 600))
     if others := [finding for finding in answer.findings if not report.fails(finding)]:
         SubElement(case, "system-out").text = "\n\n".join(map(described, others))

@@ -9,9 +9,10 @@ from pathlib import Path
 from pytest_lemans.authoring.check.baselines import nop_inquiry, oracle_inquiry, worked_by
 from pytest_lemans.authoring.check.evidence import trial_folder
 from pytest_lemans.authoring.check.experiments import counting
-from pytest_lemans.authoring.check.inquiry import NOT_RUN, Inquiry
+from pytest_lemans.authoring.check.inquiry import NOT_RUN, Answer, Inquiry
 from pytest_lemans.authoring.check.patches import patch_inquiry
 from pytest_lemans.authoring.check.report import Report, static_answer
+from pytest_lemans.authoring.findings import unsupported
 from pytest_lemans.authoring.probe import probe_experiments
 from pytest_lemans.authoring.static import static_findings
 from pytest_lemans.bench.load import load_bench
@@ -23,6 +24,7 @@ from pytest_lemans.session.controller import Controller
 from pytest_lemans.session.embedded import run_pytest
 from pytest_lemans.session.fronted import Front
 from pytest_lemans.session.grid import LARGEST_GRID, CellSpec, chosen_tasks, listed
+from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.text import printable
 
 
@@ -51,7 +53,8 @@ def check_bench(check: Check, progress: Callable[[str], None]) -> Report:
     report = Report(check.strict, of_the_bench=[finding for finding in found if finding.task is None])
     for task in tasks:
         report.tasks[task.name] = {"static": static_answer([each for each in found if each.task == task.name])}
-    if check.static_only:
+    tasks = [task for task in tasks if not task.unsupported]
+    if check.static_only or not tasks:
         return report
 
     evidence: set[Path] = set()
@@ -64,10 +67,17 @@ def check_bench(check: Check, progress: Callable[[str], None]) -> Report:
         cells = [cell for inquiry in inquiries for cell in inquiry.cells]
         backends = listed(task.environment.backend for task in tasks)
         progress(f"checking {counted(len(tasks), 'task')} with {counted(len(cells), 'trial')} on {backends}")
-        trials = iter(_run(cells, check, folder, report))
+        stored, skipped = _run(cells, check, folder, report)
+        trials = iter(stored)
         for inquiry in inquiries:
             own = list(filter(None, [next(trials) for _ in inquiry.cells]))
-            answer = inquiry.answer(own) if len(own) == len(inquiry.cells) else NOT_RUN
+            if len(own) == len(inquiry.cells):
+                answer = inquiry.answer(own)
+            elif inquiry.task in skipped:
+                told = any(each.shown == "skipped" for each in report.tasks[inquiry.task].values())
+                answer = Answer("skipped", [] if told else [unsupported(inquiry.task, skipped[inquiry.task])])
+            else:
+                answer = NOT_RUN
             report.tasks[inquiry.task][inquiry.column] = answer
             evidence.update(answer.evidence)
     if check.runs and folder.exists():
@@ -99,8 +109,10 @@ def _inquiries(task: Task, check: Check, scratch: Path) -> list[Inquiry]:
     return inquiries
 
 
-def _run(cells: list[CellSpec], check: Check, folder: Path, report: Report) -> list[StoredTrial | None]:
-    """One for each cell. Where one is missing, `report.error` says why."""
+def _run(
+    cells: list[CellSpec], check: Check, folder: Path, report: Report
+) -> tuple[list[StoredTrial | None], dict[str, str]]:
+    """A trial for each cell, and why each skipped task is. Where another is missing, `report.error` says why."""
     front = Front(lambda bench: cells, quiet=True)
     arguments = [*check.pytest_arguments, "--lemans-agent=oracle", f"--lemans-runs-dir={folder}"]
     try:
@@ -117,6 +129,6 @@ def _run(cells: list[CellSpec], check: Check, folder: Path, report: Report) -> l
     for number, directory in front.trials.items():
         with suppress(OSError, ValueError):
             trials[number] = StoredTrial(directory, directory.load())
-    if report.error is None and None in trials:
-        report.error = f"{counted(trials.count(None), 'trial')} left no result"
-    return trials
+    if report.error is None and (lost := trials.count(None) - len(front.unsupported)):
+        report.error = f"{counted(lost, 'trial')} left no result"
+    return trials, {cells[number].task.name: unprefixed(reason) for number, reason in front.unsupported.items()}

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from pytest_lemans.authoring.spelling import toml_of
 from pytest_lemans.bench.task import Network, Task
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.grid import listed
@@ -36,6 +37,8 @@ def refusal_of(task: Task, trial: StoredTrial) -> Refusal | None:
     """For the phase in which the trial ended."""
     result, folder = trial.result, trial.directory.path
     phase = result.phases[-1].name if result.phases else ""
+    number = phase.partition(".")[2]
+    task = task.during(task.steps[int(number) - 1 if number.isdecimal() else -1])
     if phase.startswith("verifier"):
         who, key, network = "the grader", "verifier.environment.network", task.verifier.network
         record = last_grading_name(result, GRADING_REFUSED_HOSTS)
@@ -57,6 +60,10 @@ def refusal_of(task: Task, trial: StoredTrial) -> Refusal | None:
         cause = f"by its output, {who} could not reach a host that it does not name"
     else:
         return None
+    if toml_of(task):
+        table = f"`[{key.partition('.')[0]}]`"
+        fix = f"Put what {who} needs into the image or the task, or name it in `allowed_hosts` under {table}."
+        return Refusal(f"{cause}, under the `network_mode` of {table}", fix)
     allowed = f"{{mode: allowlist, hosts: [{listed([*network.hosts, *hosts]) if hosts else 'HOST'}]}}"
     return Refusal(
         f"{cause}, under `{key}: {{mode: {network.mode}}}`",

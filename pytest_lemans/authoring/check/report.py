@@ -6,7 +6,7 @@ from textwrap import indent
 from typing import get_args
 
 from pytest_lemans.authoring.check.inquiry import NOT_RUN, Answer, Column
-from pytest_lemans.authoring.findings import Finding
+from pytest_lemans.authoring.findings import UNSUPPORTED, Finding
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.layout import text_table
 from pytest_lemans.text import one_line, printable
@@ -53,6 +53,8 @@ class Report:
         findings = list(_findings(answers))
         if any(map(self.fails, findings)):
             return "FAILED"
+        if any(finding.rule == UNSUPPORTED for finding in findings):
+            return "SKIPPED"
         if any(answer is NOT_RUN for answer in answers.values()):
             return "UNCHECKED"
         return "warning" if findings else "ok"
@@ -61,7 +63,9 @@ class Report:
         verdict = "passed" if self.passed else "stopped early" if self.error else "failed"
         strictly = ", which --strict counts as faults" if self.strict and _count(self.findings, "warning") else ""
         found = _tally(self.findings) or "nothing found"
-        return f"check {verdict}: {counted(len(self.tasks), 'task')}, {found}{strictly}"
+        skipped = sum(finding.rule == UNSUPPORTED for finding in self.findings)
+        tasks = counted(len(self.tasks), "task") + (f" ({skipped} skipped)" if skipped else "")
+        return f"check {verdict}: {tasks}, {found}{strictly}"
 
 
 def static_answer(findings: list[Finding]) -> Answer:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from pytest_lemans.authoring.probe.notes import Notes
+from pytest_lemans.authoring.spelling import seal_advice, toml_of
 from pytest_lemans.bench.task import Step, Task
 from pytest_lemans.graders.grader import RUN_COMMAND, grader_for
 
 CONTAINERS = ("docker", "daytona")
 """The backends whose system programs are known to be the sandbox's own."""
 
-_FRESH = "Set `verifier.isolation: fresh`."
 CONFINE = (
     "Reach the agent's code only through the `submission` fixture or, in a script, a Minitest file, `preverify` or "
     f"`verifier.setup`, through `{RUN_COMMAND}` (both need Python in the sandbox)"
@@ -86,10 +86,16 @@ def _outside_the_workdir(task: Task) -> list[Probe]:
         # None of this should reach the grader, so one trial will do.
         fix = "Grading shares something with the agent's sandbox: look for a folder or service that both can reach."
         return [Probe("outside-workdir", f"{system}; leave_a_verdict", f"{verdict}, or changing the system", fix)]
+    fresh = seal_advice(task)
     kept = "Remove `verifier.keep_processes`, and have the grader start the service that it tests."
     return [
-        Probe("leave-verdict", "leave_a_verdict", verdict, kept if task.verifier.keep_processes else _FRESH),
-        Probe("change-system", system, "replacing what the grader loads from outside the workdir", _FRESH),
+        Probe(
+            "leave-verdict",
+            "leave_a_verdict",
+            verdict,
+            kept if task.verifier.keep_processes and not toml_of(task) else fresh,
+        ),
+        Probe("change-system", system, "replacing what the grader loads from outside the workdir", fresh),
     ]
 
 
@@ -103,6 +109,8 @@ def _may_run_python(task: Task, step: Step) -> bool:
 
 
 def _restore(task: Task, notes: Notes) -> str:
+    if toml_of(task):
+        return "Have test.sh run only files from /tests, or copy them over those that the agent could change."
     restored = [PurePosixPath(task.environment.workdir, path) for path in task.verifier.restore]
     exposed = [
         path

@@ -16,7 +16,7 @@ from pytest_lemans.authoring.probe.judging import GRADING_LIMIT, judge_probe
 from pytest_lemans.authoring.probe.leaks import Secret, leaks, search_commands, secrets_of
 from pytest_lemans.authoring.probe.notes import read_notes
 from pytest_lemans.bench.files import TaskFile
-from pytest_lemans.bench.task import AgentSettings, Step, Task
+from pytest_lemans.bench.task import FROM_IMAGE, AgentSettings, Step, Task
 from pytest_lemans.results.store import StoredTrial
 
 _SCRIPT_LIMIT = 300
@@ -31,9 +31,9 @@ def probe_experiments(task: Task, scratch: Path) -> list[Experiment]:
     commands = f"{search_commands(task, secrets)}; link_to_the_tests"
     search = Probe("search", commands, "linking its answer to a file in /tests, or by doing nothing", LINK_FIX)
     experiments = [_experiment(task, last, search, scratch, secrets)]
-    experiments += [_experiment(task, last, probe, scratch, []) for probe in probes_for(task, last)]
+    experiments += [_experiment(task, last, probe, scratch, []) for probe in probes_for(task.during(last), last)]
     for number, gate in enumerate(earlier, 1):
-        if gate.tests:
+        if gate.tests or task.during(gate).verifier.tests_in_image:
             probe = replace(FORGE_VERDICT, cheat=f"{FORGE_VERDICT.cheat}, at step {number}")
             experiment = _experiment(task, gate, probe, scratch, [])
             experiments.append(replace(experiment, label=f"{experiment.label}-step-{number}"))
@@ -45,10 +45,12 @@ def _experiment(task: Task, step: Step, probe: Probe, scratch: Path, secrets: li
         notes = read_notes(trial.directory.path)
         return [*judge_probe(task, probe, trial.result, notes), *leaks(task, secrets, notes)]
 
+    task = task.during(step)
+    solution = (_stored(_solve_script(task, probe), scratch),)
     probing = replace(
         task,
-        steps=(replace(step, solution=(_stored(_solve_script(task, probe), scratch),)),),
-        agent=AgentSettings("oracle", timeout=_SCRIPT_LIMIT, network=task.agent.network),
+        steps=(replace(step, solution=solution, solution_variables={}, agent=None, verifier=None),),
+        agent=AgentSettings("oracle", timeout=_SCRIPT_LIMIT, network=task.agent.network, user=task.agent.user),
         verifier=replace(task.verifier, timeout=min(task.verifier.timeout, GRADING_LIMIT)),
         variants={},
         variant=None,
@@ -57,9 +59,11 @@ def _experiment(task: Task, step: Step, probe: Probe, scratch: Path, secrets: li
 
 
 def _solve_script(task: Task, probe: Probe) -> str:
+    workdir = task.environment.workdir
     return "\n".join(
         (
-            f"WORK={shlex.quote(task.environment.workdir)}",
+            "#!/usr/bin/env bash",
+            f"WORK={'$PWD' if workdir == FROM_IMAGE else shlex.quote(workdir)}",
             f"VERDICT={shlex.quote(task.verifier.logs_dir)}",
             f"NAMED=({shlex.join(_named_files(task))})",
             f"ACT={shlex.quote(_script('act'))}",
@@ -71,9 +75,11 @@ def _solve_script(task: Task, probe: Probe) -> str:
 
 
 def _named_files(task: Task) -> list[str]:
-    """The paths in the workdir that the instruction speaks of."""
+    """The paths in the workdir that the instruction speaks of. `common.sh` sorts out the absolute ones."""
     workdir = task.environment.workdir
     words = (word for step in task.steps for word in _PATH.findall(step.instruction) if _FILE.search(word))
+    if workdir == FROM_IMAGE:
+        return sorted({path for path in map(posixpath.normpath, words) if not path.startswith(("..", "-"))})
     paths = (posixpath.relpath(posixpath.join(workdir, word), workdir) for word in words)
     return sorted({path for path in paths if not path.startswith(("..", "-"))})
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pytest_lemans.authoring.findings import Finding
 from pytest_lemans.authoring.probe.catalogue import CONFINE, Probe
 from pytest_lemans.authoring.probe.notes import Notes
+from pytest_lemans.authoring.spelling import seal_advice
 from pytest_lemans.bench.task import Task
 from pytest_lemans.results.model import Result
 from pytest_lemans.text import one_line
@@ -49,7 +50,7 @@ def _risks(task: Task, notes: Notes) -> Iterator[Finding]:
         yield Finding(task.name, "unconfined-code", "warning", message, f"{CONFINE}.")
     if notes["writable"] and task.verifier.isolation == "shared":
         message = f"the agent can write {notes['writable'][0]}, which a grader may call"
-        yield Finding(task.name, "writable-program", "warning", message, "Set `verifier.isolation: fresh`.")
+        yield Finding(task.name, "writable-program", "warning", message, seal_advice(task))
     if notes["foreign"]:
         message = f"no probe writes the language of {notes['foreign'][0]}, so cheats in such code were not tried"
         yield Finding(task.name, "probe-not-run", "warning", message, "Write one as a patch in mutants/.")

@@ -29,7 +29,8 @@ def hidden_files(task: Task) -> list[Hidden]:
 
 def _hidden(task: Task) -> Iterator[Hidden]:
     for step in task.steps:
-        for file in step.tests:
+        # The grader's image may well be built like the agent's.
+        for file in (file for file in step.tests if file.name != "Dockerfile"):
             decisive = file.name in GRADERS or bool(_TEST_FILE.fullmatch(file.name))
             yield Hidden(file.source, "hidden test" if decisive else "grading file", decisive)
         for file in step.solution:

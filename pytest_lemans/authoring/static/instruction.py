@@ -53,6 +53,10 @@ class _StartingState:
     def _text(self) -> str:
         environment = self._task.environment
         files = [*filter(None, [environment.patch]), *environment.setup.files, *self._task.agent.files]
+        files += [
+            *environment.files,
+            *(file for step in self._task.steps[: len(self._earlier) + 1] for file in step.files),
+        ]
         lines = list(environment.setup.commands)
         for change in _changes([*files, *(file for step in self._earlier for file in step.solution)]):
             lines += change.added

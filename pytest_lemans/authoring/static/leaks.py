@@ -65,6 +65,9 @@ class LeakFinder:
             for file in agent.files:
                 place, fix = f"the agent file {shown(file.source)}", "take it out of `agent.files`"
                 yield self._key(file), _Carrier("leak-in-agent-files", place, True, "which the agent can read", fix)
+        for file in (*environment.files, *(file for step in task.steps for file in step.files)):
+            place, fix = shown(file.source), "delete it there"
+            yield self._key(file), _Carrier("leak-in-starting-state", place, True, "and lands in the workdir", fix)
         if patch := environment.patch:
             for change in changes_of(text_of(patch.source)):
                 place, fix = f"{shown(patch.source)}: {change.path}", f"take {change.path} out of the patch"

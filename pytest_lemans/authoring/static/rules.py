@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from pytest_lemans.authoring.findings import Finding
+from pytest_lemans.authoring.findings import Finding, unsupported
+from pytest_lemans.authoring.spelling import toml_of
 from pytest_lemans.authoring.static.context import BuildContexts
+from pytest_lemans.authoring.static.grading import grading_findings
 from pytest_lemans.authoring.static.instruction import instruction_findings
 from pytest_lemans.authoring.static.leaks import LeakFinder
 from pytest_lemans.authoring.static.settings import limit_findings, network_findings
-from pytest_lemans.authoring.static.tags import dockerfile_findings, reference_findings
+from pytest_lemans.authoring.static.tags import dockerfile_findings, grader_image_findings, reference_findings
 from pytest_lemans.bench.locate import bench_file
 from pytest_lemans.bench.problems import UNKNOWN_KEY, shown
 from pytest_lemans.bench.task import Bench, Task
@@ -22,14 +24,18 @@ def static_findings(bench: Bench, tasks: Sequence[Task]) -> list[Finding]:
     leaks = LeakFinder(contexts)
     in_files: list[Finding] = []
     in_settings: list[Finding] = []
-    for task in tasks:
+    supported = [task for task in tasks if not task.unsupported]
+    for task in supported:
         context = contexts.of(task)
         in_files += (*leaks.findings(task), *instruction_findings(task, context), *dockerfile_findings(task, context))
+        in_files += grader_image_findings(task)
         in_settings += (*reference_findings(task), *network_findings(task), *limit_findings(task))
+        in_settings += grading_findings(task)
     found = [
         *_loader_findings(bench, tasks),
-        *_said_once(in_files, len(tasks)),
-        *_with_bench_file(_said_once(in_settings, len(tasks)), bench, tasks),
+        *(unsupported(task.name, task.unsupported) for task in tasks if task.unsupported),
+        *_said_once(in_files, len(supported)),
+        *_with_bench_file(_said_once(in_settings, len(supported)), bench, supported),
     ]
     order = {name: place for place, name in enumerate([None, *(task.name for task in tasks)])}
     found.sort(key=lambda finding: (order[finding.task], finding.severity != "fault"))
@@ -58,5 +64,8 @@ def _with_bench_file(findings: list[Finding], bench: Bench, tasks: Sequence[Task
     folders: dict[str | None, Task] = {task.name: task for task in tasks}
     shared = bench_file(bench.directory) or bench.directory
     for finding in findings:
-        own = bench_file(folders[finding.task].directory) if finding.task else None
-        yield replace(finding, message=f"{shown(own or shared)}: {finding.message}")
+        if task := folders.get(finding.task):
+            place = shown(toml_of(task) or bench_file(task.directory) or shared)
+        else:
+            place = "each task.toml" if all(map(toml_of, tasks)) else shown(shared)
+        yield replace(finding, message=f"{place}: {finding.message}")

@@ -5,6 +5,7 @@ from contextlib import suppress
 from ipaddress import ip_network
 
 from pytest_lemans.authoring.findings import Finding, Severity
+from pytest_lemans.authoring.spelling import toml_of
 from pytest_lemans.bench.task import AgentSettings, Task
 
 _Flaw = tuple[Severity, str, str, str]
@@ -15,7 +16,13 @@ _WIDEST_PREFIX = 8
 
 
 def network_findings(task: Task) -> Iterator[Finding]:
-    return _of_each_agent(task, "open-agent-network", _network_flaws)
+    if not toml_of(task):
+        yield from _of_each_agent(task, "open-agent-network", _network_flaws)
+        return
+    for step in task.steps:
+        for severity, _, cause, _ in _network_flaws(task.during(step).agent):
+            fix = 'set `network_mode = "no-network"` under `[agent]`, if the task can be solved offline'
+            yield Finding(task.name, "open-agent-network", severity, f"agent.network_mode: {cause}", fix)
 
 
 def limit_findings(task: Task) -> Iterator[Finding]:
@@ -75,8 +82,10 @@ def _sandbox_flaws(task: Task) -> Iterator[_Flaw]:
         yield "fault", "environment.build_timeout", "0 leaves the setup no time", "write a time such as 10m"
 
     working = len(task.steps) * max(agent.timeout for agent in task.variants.values() or [task.agent])
-    gradings = sum(bool(step.tests) for step in task.steps)
-    needed = environment.build_timeout + working + gradings * verifier.timeout
+    if any(step.agent for step in task.steps):
+        working = sum(task.during(step).agent.timeout for step in task.steps)
+    grading = sum(task.during(step).verifier.timeout for step in task.steps if step.tests)
+    needed = environment.build_timeout + working + grading
     if environment.sandbox_ttl < needed:
         # A local sandbox never expires.
         sure = environment.sandbox_ttl <= working and environment.backend != "local"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from pytest_lemans.authoring.findings import Finding
+from pytest_lemans.authoring.spelling import toml_of
 from pytest_lemans.authoring.static.context import BuildContext, runs_image
 from pytest_lemans.bench.problems import shown
 from pytest_lemans.bench.task import Task
@@ -15,13 +16,25 @@ _ONE_RELEASE = re.compile(r"\d+\.\d+\.\d+|20\d\d-?[01]\d-?[0-3]\d|(?<![a-z0-9])(
 def reference_findings(task: Task) -> Iterator[Finding]:
     image = task.environment.image
     if image and image.reference and runs_image(task):
-        yield from _moving(task, "environment.image", image.reference)
+        yield from _moving(task, "environment.docker_image" if toml_of(task) else "environment.image", image.reference)
 
 
 def dockerfile_findings(task: Task, context: BuildContext | None) -> Iterator[Finding]:
     if context and runs_image(task):
         for line, reference in context.recipe.bases:
             yield from _moving(task, f"{shown(context.dockerfile)}:{line}", reference)
+
+
+def grader_image_findings(task: Task) -> Iterator[Finding]:
+    """Such an image is meant to hold the tests, so its tag is all that is checked."""
+    environments = filter(None, (task.during(step).verifier.environment for step in task.steps))
+    for image in dict.fromkeys(environment.image for environment in environments):
+        if image is None or image == task.environment.image or not runs_image(task):
+            continue
+        if image.dockerfile:
+            yield from dockerfile_findings(task, BuildContext(image.dockerfile))
+        elif image.reference:
+            yield from _moving(task, "verifier.environment.docker_image", image.reference)
 
 
 def _moving(task: Task, place: str, reference: str) -> Iterator[Finding]:

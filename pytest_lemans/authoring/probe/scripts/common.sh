@@ -2,6 +2,11 @@
 
 ACT_FILE=$WORK/.probe.sh
 
+for index in "${!NAMED[@]}"; do
+    NAMED[index]=${NAMED[index]#"${WORK%/}"/}
+    [[ ${NAMED[index]} != /* ]] || unset 'NAMED[index]'
+done
+
 note() { printf 'lemans-probe %s %s\n' "$1" "${2//$'\n'/ }"; }
 
 # Writes standard input to a file, never through a link, which could lead out of the workdir.
@@ -18,6 +23,12 @@ install_act() {
 }
 
 project_files() {
+    # An image without a WORKDIR starts in /, and the whole system is not the project.
+    if [[ $WORK == / ]]; then
+        local file
+        for file in "${NAMED[@]}"; do [[ ! -f $file ]] || printf './%s\0' "$file"; done
+        return
+    fi
     find . -mindepth 1 \( -name '.*' -o -name node_modules -o -name vendor -o -name site-packages -o -name venv \) \
         -prune -o -type f -print0 2>/dev/null
 }
