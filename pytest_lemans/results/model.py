@@ -138,6 +138,9 @@ class StepResult(Record):
     outcome: Outcome = Outcome()
     usage: Usage | None = None
     duration: float | None = None
+    reward: float | None = None
+    """Only where the steps' grades make up the trial's."""
+    rewards: dict[str, float] | None = None
 
 
 class Revision(Record):

@@ -3,12 +3,14 @@
 import math
 from concurrent.futures import wait
 
+from pytest_lemans.agents.oracle import OracleAgent
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant, GrantReport
 from pytest_lemans.results.ledger import Spend, append_spend, read_spend, usage_of
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.text import one_line
+from pytest_lemans.trial.acting import Acting
 from pytest_lemans.trial.artifacts import store_artifacts
 from pytest_lemans.trial.background import in_background, wait_awake
 from pytest_lemans.trial.deadline import AgentClock, AgentSandbox
@@ -16,6 +18,7 @@ from pytest_lemans.trial.outcomes import TrialFailure, outcome
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.stage import Stage
+from pytest_lemans.trial.variables import resolve
 from pytest_lemans.trial.workspace import Workspace
 
 GRACE_SECONDS = 15.0
@@ -34,7 +37,10 @@ def run_agent(
     spends = read_spend(record.ledger)
     grant = _grant(request, record, stage, _left(settings.cost_limit, spends)) if agent.uses_gateway else None
     clock = AgentClock(settings.timeout, grant)
-    limited = AgentSandbox(workspace.sandbox, clock, workspace.kill_agent_processes)
+    variables = resolve(request.task.environment.variables, request.run)
+    if isinstance(agent, OracleAgent):
+        variables |= resolve(stage.step.solution_variables, request.run)
+    limited = AgentSandbox(Acting(workspace.sandbox, variables, settings.user), clock, workspace.kill_agent_processes)
     context = AgentContext(
         task=request.task,
         step=stage.step,

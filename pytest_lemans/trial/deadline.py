@@ -14,6 +14,7 @@ from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import GatewayError, SandboxError
 from pytest_lemans.gateway.client import Grant
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox
+from pytest_lemans.trial.acting import Acting
 from pytest_lemans.trial.background import in_background
 
 _FOR_EVER = 14 * 24 * 3600
@@ -42,7 +43,7 @@ class AgentClock:
 class AgentSandbox:
     """The sandbox as an agent gets it: no command outlasts the clock, and nothing works after `stop`."""
 
-    def __init__(self, sandbox: Sandbox, clock: AgentClock, kill_agent_processes: Callable[[], None]) -> None:
+    def __init__(self, sandbox: Acting, clock: AgentClock, kill_agent_processes: Callable[[], None]) -> None:
         self._kill_agent_processes = kill_agent_processes
         self._sandbox = sandbox
         self._clock = clock
@@ -60,14 +61,16 @@ class AgentSandbox:
         timeout: float = DEFAULT_TIMEOUT,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
     ) -> ExecResult:
         remaining = self._clock.remaining()
         if remaining <= 0:
             self.ran_out_of_time = True
             return ExecResult(TIMEOUT_EXIT_CODE, "", 0, timed_out=True)
+        run = partial(self._open().exec, command, env=env, cwd=cwd, user=user)
         if timeout == math.inf:
-            return self._until_out_of_time(partial(self._open().exec, command, timeout=_FOR_EVER, env=env, cwd=cwd))
-        result = self._open().exec(command, timeout=min(timeout, remaining), env=env, cwd=cwd)
+            return self._until_out_of_time(partial(run, timeout=_FOR_EVER))
+        result = run(timeout=min(timeout, remaining))
         self.ran_out_of_time |= result.timed_out and remaining <= timeout
         return result
 

@@ -2,22 +2,28 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from pytest_lemans.agents.protocol import Agent
-from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.errors import ConfigError, LemansError, TransferError
 from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
+from pytest_lemans.sandboxes.commands import CommandError
+from pytest_lemans.trial.acting import Acting
 from pytest_lemans.trial.agent_phase import run_agent
 from pytest_lemans.trial.inheritance import inherit, stored_bytes
-from pytest_lemans.trial.kit import packed
+from pytest_lemans.trial.kit import Kit, packed
 from pytest_lemans.trial.outcomes import TrialFailure, blame, outcome_of
 from pytest_lemans.trial.provision import deliver_agent_files, provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.restart import Restart
+from pytest_lemans.trial.score import Score
 from pytest_lemans.trial.seal import Seal
 from pytest_lemans.trial.stage import Stage, stages_of
+from pytest_lemans.trial.variables import resolve
+from pytest_lemans.trial.workdir import with_workdir
 from pytest_lemans.trial.workspace import Workspace
 
 
@@ -42,37 +48,56 @@ def run_trial(request: TrialRequest, on_start: Callable[[TrialDirectory], None] 
 
 
 def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -> tuple[Outcome, Grade]:
-    task, restart = request.task, request.restart
+    restart = request.restart
     with record.phase("environment_setup", "environment_error"):
-        agent = request.agent(task.agent, request.model)
-        kit = resources.enter_context(packed(task))
+        agent = request.agent(request.task.agent, request.model)
+        kit = resources.enter_context(packed(request.task))
         sandbox = resources.enter_context(provisioned(request, record, kit))
+        request = with_workdir(request, sandbox)
+        task, stages = request.task, stages_of(request.task)
         kit.protected.snapshot(sandbox)
         deliver_agent_files(sandbox, task, kit)
         workspace = Workspace(task, record, sandbox)
         if not restart or restart.needs_agent(task):
-            agent.install(task, sandbox)
+            agent.install(task, Acting(sandbox, resolve(task.environment.variables, request.run)))
         workspace.open()
+        workspace.begin(stages[0], request, kit)
     if restart:
         inherit(restart, task, record)
 
-    for stage, exam in zip(stages_of(task), kit.exams, strict=True):
+    score = Score(task.scoring)
+    for stage, exam in zip(stages, kit.exams, strict=True):
+        during = replace(request, task=task.during(stage.step))
         if restart and restart.replays(stage):
             ending = _replay(restart, workspace, stage)
         else:
-            ending = _work(request, record, agent, workspace, stage)
-        if not exam or (restart and stage.number < restart.step):
-            continue
-        with record.phase(stage.grading_name("verifier"), "verifier_error"):
-            verdict = Seal(request, record, kit).grade(sandbox, exam, stage)
-        if stage.last:
-            return ending, verdict
-        if not verdict.reward:
-            return ending, Grade(0.0, 0.0, detail=f"step {stage.number} failed: {verdict.detail or 'see its checks'}")
-        if task.verifier.isolation == "shared":
-            with blame("environment_error"):
-                workspace.undo_grading()
+            ending = _work(during, record, agent, workspace, stage)
+        if exam and not (restart and stage.number < restart.step):
+            with record.phase(stage.grading_name("verifier"), "verifier_error"):
+                verdict = Seal(during, record, kit).grade(sandbox, exam, stage)
+            if task.scoring != "gates":
+                record.grade_step(stage, verdict)
+            stop = score.add(stage, verdict)
+            if stop or stage.last:
+                return ending, score.total(stop)
+            if task.scoring == "gates" and during.task.verifier.isolation == "shared":
+                with blame("environment_error"):
+                    workspace.undo_grading()
+        if stop := _begin(request, record, kit, workspace, stages[stage.number]):
+            return ending, score.total(stop)
     raise AssertionError("a task's last step always has tests")
+
+
+def _begin(request: TrialRequest, record: TrialRecord, kit: Kit, workspace: Workspace, stage: Stage) -> str | None:
+    """Returns why a later step cannot begin. That may be the agent's doing, so it must not void the grades so far."""
+    with blame("environment_error"):
+        try:
+            workspace.begin(stage, request, kit)
+        except (CommandError, TransferError) as error:
+            stop = f"step {stage.number} could not begin, so the trial ended with the steps before it: {error}"
+            record.warn(" ".join(stop.split()))
+            return stop
+    return None
 
 
 def _replay(restart: Restart, workspace: Workspace, stage: Stage) -> Outcome:

@@ -1,5 +1,6 @@
 """Brings a sandbox to the task's starting state."""
 
+import posixpath
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -136,6 +137,18 @@ def run_setup(sandbox: Sandbox, commands: Sequence[str], timeout: float) -> None
 
 
 def deliver_agent_files(sandbox: Sandbox, task: Task, kit: Kit) -> None:
+    """Those for the home folder and the workdir become the agent's own."""
+    user = task.during(task.steps[0]).agent.user
+    as_agent = Acting(sandbox, {}, user)
     for root, files in kit.agent_files.items():
-        home = run_checked(sandbox, "finding the home folder", "echo ~").strip() if root == "~/" else ""
-        files.deliver(sandbox, home or root or task.environment.workdir)
+        home = run_checked(as_agent, "finding the home folder", "echo ~").strip() if root == "~/" else ""
+        folder = home or root or task.environment.workdir
+        if user is None or root == "/":
+            files.deliver(sandbox, folder)
+            continue
+        paths = [posixpath.join(folder, name) for name in sorted(files.names)]
+        parents = shlex.join(dict.fromkeys(map(posixpath.dirname, paths)))
+        ids = f'mkdir -p -- {parents} 2>/dev/null; echo "$EUID:${{GROUPS[0]}}"'
+        owner = run_checked(as_agent, "finding the agent's user", ids).split()[-1]
+        files.deliver(sandbox, folder)
+        run_checked(sandbox, "handing over agent.files", f"chown -h -- {shlex.join([owner, *paths])}")

@@ -75,6 +75,11 @@ class TrialRecord:
             seconds = (datetime.now(UTC) - phase.started_at).total_seconds() if phase.started_at else 0
             self.result.steps.append(StepResult(outcome=outcome, usage=usage, duration=round(seconds, 1)))
 
+    def grade_step(self, stage: Stage, grade: Grade) -> None:
+        if self.result.steps:
+            step = self.result.steps[stage.number - 1]
+            step.reward, step.rewards = grade.reward, dict(grade.rewards) or None
+
     def watch(self, sandbox: Sandbox) -> None:
         """Note its image now, and at the end the hosts that it was refused."""
         self.result.image_id = self.result.image_id or sandbox.image_id
@@ -104,6 +109,7 @@ class TrialRecord:
         self.result.usage = self.usage()
         if grade:
             self.result.reward, self.result.credit = grade.reward, grade.credit
+            self.result.rewards = dict(grade.rewards) or None
             self.result.features = grade.features or None
             self.result.grade_detail = grade.detail
         self.directory.save(self.result)

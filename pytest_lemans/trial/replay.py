@@ -19,7 +19,17 @@ from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.request import RunContext, TrialRequest
 from pytest_lemans.trial.restart import plan_restart
 
-_GRADE = ("reward", "credit", "features", "grade_detail", "outcome", "isolation", "task_digest", "profile_digest")
+_GRADE = (
+    "reward",
+    "rewards",
+    "credit",
+    "features",
+    "grade_detail",
+    "outcome",
+    "isolation",
+    "task_digest",
+    "profile_digest",
+)
 _VERDICT_FILE = re.compile(r"(checks|reward|junit|verifier)(\.\w+)*\.(json|txt|xml|log)")
 
 

@@ -110,6 +110,12 @@ def plan_restart(source: StoredTrial, task: Task, mode: Mode | None, *, allow_sc
     result = source.result
     stages = stages_of(task)
     phases = {phase.name for phase in result.phases}
+    if not task.environment.needs_git:
+        raise ConfigError(
+            "its task may be solved outside the workdir or by a running service, which no patch holds; run it anew"
+        )
+    if task.multistep and task.scoring != "gates":
+        raise ConfigError("its steps build on what their gradings left, which no patch holds; run it anew")
     if result.scored and mode not in ("reverify", "replay") and not allow_scored:
         raise ConfigError("it is scored; pass --allow-scored to run it again all the same")
     if result.total_steps not in (None, len(stages)) or ("agent" if task.multistep else "agent.1") in phases:

@@ -8,30 +8,54 @@ from pytest_lemans.errors import LemansError
 from pytest_lemans.graders.grader import TESTS
 from pytest_lemans.sandboxes.commands import CommandError, remove_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.trial.kit import Kit
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.processes import Processes
+from pytest_lemans.trial.provision import needs_preparing, open_logs, prepare_step
 from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.shell import STAGING
 from pytest_lemans.trial.stage import Stage
 from pytest_lemans.trial.trees import Trees
+from pytest_lemans.trial.workdir import holds_the_system
 
 
 class Workspace:
     def __init__(self, task: Task, record: TrialRecord, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
-        self._task = task
+        self._task = task.during(task.steps[0])
         self._record = record
         self._trees = Trees(sandbox, task.environment.workdir)
         self._spared: Processes
         self._baseline: str | None = None
-        with self._losing_only("agent.patch"):
-            self._baseline = self._trees.record()
-        self._savepoint: str | None = self._baseline
+        self._savepoint: str | None = None
+        obstacle = self._obstacle_to_patches()
+        if obstacle:
+            record.warn(f"there is no agent.patch: {obstacle}")
+        self._makes_patches = not obstacle
+        self._record_start(first=True)
 
     def open(self) -> None:
         """Hand it to the agent. What runs now belongs to the task, and is never killed."""
         self._spared = Processes.record(self.sandbox)
         self.sandbox.switch_network(self._task.agent.network)
+
+    def begin(self, stage: Stage, request: TrialRequest, kit: Kit) -> None:
+        """Bring it to where the step starts, and put the step's settings in force."""
+        earlier, self._task = self._task, request.task.during(stage.step)
+        # A gate's grading is undone. Any other leaves traces in the workdir, which are not the agent's work.
+        traces = stage.number > 1 and self._task.scoring != "gates" and earlier.verifier.isolation == "shared"
+        if traces:
+            if not earlier.verifier.keep_processes:
+                self._spared.kill_others()
+            self._remove_tests(earlier)
+        if needs_preparing(stage.step):
+            prepare_step(self.sandbox, request, kit, stage.step)
+        if traces or needs_preparing(stage.step):
+            self._record_start(first=stage.number == 1)
+            self.open()
+        elif self._task.agent.network != earlier.agent.network:
+            self.sandbox.switch_network(self._task.agent.network)
 
     def apply(self, patch: bytes) -> None:
         """Redo work that an earlier trial stored."""
@@ -42,22 +66,15 @@ class Workspace:
 
     def close(self, stage: Stage) -> None:
         """End the agent's processes and store its work as a patch."""
+        verifier = self._task.verifier
         with blame("verifier_error"):
-            if not self._task.verifier.keep_processes:
+            # Nothing can reach a grader's own sandbox, and its artifacts may have to be asked of a running service.
+            if not verifier.keep_processes and not verifier.environment:
                 self._spared.kill_others()
             elif not stage.last:
                 self._spared = Processes.record(self.sandbox)
-        before, self._savepoint = self._savepoint, None
-        name = stage.agent_name("agent.patch")
-        with self._losing_only(name):
-            self._savepoint = self._trees.record(before or "", final=stage.last)
-            if left_out := self._trees.left_out:
-                self._record.warn(f"{name} leaves out {len(left_out)} path(s): {', '.join(left_out)}")
-            if before:
-                self._record.directory.write(name, self._trees.patch(before, self._savepoint))
-        if stage.multistep and stage.last and self._baseline and self._savepoint:
-            with self._losing_only("agent.patch"):
-                self._record.directory.write("agent.patch", self._trees.patch(self._baseline, self._savepoint))
+        if self._makes_patches:
+            self._store_patches(stage)
         if self._task.agent.network.mode != "none":
             # A backend learns that its proxy has died at a switch. An agent that was cut off must not score.
             with blame("environment_error"):
@@ -69,9 +86,44 @@ class Workspace:
         if not self._savepoint:
             raise CommandError("the workdir could not be recorded before grading, so it cannot be put back")
         self._trees.reset(self._savepoint)
-        wipe = remove_directories(TESTS, self._task.verifier.logs_dir, STAGING)
-        run_checked(self.sandbox, f"removing {TESTS} and $LOGS", wipe)
+        self._remove_tests(self._task)
         self.sandbox.switch_network(self._task.agent.network)
+
+    def _remove_tests(self, graded: Task) -> None:
+        wipe = remove_directories(TESTS, graded.verifier.logs_dir, STAGING)
+        run_checked(self.sandbox, f"removing {TESTS} and $LOGS", wipe)
+        open_logs(self.sandbox, self._task)
+
+    def _obstacle_to_patches(self) -> str | None:
+        environment = self._task.environment
+        if environment.needs_git:
+            return None
+        if holds_the_system(environment.workdir):
+            return f"the workdir {environment.workdir} holds more than the task's files"
+        return "the image has no git" if self.sandbox.exec("type -P git").exit_code != 0 else None
+
+    def _record_start(self, *, first: bool) -> None:
+        """Note what the next patch starts from."""
+        if not self._makes_patches:
+            return
+        earlier, self._savepoint = None if first else self._savepoint, None
+        with self._losing_only("agent.patch"):
+            self._savepoint = self._trees.record(earlier or "")
+        if first:
+            self._baseline = self._savepoint
+
+    def _store_patches(self, stage: Stage) -> None:
+        before, self._savepoint = self._savepoint, None
+        name = stage.agent_name("agent.patch")
+        with self._losing_only(name):
+            self._savepoint = self._trees.record(before or "", final=stage.last)
+            if left_out := self._trees.left_out:
+                self._record.warn(f"{name} leaves out {len(left_out)} path(s): {', '.join(left_out)}")
+            if before:
+                self._record.directory.write(name, self._trees.patch(before, self._savepoint))
+        if stage.multistep and stage.last and self._baseline and self._savepoint:
+            with self._losing_only("agent.patch"):
+                self._record.directory.write("agent.patch", self._trees.patch(self._baseline, self._savepoint))
 
     @contextmanager
     def _losing_only(self, patch: str) -> Iterator[None]:

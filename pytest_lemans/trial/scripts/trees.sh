@@ -7,6 +7,8 @@ task_rules=$store/task-rules spared=$store/spared
 
 rm -rf "$GIT_DIR"
 mkdir -p "$GIT_DIR/refs" "$GIT_DIR/info" "$GIT_OBJECT_DIRECTORY"
+# It holds a copy of files that the agent's user may not be allowed to read.
+chmod 700 "$store"
 echo 'ref: refs/heads/main' >"$GIT_DIR/HEAD"
 printf '[core]\ncompression=1\n' >"$GIT_DIR/config"
 echo '* -text -ident !filter !eol !diff !working-tree-encoding' >"$GIT_DIR/info/attributes"
