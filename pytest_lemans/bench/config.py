@@ -50,6 +50,13 @@ class Config:
         return any(rejected.startswith(key) or key.startswith(rejected) for rejected in self.rejected)
 
 
+def absent_config(directory: Path) -> Config:
+    """For a bench without a bench file. It names no model, so that nothing is spent unasked."""
+    settings = BenchFile(agent=AgentSection(name="miniswen"))
+    file = directory / BENCH_FILES[-1]
+    return Config(file, settings, settings, directory / "verification", short_digest([]), {}, frozenset(), {})
+
+
 class ConfigReader:
     def __init__(self, hasher: Hasher, problems: Problems) -> None:
         self._hasher = hasher

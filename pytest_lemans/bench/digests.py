@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pytest_lemans.bench.files import TaskFile, is_grader_or_patch, report_saving_faults
 from pytest_lemans.bench.limits import LimitError, check_size
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.task import Image
 
@@ -18,7 +18,7 @@ DIGEST_LENGTH = 16
 DOCKERFILE = "Dockerfile"
 
 _LITTER = frozenset({"__pycache__", ".DS_Store"})
-_PARSED_FILES = frozenset({INSTRUCTION, LABELS, *BENCH_FILES})
+_PARSED_FILES = frozenset({INSTRUCTION, LABELS, TASK_TOML, *BENCH_FILES})
 # The folders of a task that also need a hash of their own.
 _HASHED_APART = ("environment", "verification")
 _CHUNK = 1 << 20

@@ -8,7 +8,7 @@ from pytest_lemans.bench.config import Config, setup_faults
 from pytest_lemans.bench.digests import DOCKERFILE, Hasher, Tree
 from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.problems import Problems, shown
-from pytest_lemans.bench.schema import Frontmatter, NetworkSection, SetupFile, SetupSection
+from pytest_lemans.bench.schema import AgentSection, Frontmatter, NetworkSection, SetupFile, SetupSection
 from pytest_lemans.bench.task import (
     AgentSettings,
     EnvironmentSettings,
@@ -24,7 +24,7 @@ from pytest_lemans.bench.validation import suggest
 
 _PATCH = "environment.patch"
 _TASK_DOCKERFILE = f"environment/{DOCKERFILE}"
-_IMAGE_BACKENDS = ("docker", "daytona")
+IMAGE_BACKENDS = ("docker", "daytona")
 _DAYTONA_KEYS = ("DAYTONA_API_KEY", "DAYTONA_TOKEN")
 _SHORTEST_LIFE = 3600
 _LIFE_MARGIN = 600
@@ -34,6 +34,11 @@ def default_backend(image: Image | None) -> str:
     if image is None:
         return "local"
     return "daytona" if any(map(os.environ.get, _DAYTONA_KEYS)) else "docker"
+
+
+def sandbox_life(busy: float) -> float:
+    """For a sandbox whose timeouts add up to `busy`."""
+    return max(_SHORTEST_LIFE, busy + _LIFE_MARGIN)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class EffectiveSettings:
         section, image, patch = bench.environment, self._image(), self.tree.files.get(_PATCH)
         backend = self.overrides.backend or section.backend or default_backend(image)
         imageless = image is None and not self.frontmatter.environment and not self.config.doubts("environment")
-        if imageless and backend in _IMAGE_BACKENDS:
+        if imageless and backend in IMAGE_BACKENDS:
             self.problems.error(
                 self.config.file,
                 "environment.image",
@@ -61,7 +66,7 @@ class EffectiveSettings:
         if patch and any(file.name == _PATCH and file.source != patch.source for file in setup.files):
             self.problems.error(patch.source, "", "a setup file has this name too; rename that with [local, remote]")
         agent_time = max(self.config.agent(variant).timeout for variant in (None, *self.config.variants))
-        longest = section.build_timeout + steps * (agent_time + bench.verifier.timeout) + _LIFE_MARGIN
+        busy = section.build_timeout + steps * (agent_time + bench.verifier.timeout)
         return EnvironmentSettings(
             backend=backend,
             image=image,
@@ -69,45 +74,14 @@ class EffectiveSettings:
             workdir=section.workdir,
             resources=Resources(section.resources.cpus, section.resources.memory, section.resources.storage),
             build_timeout=section.build_timeout,
-            sandbox_ttl=section.sandbox_ttl or max(_SHORTEST_LIFE, longest),
+            sandbox_ttl=section.sandbox_ttl or sandbox_life(busy),
             network=_network(section.network),
             setup=setup,
             patch=patch,
         )
 
     def agent(self, variant: str | None = None) -> AgentSettings:
-        section, output_cap = self.config.agent(variant), self.overrides.max_output_tokens
-        return AgentSettings(
-            name=self.overrides.agent or section.name or "",
-            timeout=section.timeout,
-            step_limit=section.step_limit,
-            cost_limit=section.cost_limit,
-            exec_timeout=section.exec_timeout,
-            max_output_tokens=section.max_output_tokens if output_cap is None else output_cap,
-            network=_network(section.environment.network),
-            prices={
-                model: Prices(prices.input, prices.output, prices.cached_input)
-                for model, prices in section.prices.items()
-                if prices.input is not None and prices.output is not None
-            },
-            options=section.options,
-            files=self._agent_files(section.files),
-            concurrency=section.concurrency,
-            expose_credentials=section.expose_credentials,
-        )
-
-    def _agent_files(self, listed: tuple[SetupFile, ...]) -> tuple[TaskFile, ...]:
-        files: dict[str, TaskFile] = {}
-        for source, name in listed:
-            try:
-                if os.path.isdir(source):
-                    inside = self.hasher.tree(source).files.values()
-                    files |= {f"{name}/{file.name}": replace(file, name=f"{name}/{file.name}") for file in inside}
-                elif os.path.isfile(source):
-                    files[name] = self.hasher.file(source, name)
-            except OSError as error:
-                self.problems.unreadable(source, error)
-        return tuple(files.values())
+        return agent_settings(self.config.agent(variant), self.overrides, self.hasher, self.problems)
 
     def verifier(self) -> VerifierSettings:
         section = self.config.settings.verifier
@@ -166,6 +140,42 @@ class EffectiveSettings:
             except OSError as error:
                 self.problems.unreadable(source, error)
         return Setup(tuple(files.values()), (*first, *bench.commands, *own.commands))
+
+
+def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, problems: Problems) -> AgentSettings:
+    output_cap = overrides.max_output_tokens
+    return AgentSettings(
+        name=overrides.agent or section.name or "",
+        timeout=section.timeout,
+        step_limit=section.step_limit,
+        cost_limit=section.cost_limit,
+        exec_timeout=section.exec_timeout,
+        max_output_tokens=section.max_output_tokens if output_cap is None else output_cap,
+        network=_network(section.environment.network),
+        prices={
+            model: Prices(prices.input, prices.output, prices.cached_input)
+            for model, prices in section.prices.items()
+            if prices.input is not None and prices.output is not None
+        },
+        options=section.options,
+        files=_agent_files(section.files, hasher, problems),
+        concurrency=section.concurrency,
+        expose_credentials=section.expose_credentials,
+    )
+
+
+def _agent_files(listed: tuple[SetupFile, ...], hasher: Hasher, problems: Problems) -> tuple[TaskFile, ...]:
+    files: dict[str, TaskFile] = {}
+    for source, name in listed:
+        try:
+            if os.path.isdir(source):
+                inside = hasher.tree(source).files.values()
+                files |= {f"{name}/{file.name}": replace(file, name=f"{name}/{file.name}") for file in inside}
+            elif os.path.isfile(source):
+                files[name] = hasher.file(source, name)
+        except OSError as error:
+            problems.unreadable(source, error)
+    return tuple(files.values())
 
 
 def _network(section: NetworkSection) -> Network:

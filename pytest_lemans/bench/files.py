@@ -26,6 +26,8 @@ class TaskFile:
     sha256: str
     """Of the bytes on disk when the bench was loaded."""
     executable: bool = False
+    verbatim: bool = False
+    """Whether it keeps its encoding and line ends even if it is a script."""
 
     def read(self) -> bytes:
         """The bytes that the sandbox gets."""
@@ -36,7 +38,7 @@ class TaskFile:
         if hashlib.sha256(content).hexdigest() != self.sha256:
             raise FileChangedError(f"{self.source} changed during the run; start it again with --lemans-resume")
         try:
-            return for_sandbox(self.name, content)
+            return content if self.verbatim else for_sandbox(self.name, content)
         except CharsetError as error:
             raise ConfigError(f"{self.source}: {error}") from error
 

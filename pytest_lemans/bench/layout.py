@@ -64,7 +64,7 @@ class Layout:
                 self.directory, "", f"{cause}; add verification_test.py, or a tests/ folder with test.sh"
             )
             return ()
-        return _in_order(self._uploads(verification) | own)
+        return in_order(self._uploads(verification) | own)
 
     def step_tests(self, number: int, verification: Path) -> tuple[TaskFile, ...]:
         """All of /tests for an earlier step, or nothing if it is not graded."""
@@ -72,17 +72,17 @@ class Layout:
         if not own:
             return ()
         helpers = {name: file for name, file in self._unnumbered_tests().items() if name not in GRADERS}
-        return _in_order(self._uploads(verification) | helpers | own)
+        return in_order(self._uploads(verification) | helpers | own)
 
     def solution(self) -> tuple[TaskFile, ...]:
         files = self._folder("solution")
         if not files and _FLAT_SOLUTION in self.tree.files:
             return (self.tree.files[_FLAT_SOLUTION],)
-        return _in_order(files)
+        return in_order(files)
 
     def step_solution(self, number: int) -> tuple[TaskFile, ...]:
         entries = [entry for entry in self.step_entries if entry.number == number and not entry.is_test]
-        return _in_order(self._contents([entry for entry in entries if not entry.file]) or self._contents(entries))
+        return in_order(self._contents([entry for entry in entries if not entry.file]) or self._contents(entries))
 
     def linked_folders(self) -> list[Path]:
         """Where the tests and the solutions really are, if they are links."""
@@ -135,5 +135,5 @@ def _step_entry(name: str, file: TaskFile | None, plain_names: tuple[str, ...], 
     return None
 
 
-def _in_order(files: dict[str, TaskFile]) -> tuple[TaskFile, ...]:
+def in_order(files: dict[str, TaskFile]) -> tuple[TaskFile, ...]:
     return tuple(files[name] for name in sorted(files))

@@ -6,9 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
-from pytest_lemans.bench.config import ConfigReader
+from pytest_lemans.bench.config import Config, ConfigReader, absent_config
 from pytest_lemans.bench.digests import Hasher
-from pytest_lemans.bench.locate import INSTRUCTION, bench_file, find_bench
+from pytest_lemans.bench.locate import (
+    INSTRUCTION,
+    TASK_TOML,
+    bench_around,
+    bench_file,
+    find_bench,
+    holds_toml_tasks,
+    is_toml_task,
+)
 from pytest_lemans.bench.problems import Problems, shown
 from pytest_lemans.bench.reader import TaskReader
 from pytest_lemans.bench.task import Bench, Isolation, Overrides, Task
@@ -22,26 +30,27 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
     """Read the bench at `path`, its folder or a file in it. One ConfigError reports all that is wrong."""
     _check(overrides)
     problems = Problems()
-    file = _bench_file(Path(os.path.abspath(path)), problems)
+    path = Path(os.path.abspath(path))
+    directory = _directory(path)
+    alone = _is_lone_task(directory)
+    file = bench_file(bench_around(directory.parent)) if alone else _bench_file(path, directory, problems)
     hasher = Hasher(problems)
     configs = ConfigReader(hasher, problems)
-    config = configs.read(file)
+    config = configs.read(file) if file else absent_config(directory)
     reader = TaskReader(config, overrides, configs, hasher, problems)
     reader.report_faults(config)
 
-    folder = config.own.tasks or file.parent / "tasks"
-    if config.own.tasks and not os.path.isdir(folder):
-        problems.warn(file, "tasks", f"{shown(folder)} is not a folder, so there are no tasks; check the path")
-    directories = _task_directories(folder, problems)
-    tasks = tuple(task for directory in directories if (task := reader.read(directory)))
+    folder = directory if alone else config.own.tasks or directory / "tasks"
+    directories = [directory] if alone else _tasks_of(config, folder, problems, has_file=file is not None)
+    tasks = tuple(task for each in directories if (task := reader.read(each)))
     _require_distinct_names(tasks, problems)
     problems.raise_errors()
 
-    sources = {folder, *reader.linked_folders, *filter(os.path.islink, directories)}
+    sources = {directory, folder, *reader.linked_folders, *filter(os.path.islink, directories)}
     inherited = {path for each in configs.configs for path in (each.file.parent, each.verification)}
     sources |= inherited.difference(directories)
     return Bench(
-        directory=file.parent,
+        directory=directory,
         tasks=tasks,
         models=tuple(dict.fromkeys(overrides.models or config.settings.agent.model)),
         source_directories=_outermost(sources),
@@ -61,12 +70,30 @@ def _check(overrides: Overrides) -> None:
         raise ConfigError("--lemans-max-output-tokens: the count is negative; use 0 to leave it to the provider")
 
 
-def _bench_file(path: Path, problems: Problems) -> Path:
+def _directory(path: Path) -> Path:
     if not os.path.exists(path):
         raise ConfigError(f"{shown(path)}: no such file or folder; name the folder that holds bench.yml")
-    directory = path if path.is_dir() else path.parent
+    return path if path.is_dir() else path.parent
+
+
+def _is_lone_task(directory: Path) -> bool:
+    """A task.toml with nothing else of a task beside it is a broken task, unless a bench is there."""
+    if is_toml_task(directory):
+        return True
+    return os.path.isfile(directory / TASK_TOML) and not bench_file(directory) and not _is_plain_bench(directory)
+
+
+def _is_plain_bench(directory: Path) -> bool:
+    return holds_toml_tasks(directory) or holds_toml_tasks(directory / "tasks")
+
+
+def _bench_file(path: Path, directory: Path, problems: Problems) -> Path | None:
+    """None for a plain folder of tasks that have a task.toml."""
     file = bench_file(directory)
     if file is None:
+        # The limits in the file beside a `tasks` folder must not be lost by naming that folder.
+        if _is_plain_bench(directory) and not bench_file(bench_around(directory)):
+            return None
         above = find_bench(directory)
         fix = f"did you mean {shown(above)}?" if above else "create one, or name the folder that holds it"
         raise ConfigError(f"{shown(directory)}: there is no bench.yml or bench.yaml here; {fix}")
@@ -74,6 +101,25 @@ def _bench_file(path: Path, problems: Problems) -> Path:
         if other != file and other.suffix in (".yml", ".yaml") and other.is_file():
             problems.warn(other, "", f"the bench is read from {file.name}, not from this file; give it its own folder")
     return file
+
+
+def _tasks_of(config: Config, folder: Path, problems: Problems, *, has_file: bool) -> list[Path]:
+    """Those in `folder` and, unless the bench file names that, those with a task.toml in the bench's own."""
+    inside = _task_directories(folder, problems)
+    if config.own.tasks:
+        if not os.path.isdir(folder):
+            message = f"{shown(folder)} is not a folder, so there are no tasks; check the path"
+            problems.warn(config.file, "tasks", message)
+        return inside
+    beside = [each for each in _task_directories(folder.parent, problems) if os.path.isfile(each / TASK_TOML)]
+    if folder in beside:
+        return beside
+    if has_file:
+        return beside + inside
+    for each in inside:
+        if os.path.isfile(each / INSTRUCTION) and not os.path.isfile(each / TASK_TOML):
+            problems.error(each, "", f"the task has no {TASK_TOML}; add one, or a bench.yml beside {shown(folder)}")
+    return beside + [each for each in inside if os.path.isfile(each / TASK_TOML)]
 
 
 def _task_directories(folder: Path, problems: Problems) -> list[Path]:
@@ -89,7 +135,8 @@ def _task_directories(folder: Path, problems: Problems) -> list[Path]:
     return [
         path
         for path in paths
-        if os.path.isdir(path) and (not path.name.startswith(".") or os.path.isfile(path / INSTRUCTION))
+        if os.path.isdir(path)
+        and (not path.name.startswith(".") or os.path.isfile(path / INSTRUCTION) or is_toml_task(path))
     ]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 BENCH_FILES = ("bench.yaml", "bench.yml")
 INSTRUCTION = "instruction.md"
 LABELS = "task.yml"
+TASK_TOML = "task.toml"
 
 _GRADERS = (
     "verification_test.py",
@@ -18,6 +19,8 @@ _GRADERS = (
     "tests/verify",
     "tests/test.sh",
 )
+# Other tools have a task.toml too, and one of those must not hide a project's tests from pytest.
+_BESIDE_TASK_TOML = (INSTRUCTION, "steps", "environment", "solution", "tests/test.sh")
 
 
 def bench_file(directory: Path) -> Path | None:
@@ -26,14 +29,41 @@ def bench_file(directory: Path) -> Path | None:
 
 
 def find_bench(path: Path) -> Path | None:
-    """The directory of the bench that `path` is, or is inside of. A task's own bench file does not count."""
+    """The directory of the bench that `path` is, or is inside of. A task's own bench file does not count.
+
+    Tasks with a task.toml need no bench file: the folder that holds them is their bench.
+    """
     path = Path(os.path.abspath(path))
     candidates = (path, *path.parents)
-    return next((folder for folder in candidates if bench_file(folder) and not is_task_directory(folder)), None)
+    if found := next((folder for folder in candidates if bench_file(folder) and not is_task_directory(folder)), None):
+        return found
+    if task := next((folder for folder in reversed(candidates) if is_toml_task(folder)), None):
+        return bench_around(task.parent)
+    if holds_toml_tasks(path) or holds_toml_tasks(path / "tasks"):
+        return bench_around(path)
+    return None
+
+
+def bench_around(tasks: Path) -> Path:
+    """The bench of a folder that holds tasks."""
+    return tasks.parent if tasks.name == "tasks" and not bench_file(tasks) else tasks
+
+
+def is_toml_task(path: Path) -> bool:
+    return _holds(path, TASK_TOML) and any(os.path.exists(os.path.join(path, name)) for name in _BESIDE_TASK_TOML)
+
+
+def holds_toml_tasks(folder: Path) -> bool:
+    try:
+        return any(is_toml_task(folder / name) for name in os.listdir(folder))
+    except OSError:
+        return False
 
 
 def is_task_directory(path: Path) -> bool:
     path = Path(os.path.abspath(path))
+    if is_toml_task(path):
+        return True
     if _holds(path, INSTRUCTION):
         # `tasks:` may point outside the bench, so a grader is proof enough.
         return any(_holds(path, name) for name in _GRADERS) or any(map(bench_file, path.parents))

@@ -1,5 +1,6 @@
-"""Reads a task's folder in the gem's format."""
+"""Reads a task's folder in the gem's format, and hands one with a task.toml on."""
 
+import os
 import unicodedata
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,7 @@ from pytest_lemans.bench.digests import DIGEST_LENGTH, Hasher, Tree
 from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping, split_frontmatter
 from pytest_lemans.bench.effective import EffectiveSettings
 from pytest_lemans.bench.layout import GRADERS, Layout
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.schema import Frontmatter, TaskLabels
 from pytest_lemans.bench.steps import several_steps, single_step
@@ -39,6 +40,12 @@ class TaskReader:
             return None
         file = directory / INSTRUCTION
         config = self._config(directory, tree)
+        if os.path.isfile(directory / TASK_TOML):
+            # Only benches that have such tasks pay for building their schema.
+            from pytest_lemans.bench.harbor.reader import read_task
+
+            name = self._name(TaskLabels(), directory)
+            return read_task(directory, name, config, self.overrides, self.hasher, self.problems)
         labels = self._labels(directory, tree)
         instruction = self._instruction(file, tree)
         if instruction is None:

@@ -12,6 +12,7 @@ from pytest_lemans.bench.task import AgentSettings, EnvironmentSettings, Task
 # Every field of the settings is stored unless it is listed here, so a new one cannot be forgotten.
 _LEFT_OUT: dict[str, type] = {
     "source": TaskFile,  # a host path
+    "verbatim": TaskFile,  # follows from where the file lies
     "sandbox_ttl": EnvironmentSettings,  # can void a trial, but never change a grade
     "image": EnvironmentSettings,  # stored as its digest
     "prices": AgentSettings,  # stored for the trial's model only
