@@ -86,15 +86,15 @@ def has_own_sandbox(task: Task) -> bool:
 
 
 def store_collected(record: TrialRecord, stage: Stage, artifacts: Sequence[Collected]) -> None:
-    root = f"artifacts/step-{stage.number}" if stage.multistep else "artifacts"
+    root = stage.artifacts_folder
     files: dict[str, bytes] = {}
     room, left_out, example = MAX_STORED_BYTES, 0, ""
     for artifact in artifacts:
-        for name, member in artifact.entries.items():
+        for name, entry in artifact.entries.items():
             path = posixpath.normpath(f"{root}/{artifact.stored_as}/{name if artifact.is_folder else ''}")
             # Readers take a file of that name for a trial.
             path += ".txt" if posixpath.basename(path) == RESULT else ""
-            member = artifact.entries[member.linkname] if member.islnk() else member
+            member = artifact.entries[entry.linkname] if entry.islnk() else entry
             if member.isdir() or path in files:
                 continue
             fits = member.size <= min(room, MAX_STORED_FILE_BYTES) and len(files) < MAX_STORED_FILES

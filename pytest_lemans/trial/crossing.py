@@ -35,7 +35,7 @@ def require_crossable(task: Task) -> None:
     if verifier.isolation == "fresh" and not verifier.environment and holds_the_system(task.environment.workdir):
         raise TrialFailure(
             "environment_error",
-            f"`fresh` isolation replaces the workdir of a new sandbox, and {task.environment.workdir} holds its system; "
+            f"`fresh` isolation replaces the workdir, and {task.environment.workdir} holds the system itself; "
             "give the task a workdir of its own, or grade it with `shared` isolation",
         )
 

@@ -120,9 +120,7 @@ class Grading:
     def _open_to_the_grader(self, sandbox: Sandbox) -> None:
         """Root's grader keeps the modes of its files, by which it may hide them from the code that it runs."""
         verifier = self.task.verifier
-        command = (
-            f'chmod 777 -- "$LOGS" && {{ [[ ! -f {TEST_SCRIPT} || -x {TEST_SCRIPT} ]] || chmod +x {TEST_SCRIPT}; }}'
-        )
+        command = f'chmod 777 -- "$LOGS" && if [[ -f {TEST_SCRIPT} ]]; then chmod +x {TEST_SCRIPT}; fi'
         if other_user_id(sandbox, verifier.user) is not None:
             command += f' && chmod -R a+rX {TESTS} && chmod a+x -- "${{LOGS%/*}}/"'
         run_checked(sandbox, f"opening {TESTS} and $LOGS to the grader", command, env={"LOGS": verifier.logs_dir})

@@ -50,7 +50,10 @@ def stored_bytes(restart: Restart, stage: Stage, name: str) -> bytes:
 def _numbered(restart: Restart, stage: Stage) -> list[str]:
     root, number = restart.source.directory.path, f".{stage.number}"
     names = [os.path.relpath(os.path.join(folder, file), root) for folder, _, files in os.walk(root) for file in files]
-    return [name for name in names if name.endswith(number) or posixpath.splitext(name)[0].endswith(number)]
+    artifacts = [name for name in names if name.startswith(f"{stage.artifacts_folder}/")]
+    others = [name for name in names if not name.startswith("artifacts/step-")]
+    numbered = [name for name in others if name.endswith(number) or posixpath.splitext(name)[0].endswith(number)]
+    return artifacts + numbered
 
 
 def _copy(restart: Restart, record: TrialRecord, names: list[str]) -> None:

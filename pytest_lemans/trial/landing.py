@@ -12,10 +12,15 @@ from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.trial.collecting import Collected, Warn, answer
 from pytest_lemans.trial.crossing import cleaned, leaving_links
+from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.ownership import hand_over, other_user_id
 from pytest_lemans.trial.shell import call
 
 _TIMEOUT = 600
+_OPEN_FOLDER = """
+[[ -d $FOLDER ]] || { rm -f -- "$FOLDER" && mkdir -p -- "$FOLDER"; } || exit
+[[ -w $FOLDER ]] || chmod u+w -- "$FOLDER" || exit
+"""
 
 
 def land(sandbox: Sandbox, artifacts: Sequence[Collected], verifier: VerifierSettings, warn: Warn) -> None:
@@ -46,7 +51,7 @@ def _land(sandbox: Sandbox, artifact: Collected, reserved: Sequence[str], warn: 
     if surrounds_reserved := any(own.is_relative_to(place) for own in guarded):
         dropped |= {name for name, member in entries.items() if not is_allowed(place / name, member.isdir())}
         dropped |= {name for name, member in entries.items() if member.islnk() and member.linkname in dropped}
-        clear = f"mkdir -p -- {shlex.quote(str(place))}"
+        clear = "true"
     elif artifact.is_folder:
         clear = empty_directories(str(place))
     else:
@@ -57,7 +62,11 @@ def _land(sandbox: Sandbox, artifact: Collected, reserved: Sequence[str], warn: 
             + (f"they would land on {' or '.join(reserved)}, or are" if surrounds_reserved else "they are")
             + " links that leave it"
         )
-    run_checked(sandbox, f"making room for {artifact.source}", f"umask 022\n{clear}", timeout=_TIMEOUT, cwd="/")
+    # An untouched sandbox lacks the artifact, so its grading would not show that the place is unfit for any work.
+    with blame("environment_error"):
+        command = f"umask 022\n{_OPEN_FOLDER}{clear}"
+        purpose = f"making room for the artifact {artifact.source} in the grader's sandbox"
+        run_checked(sandbox, purpose, command, timeout=_TIMEOUT, env={"FOLDER": str(real_folder)}, cwd="/")
     if artifact.archive:
         with cleaned(artifact.archive, entries, dropped) as buffer:
             sandbox.upload(buffer, str(real_folder))

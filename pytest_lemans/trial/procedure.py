@@ -12,6 +12,7 @@ from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes.commands import CommandError
 from pytest_lemans.trial.acting import Acting
 from pytest_lemans.trial.agent_phase import run_agent
+from pytest_lemans.trial.crossing import require_crossable
 from pytest_lemans.trial.inheritance import inherit, stored_bytes
 from pytest_lemans.trial.kit import Kit, packed
 from pytest_lemans.trial.outcomes import TrialFailure, blame, outcome_of
@@ -55,6 +56,8 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
         sandbox = resources.enter_context(provisioned(request, record, kit))
         request = with_workdir(request, sandbox)
         task, stages = request.task, stages_of(request.task)
+        for step in task.steps:
+            require_crossable(task.during(step))
         kit.protected.snapshot(sandbox)
         deliver_agent_files(sandbox, task, kit)
         workspace = Workspace(task, record, sandbox)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from pytest_lemans.bench.task import EnvironmentSettings
@@ -18,7 +18,7 @@ from pytest_lemans.trial.kit import Exam, Kit
 from pytest_lemans.trial.landing import land
 from pytest_lemans.trial.outcomes import DETAIL_LIMIT, blame
 from pytest_lemans.trial.ownership import hand_over, other_user_id
-from pytest_lemans.trial.provision import provisioned
+from pytest_lemans.trial.provision import needs_preparing, prepare_step, provisioned
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.stage import Stage
@@ -93,6 +93,10 @@ class Seal:
                 raise GradingError(f"{breakage}\n{also}") from error
 
     def _grade_untouched(self, untouched: Sandbox, grading: Grading) -> None:
+        for step in filter(needs_preparing, grading.task.steps[: grading.stage.number]):
+            # The grader may need a step's files, while its setup may need work that nobody did here.
+            with suppress(CommandError):
+                prepare_step(untouched, self.request, self.kit, step)
         if not has_own_sandbox(grading.task):
             grading.of_an_untouched(untouched)
             return

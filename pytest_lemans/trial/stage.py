@@ -14,6 +14,10 @@ class Stage:
     multistep: bool
     last: bool
 
+    @property
+    def artifacts_folder(self) -> str:
+        return f"artifacts/step-{self.number}" if self.multistep else "artifacts"
+
     def agent_name(self, name: str) -> str:
         return indexed(name, self.number) if self.multistep else name
 
