@@ -3,5 +3,5 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{module}" for module in ("commands", "helpers", "lifetime", "network", "transfers"))
+    *(f"{__name__}.{module}" for module in ("commands", "helpers", "lifetime", "network", "transfers", "users"))
 )

@@ -13,11 +13,12 @@ from pytest_lemans.testing.lifetime import LifetimeChecks
 from pytest_lemans.testing.network import NetworkChecks, policies_of
 from pytest_lemans.testing.subject import BackendUnderTest
 from pytest_lemans.testing.transfers import TransferChecks
+from pytest_lemans.testing.users import UserChecks
 
 __all__ = ["BackendConformance", "BackendUnderTest"]
 
 
-class BackendConformance(CommandChecks, TransferChecks, NetworkChecks, LifetimeChecks):
+class BackendConformance(CommandChecks, UserChecks, TransferChecks, NetworkChecks, LifetimeChecks):
     @pytest.fixture
     def sandbox_labels(self) -> dict[str, str]:
         return sandbox_labels(task="conformance", trial="conformance", run=secrets.token_hex(8))

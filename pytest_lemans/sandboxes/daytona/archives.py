@@ -5,12 +5,13 @@ import tarfile
 from typing import IO
 
 from pytest_lemans.errors import TransferError
+from pytest_lemans.sandboxes.base import failure_reason
 from pytest_lemans.sandboxes.daytona.conflicts import despite_conflicts
 from pytest_lemans.sandboxes.daytona.service import TRANSFER_TIMEOUT, Machine
 from pytest_lemans.sandboxes.daytona.shell import RemoteShell
 from pytest_lemans.sandboxes.repacking import Bounded, give_to_root, repack
 from pytest_lemans.sandboxes.transfer import spool
-from pytest_lemans.text import printable, tail
+from pytest_lemans.text import printable
 
 # tar's archive also holds the folder itself, and ./ before every name.
 _TAR_OVERHEAD = 65536
@@ -79,7 +80,7 @@ class Archives:
     def _require(self, command: str, failure: str, **variables: str) -> None:
         result = self._shell.run(command, TRANSFER_TIMEOUT, variables, None)
         if result.exit_code != 0:
-            raise TransferError(f"{failure}: {printable(tail(result.output, 500)) or f'status {result.exit_code}'}")
+            raise TransferError(f"{failure}: {failure_reason(result)}")
 
 
 def _staging_path() -> str:

@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from pytest_lemans.bench.task import Image
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.sandboxes.base import required_image
 from pytest_lemans.sandboxes.daytona.policies import network_settings
+from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
 
 if TYPE_CHECKING:
@@ -20,7 +21,8 @@ class DaytonaBackend:
         self._service: Service | None = None
 
     def check(self, spec: SandboxSpec) -> None:
-        _image_of(spec)
+        required_image(spec, "daytona")
+        refuse_startup(spec.environment, "daytona")
         if (platform := spec.environment.platform) not in _PLATFORMS:
             raise ConfigError(f"Daytona runs linux/amd64, not {platform}. Change environment.platform, or the backend.")
         for policy in (spec.environment.network, *spec.policies):
@@ -33,7 +35,11 @@ class DaytonaBackend:
 
         service, environment = self._connect(), spec.environment
         snapshot = ensure_snapshot(
-            service, _image_of(spec), environment.resources, timeout=environment.build_timeout, progress=spec.progress
+            service,
+            required_image(spec, "daytona"),
+            environment.resources,
+            timeout=environment.build_timeout,
+            progress=spec.progress,
         )
         machine = service.create(
             snapshot,
@@ -59,12 +65,3 @@ class DaytonaBackend:
 
         self._service = self._service or Service.connect()
         return self._service
-
-
-def _image_of(spec: SandboxSpec) -> Image:
-    if spec.environment.image is None:
-        raise ConfigError(
-            "The daytona backend needs an image, and this task has none. "
-            "Add environment/Dockerfile to the bench, or set environment.image in bench.yml."
-        )
-    return spec.environment.image

@@ -1,53 +1,48 @@
 """One running Daytona sandbox."""
 
-import posixpath
 import shlex
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO
 
-from pytest_lemans.bench.task import Network
+from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import LemansError, SandboxError
+from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, prepare_folders
+from pytest_lemans.sandboxes.daytona.accounts import Accounts
 from pytest_lemans.sandboxes.daytona.archives import Archives
 from pytest_lemans.sandboxes.daytona.enforcement import confirm_policy
 from pytest_lemans.sandboxes.daytona.service import Machine
 from pytest_lemans.sandboxes.daytona.shell import RemoteShell
 from pytest_lemans.sandboxes.daytona.tunnel import Tunnel
+from pytest_lemans.sandboxes.dockerfile import stated_settings
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, HARNESS_DIRECTORIES, ExecResult, SandboxSpec
-from pytest_lemans.text import printable, tail
 
 # Daytona's clock starts when it accepts the request, some time before the sandbox runs.
 _SHARE_OF_LIFETIME_SEEN = 0.9
 
-# git refuses to work as root in a folder that the image's user owns.
-_PREPARE = """
-for folder in {folders}; do [[ -d $folder ]] || mkdir -p -- "$folder" || exit; done
+_REQUIRE_HARNESS_DIRECTORIES = f"""
 if ((EUID)); then
-    for folder in {harness}; do
+    for folder in {shlex.join(HARNESS_DIRECTORIES)}; do
         mkdir -p $folder && [[ -w $folder ]] && continue
         echo "The image's user cannot write $folder. End the Dockerfile with USER root, or allow it sudo."
         exit 1
     done
-elif [[ ! -O {workdir} ]] && type -P git >/dev/null; then
-    git config --system --add safe.directory {workdir}
 fi
 """
 
 
-class DaytonaSandbox:
+class DaytonaSandbox(BaseSandbox):
     def __init__(self, machine: Machine, snapshot: str, spec: SandboxSpec) -> None:
         environment = spec.environment
         self.image_id = snapshot
         self._machine = machine
-        self._workdir = environment.workdir
+        super().__init__(environment.workdir)
         self._policy = environment.network
         self._expiry = time.monotonic() + environment.sandbox_ttl * _SHARE_OF_LIFETIME_SEEN
-        self._stopping = threading.RLock()
-        self._stopped = False
         self._tunnel: Tunnel | None = None
+        self._default_directory: str | None = None
         try:
             with self._explaining():
                 if any(policy.mode != "public" for policy in (self._policy, *spec.policies)):
@@ -57,7 +52,13 @@ class DaytonaSandbox:
                     confirm_policy(machine, self._policy)
                 self._shell = RemoteShell(machine, self._require_sound)
             self._archives = Archives(machine, self._shell)
+            self._accounts = Accounts(self.exec)
+            stated = stated_settings(environment.image) if spec.users or not environment.workdir else {}
+            self._image_user = stated.get("USER") or self._shell.service_user
+            self._workdir = environment.workdir or stated.get("WORKDIR") or self._shell.service_directory
             self._prepare(spec)
+            if environment.workdir == FROM_IMAGE:
+                self._default_directory = self._workdir
         except BaseException:
             self.stop()
             raise
@@ -69,7 +70,11 @@ class DaytonaSandbox:
         timeout: float = DEFAULT_TIMEOUT,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
     ) -> ExecResult:
+        cwd = cwd or self._default_directory
+        if user is not None:
+            command, env, cwd = self._accounts.command_as(user or self._image_user, command, env or {}, cwd), {}, None
         with self._explaining():
             result = self._shell.run(command, timeout, env or {}, cwd)
         self._require_not_stopped()
@@ -115,29 +120,15 @@ class DaytonaSandbox:
                     self._machine.delete()
 
     def _prepare(self, spec: SandboxSpec) -> None:
-        result = self.exec(
-            _PREPARE.format(
-                folders=shlex.join((self._workdir, *spec.writable)),
-                harness=shlex.join(HARNESS_DIRECTORIES),
-                workdir=shlex.quote(self._workdir),
-            )
-        )
+        result = self.exec(prepare_folders(self._workdir, spec) + _REQUIRE_HARNESS_DIRECTORIES)
         if result.exit_code != 0:
-            reason = printable(tail(result.output, 500)) or f"status {result.exit_code}"
-            raise SandboxError(f"Cannot prepare the workdir {self._workdir}: {reason}")
-
-    def _absolute(self, directory: str) -> str:
-        return posixpath.normpath(posixpath.join(self._workdir, directory))
+            raise SandboxError(f"Cannot prepare the workdir {self._workdir}: {failure_reason(result)}")
 
     def _require_sound(self) -> None:
         """An agent whose relay is lost would wait out its time, and be scored."""
         self._require_not_stopped()
         if self._tunnel:
             self._tunnel.check()
-
-    def _require_not_stopped(self) -> None:
-        if self._stopped:
-            raise SandboxError("The sandbox was stopped.")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

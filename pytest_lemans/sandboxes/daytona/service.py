@@ -47,6 +47,8 @@ SMALL_FILE = 1 << 20
 LOG_LIMIT = 16_000
 
 _ACCOUNT_FULL = re.compile(r"total .*limit exceeded|quota|concurren\w+ limit|no available runner", re.IGNORECASE)
+# A snapshot must have a size. This one is within every tier's limits.
+_UNSTATED_CPUS, _UNSTATED_MEMORY, _UNSTATED_STORAGE = 2, 4096, 10240
 _TOO_LARGE = re.compile(r"per.sandbox", re.IGNORECASE)
 _FAILED = ("error", "build_failed")
 _GONE = ("destroying", "destroyed")
@@ -180,9 +182,9 @@ class Service:
             build_info=CreateBuildInfo(
                 dockerfile_content=dockerfile, context_hashes=self._upload_context(context) if context else []
             ),
-            cpu=resources.cpus,
-            memory=max(1, math.ceil(resources.memory / 1024)),
-            disk=max(1, math.ceil(resources.storage / 1024)),
+            cpu=math.ceil(resources.cpus or _UNSTATED_CPUS),
+            memory=max(1, math.ceil((resources.memory or _UNSTATED_MEMORY) / 1024)),
+            disk=max(1, math.ceil((resources.storage or _UNSTATED_STORAGE) / 1024)),
             region_id=self._region,
         )
         try:

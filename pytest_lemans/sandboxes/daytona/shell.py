@@ -40,7 +40,8 @@ for tool in base64 cat dd head mv rm tail tar wc; do
     type -P $tool >/dev/null || {{ echo "$tool is missing"; exit 1; }}
 done
 [[ -w $folder ]] || {{ echo "/tmp is not writable"; exit 1; }}
-((EUID)) && sudo -nE true 2>/dev/null && echo "lemans-ready $folder sudo" || echo "lemans-ready $folder plain"
+((EUID)) && sudo -nE true 2>/dev/null && way=sudo || way=plain
+echo "lemans-ready $folder $way $EUID $PWD"
 """
 
 
@@ -52,13 +53,13 @@ class RemoteShell:
         self._spent: deque[str] = deque()
         survey = _SURVEY.format(name=f".lemans-{secrets.token_hex(6)}")
         answer = self._request(f"bash -c {shlex.quote(survey)}")
-        ready = re.search(r"^lemans-ready ([\w./-]+) (sudo|plain)$", answer, re.MULTILINE)
+        ready = re.search(r"^lemans-ready ([\w./-]+) (sudo|plain) (\d+) (/.*)$", answer, re.MULTILINE)
         if not ready:
             raise SandboxError(
                 f"The sandbox cannot run commands: {printable(tail(answer, 500))}\n"
                 "Install bash, tar and the core utilities in the image."
             )
-        self._folder = ready[1]
+        self._folder, self.service_user, self.service_directory = ready[1], ready[3], ready[4]
         self._bash = 'sudo -nE env "PATH=$PATH" bash' if ready[2] == "sudo" else "bash"
 
     def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None) -> ExecResult:

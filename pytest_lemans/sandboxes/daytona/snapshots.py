@@ -4,18 +4,18 @@ import hashlib
 import json
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from pytest_lemans.bench.task import Image, Resources
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.daytona.retries import CallError, polls
 from pytest_lemans.sandboxes.daytona.service import Progress, Service, Snapshot
+from pytest_lemans.sandboxes.dockerfile import instructions
 from pytest_lemans.text import tail
 
 _FAILED = ("error", "build_failed")
 _REMOTE_SOURCE = re.compile(r"[a-z][a-z0-9+.-]*://|git@", re.IGNORECASE)
-_HEREDOC = re.compile(r"(?<!\S)<<-?[\"']?([A-Za-z_]\w*)")
 
 
 def snapshot_name(image: Image, resources: Resources) -> str:
@@ -116,7 +116,7 @@ def _failure(service: Service, snapshot: Snapshot, title: str) -> str:
 
 
 def _refuse_local_add(dockerfile: Path, text: str) -> None:
-    for instruction in _instructions(text):
+    for instruction in instructions(text):
         added = re.match(r"ADD\s+(?:--\S+\s+)*(.*)", instruction, re.IGNORECASE)
         for source in _words(added[1])[:-1] if added else ():
             if not _REMOTE_SOURCE.match(source) and not source.startswith("<<"):
@@ -124,18 +124,6 @@ def _refuse_local_add(dockerfile: Path, text: str) -> None:
                     f"{dockerfile}: Daytona is not sent the files that ADD names, such as {source}. "
                     "Use COPY, and unpack an archive with RUN tar."
                 )
-
-
-def _instructions(text: str) -> Iterator[str]:
-    lines = (line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#"))
-    for line in lines:
-        instruction = line
-        while instruction.endswith("\\"):
-            instruction = f"{instruction[:-1]} {next(lines, '')}"
-        yield instruction
-        for end in _HEREDOC.findall(instruction):
-            while next(lines, end) != end:
-                pass
 
 
 def _words(arguments: str) -> list[str]:

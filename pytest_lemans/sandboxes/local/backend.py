@@ -3,7 +3,9 @@
 import shlex
 import sys
 
-from pytest_lemans.errors import ConfigError, SandboxError
+from pytest_lemans.bench.task import FROM_IMAGE
+from pytest_lemans.errors import ConfigError, SandboxError, UnsupportedError
+from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.local.bubblewrap import explain_failure, find_bwrap
 from pytest_lemans.sandboxes.local.leftovers import scratch_folders
 from pytest_lemans.sandboxes.local.sandbox import LocalSandbox
@@ -18,6 +20,12 @@ _proven: set[object] = set()
 class LocalBackend:
     def check(self, spec: SandboxSpec) -> None:
         _check_system()
+        if named := sorted(set(spec.users) - {FROM_IMAGE}):
+            raise UnsupportedError(
+                f"The local backend has one user, and cannot run commands as {printable(named[0])}. "
+                "Use --lemans-backend docker."
+            )
+        refuse_startup(spec.environment, "local")
         setting = (find_bwrap(), spec.environment.workdir, spec.writable, spec.host_paths, spec.hidden_paths)
         if setting not in _proven:
             _try_out(spec)

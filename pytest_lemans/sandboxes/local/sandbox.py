@@ -88,6 +88,9 @@ class LocalSandbox(BaseSandbox):
             return self._run(command, timeout, env or {}, cwd)
 
     def open_terminal(self, spec: TerminalSpec) -> Terminal:
+        if spec.user:
+            raise unknown_user(spec.user)
+
         def run(command: str, stdin: IO[bytes]) -> ExecResult:
             with self._failing_as("The sandbox failed"):
                 return self._run(command, math.inf, spec.env, spec.cwd, stdin)
