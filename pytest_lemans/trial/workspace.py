@@ -32,7 +32,7 @@ class Workspace:
         obstacle = self._obstacle_to_patches()
         if obstacle:
             record.warn(f"there is no agent.patch: {obstacle}")
-        self._makes_patches = not obstacle
+        self.makes_patches = not obstacle
         self._record_start(first=True)
 
     def open(self) -> None:
@@ -73,7 +73,7 @@ class Workspace:
                 self._spared.kill_others()
             elif not stage.last:
                 self._spared = Processes.record(self.sandbox)
-        if self._makes_patches:
+        if self.makes_patches:
             self._store_patches(stage)
         if self._task.agent.network.mode != "none":
             # A backend learns that its proxy has died at a switch. An agent that was cut off must not score.
@@ -104,7 +104,7 @@ class Workspace:
 
     def _record_start(self, *, first: bool) -> None:
         """Note what the next patch starts from."""
-        if not self._makes_patches:
+        if not self.makes_patches:
             return
         earlier, self._savepoint = None if first else self._savepoint, None
         with self._losing_only("agent.patch"):
