@@ -21,9 +21,7 @@ from pytest_lemans.bench.problems import Problems, shown
 from pytest_lemans.bench.reader import TaskReader
 from pytest_lemans.bench.task import Bench, Isolation, Overrides, Task
 from pytest_lemans.errors import ConfigError
-
-# They would do the same for every variant.
-_AGENTS_THAT_PROVE_TASKS = ("oracle", "nop")
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 
 
 def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa: B008 (it is frozen)
@@ -58,7 +56,7 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
         notices=problems.notices(),
         variants={
             name: tuple(dict.fromkeys(overrides.models or config.agent(name).model))
-            for name in (() if overrides.agent in _AGENTS_THAT_PROVE_TASKS else config.variants)
+            for name in (() if overrides.agent in REFERENCE_AGENTS else config.variants)
         },
     )
 
