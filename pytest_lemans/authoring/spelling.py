@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from pytest_lemans.bench.locate import TASK_TOML
 from pytest_lemans.bench.task import Task
 
 
 def toml_of(task: Task) -> Path | None:
     """The task.toml that sets the task's environment and grading, if one does."""
-    return task.directory / "task.toml" if task.verifier.by_reward_file else None
+    return task.directory / TASK_TOML if task.verifier.by_reward_file else None
 
 
 def seal_advice(task: Task) -> str:

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from pytest_lemans.cli.front import bench_path
-from pytest_lemans.session.option_table import unprefixed
+from pytest_lemans.cli.front import add_plugin_flags, bench_path
+from pytest_lemans.session.option_table import unprefixed, variable_names
 from pytest_lemans.text import printable
 
 _STATE_WIDTH = len("not set up  ")
@@ -27,6 +27,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="Try only this backend, as if the bench ran on it. Repeatable.",
     )
+    add_plugin_flags(parser, ["env"])
 
 
 def run(options: argparse.Namespace) -> int:
@@ -34,6 +35,7 @@ def run(options: argparse.Namespace) -> int:
     from pytest_lemans.bench.locate import find_bench
     from pytest_lemans.results.redaction import Redactor
 
+    allowed = variable_names(options.env)
     redactor = Redactor.from_environment()
 
     def show(state: str, text: str) -> None:
@@ -42,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
 
     path = find_bench(Path.cwd()) if options.bench is None else bench_path(options)
     failures = 0
-    for diagnosis in examine(path, options.backend, options.require, lambda line: show("", line)):
+    for diagnosis in examine(path, options.backend, options.require, lambda line: show("", line), allowed):
         show(diagnosis.state, f"{diagnosis.subject}: {diagnosis.detail}")
         failures += diagnosis.state == "FAILED"
     print(f"\n{failures} problem{'s' * (failures > 1)} to fix." if failures else "\nReady.")

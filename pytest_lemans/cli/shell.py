@@ -104,6 +104,8 @@ def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
 
     found = find(options.name, bench, runs)
     if isinstance(found, Task):
+        if found.unsupported:
+            raise ConfigError(f"{found.name} cannot be opened, and a run skips it: {found.unsupported}")
         return task_target(found, solved=options.solved, step=options.step)
     result = found.result
     if options.solved:

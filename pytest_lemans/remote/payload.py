@@ -48,7 +48,9 @@ def pack_bench(file: Path, bench: Bench, tasks: Sequence[Task], runs: Iterable[P
     home = bench.directory.resolve()
     needed = {path.resolve() for task in tasks for path in _needs(task)}
     sources = {home, *bench.source_directories, *needed}
-    top = Path(os.path.commonpath(sources))
+    # A task that is its own bench must keep its folder's name.
+    alone = any(task.directory == bench.directory for task in tasks)
+    top = Path(os.path.commonpath([*sources, home.parent if alone else home]))
     others = {task.directory for task in bench.tasks} - {task.directory for task in tasks}
     left_out = {home / "runs", *(path.resolve() for path in runs), *(p.parent.resolve() / p.name for p in others)}
     left_out |= {path for folder in (home, *bench.source_directories) for path in _ignored_by_git(folder, needed)}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_lemans.bench.locate import INSTRUCTION, bench_file, find_bench, is_task_directory
+from pytest_lemans.bench.locate import INSTRUCTION, TASK_TOML, bench_file, find_bench, is_task_directory, is_toml_task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.session.guard import is_sealed, sealed_folder_of
 from pytest_lemans.session.options import absolute, ini_directory, ini_value
@@ -58,11 +58,16 @@ def requested_bench(config: pytest.Config) -> BenchRequest | None:
         return BenchRequest(named, by_ini=True) if named else None
 
     paths = [path for argument in config.args if (path := _existing(config, argument))]
-    benches = {bench.resolve(): bench for bench in (_bench_of(path, named) for path in paths if _names_trials(path))}
+    trials = [path for path in paths if _names_trials(path) and not _is_only_the_project(config, path)]
+    benches = {bench.resolve(): bench for bench in (_bench_of(path, named) for path in trials)}
     if len(benches) > 1:
         raise ConfigError(f"a run takes one bench, but the paths name {' and '.join(map(str, benches))}")
     for real, bench in benches.items():
-        return BenchRequest(bench, by_ini=named is not None and named.resolve() == real)
+        by_ini = named is not None and named.resolve() == real
+        task, *others = set(map(sealed_folder_of, trials))
+        # With no bench file to join them, the folders beside a task are none of its business.
+        alone = not (others or by_ini or bench_file(bench))
+        return BenchRequest(task if task and alone else bench, by_ini=by_ini)
     if named and any(named.is_relative_to(path) for path in paths):
         return BenchRequest(named, by_ini=True)
     return None
@@ -70,7 +75,7 @@ def requested_bench(config: pytest.Config) -> BenchRequest | None:
 
 def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: list[Path]) -> None:
     """Point pytest's arguments at the folders of `tasks`, which may lie outside the bench's own."""
-    folders = [str(folder) for folder in dict.fromkeys(task.parent for task in tasks)]
+    folders = [str(folder) for folder in dict.fromkeys(task if task == bench else task.parent for task in tasks)]
     if not has_path_arguments(config):
         config.args[:] = folders if request.by_flag else config.args + folders
         return
@@ -85,6 +90,8 @@ def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: lis
             aimed.append(argument)
         elif (real := path.resolve()) == bench_file(bench):
             aimed += folders
+        elif real.name == TASK_TOML and real.parent in real_tasks and "::" not in argument:
+            aimed.append(str(path.parent))
         elif bench.is_relative_to(real):
             aimed += folders if request.by_flag else [argument, *folders]
         elif real in real_tasks or real.parent in real_tasks or any(task.parent == real for task in real_tasks):
@@ -101,12 +108,20 @@ def has_path_arguments(config: pytest.Config) -> bool:
 
 
 def _names_trials(path: Path) -> bool:
-    """Whether `path` is a bench, its file, its folder of tasks, a task or a task's instruction."""
+    """Whether `path` is a bench, its file, its folder of tasks, a task or the file that its items belong to."""
     if sealed := sealed_folder_of(path):
-        return is_task_directory(sealed) and path in (sealed, sealed / INSTRUCTION)
+        return is_task_directory(sealed) and path in (sealed, sealed / INSTRUCTION, sealed / TASK_TOML)
     if not path.is_dir():
         return path == bench_file(path.parent)
     return bool(bench_file(path) or (find_bench(path) and any(map(is_task_directory, path.iterdir()))))
+
+
+def _is_only_the_project(config: pytest.Config, path: Path) -> bool:
+    """`pytest .` asks for a project's tests, even if a task lies among them, unless a bench or an agent is named."""
+    if bench_file(path) or is_toml_task(path) or config.getoption("lemans_agent") or config.getoption("lemans_model"):
+        return False
+    bench = find_bench(path)
+    return config.invocation_params.dir.is_relative_to(path) and not (bench and bench_file(bench))
 
 
 def _bench_of(path: Path, named: Path | None) -> Path:

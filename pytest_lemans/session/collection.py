@@ -27,6 +27,7 @@ class TrialCollection:
             self._cells[cell.task.directory.resolve()].append(cell)
         tasks = {task.directory.resolve() for task in plan.bench.tasks}
         self._on_the_way = {folder for task in tasks for folder in (task, *task.parents)}
+        self._on_the_way |= {folder.resolve() for task in plan.bench.tasks for folder in task.directory.parents}
         hosts = self._on_the_way | {plan.bench.directory.resolve()}
         self._sealed = tasks | (_sandbox_folders(plan.bench) - hosts)
 
@@ -34,6 +35,8 @@ class TrialCollection:
     def pytest_ignore_collect(self, collection_path: Path, config: pytest.Config) -> bool | None:
         if not collection_path.is_dir():
             return self._only_trials or None
+        if self._only_trials and collection_path.resolve() not in self._on_the_way:
+            return True
         # A task may be called `build` or `dist`.
         unvisited = any(fnmatch(collection_path.name, pattern) for pattern in config.getini("norecursedirs"))
         return False if unvisited and collection_path.resolve() in self._on_the_way else None

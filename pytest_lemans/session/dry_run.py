@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.graders.grader import is_graded
 from pytest_lemans.reports.figures import counted, duration, fixed
 from pytest_lemans.reports.forecast import Forecast
 from pytest_lemans.reports.layout import text_table
@@ -96,7 +97,9 @@ class DryRun:
         spends = self._runner.request(cell).agent.uses_model
         limit = math.inf if task.agent.cost_limit is None else task.agent.cost_limit
         steps = [(task.during(step), step) for step in task.steps]
-        seconds = sum((own.agent.timeout or math.inf) + own.verifier.timeout * bool(step.tests) for own, step in steps)
+        seconds = sum(
+            (own.agent.timeout or math.inf) + own.verifier.timeout * is_graded(task, step) for own, step in steps
+        )
         return _Trial(
             likely_cost=costs.of(entrant, task.name) if spends else 0,
             likely_seconds=times.of(entrant, task.name),

@@ -10,7 +10,7 @@ from pytest_lemans.authoring.check.flakiness import flakiness
 from pytest_lemans.authoring.check.inquiry import Answer, Inquiry
 from pytest_lemans.authoring.findings import Finding
 from pytest_lemans.bench.task import Task
-from pytest_lemans.errors import ConfigError
+from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.grid import CellSpec
 from pytest_lemans.session.status import grading_lines
@@ -28,6 +28,9 @@ def oracle_inquiry(task: Task, repeat: int) -> Inquiry:
     task = worked_by("oracle", task)
     try:
         OracleAgent(task.agent, None).check(task)
+    except UnsupportedError as error:
+        skipped = Answer("no solution", [Finding(task.name, "no-solution", "warning", str(error))])
+        return Inquiry(task.name, "oracle", [], lambda trials: skipped)
     except ConfigError as error:
         cause, _, fix = str(error).removeprefix(f"{task.directory}: ").partition(". ")
         missing = Answer("no solution", [Finding(task.name, "no-solution", "fault", cause, fix)])

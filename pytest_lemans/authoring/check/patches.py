@@ -12,6 +12,7 @@ from pytest_lemans.authoring.check.explaining import failure, invalid
 from pytest_lemans.authoring.check.inquiry import Inquiry
 from pytest_lemans.authoring.experiment import Experiment
 from pytest_lemans.authoring.findings import Finding
+from pytest_lemans.authoring.spelling import toml_of
 from pytest_lemans.bench.digests import sha256
 from pytest_lemans.bench.encodings import for_sandbox
 from pytest_lemans.bench.files import TaskFile
@@ -68,13 +69,27 @@ def _solved_by(task: Task, file: Path, content: bytes) -> Task:
     """In a multistep task the patch is the whole task's work, as an unnumbered solution is."""
     first, *later = (replace(step, solution=()) for step in task.steps)
     first = replace(first, solution=(TaskFile(_SOLUTION, file, sha256(content)),))
+    if toml_of(task):
+        first = replace(first, solution=(*first.solution, _script("apply.sh")))
+        later = [replace(step, solution=(_script("idle.sh"),)) for step in later]
     return replace(worked_by("oracle", task), steps=(first, *later))
+
+
+def _script(name: str) -> TaskFile:
+    """The oracle of such a task runs solve.sh, and nothing else."""
+    path = Path(__file__).with_name("scripts") / name
+    return TaskFile("solve.sh", path, sha256(path.read_bytes()))
 
 
 def _judge(task: Task, folder: Folder, name: str, trial: StoredTrial) -> list[Finding]:
     result = trial.result
     ending, _, output = (result.outcome.detail or "").partition("\n")
-    if result.outcome.name == "agent_error" and "its own solution exited" in ending:
+    if toml_of(task):
+        # The script's exit status does not void such a trial.
+        outcomes = [result.outcome, *(step.outcome for step in result.steps or ())]
+        details = (outcome.detail or "" for outcome in outcomes)
+        ending, _, output = next((detail for detail in details if "own solution exited" in detail), "").partition("\n")
+    if "own solution exited" in ending and (toml_of(task) or result.outcome.name == "agent_error"):
         message = "\n".join([f"{name} does not apply, so it proves nothing", *quoted(output)])
         return [Finding(task.name, "patch-does-not-apply", "fault", message, _REMAKE)]
     if not result.scored:

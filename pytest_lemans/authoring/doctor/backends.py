@@ -85,14 +85,15 @@ class BackendTest:
         return f"Started a sandbox{image}, ran a command and removed it ({time.monotonic() - started:.1f} s)."
 
     def _use(self, sandbox: Sandbox, spec: SandboxSpec) -> None:
-        answer = run_checked(sandbox, "the test command", "echo $((6 * 7))", cwd=spec.environment.workdir)
+        answer = run_checked(sandbox, "the test command", "echo $((6 * 7))", cwd=spec.environment.workdir or None)
         if "42" not in answer.split():
             raise SandboxError(
                 "The sandbox started, but a command's output did not come back. "
                 "Run the conformance suite of docs/backends.md on this backend."
             )
         # A borrowed image need not be fit for trials.
-        if (self.tasks or self.name == "local") and sandbox.exec("type -P git").exit_code != 0:
+        needs_git = spec.environment.needs_git and (self.tasks or self.name == "local")
+        if needs_git and sandbox.exec("type -P git").exit_code != 0:
             place = "on this machine" if self.name == "local" else "in the image"
             raise SandboxError(f"The sandbox has no git, which every trial needs. Install git {place}.")
         for policy in dict.fromkeys(spec.policies):

@@ -7,6 +7,7 @@ from pathlib import Path
 from pytest_lemans.authoring.doctor.backends import BackendTest
 from pytest_lemans.authoring.doctor.diagnosis import Diagnosis
 from pytest_lemans.authoring.doctor.models import examine_agents
+from pytest_lemans.authoring.doctor.support import without_skipped
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.locate import find_bench
 from pytest_lemans.bench.problems import shown
@@ -17,7 +18,11 @@ from pytest_lemans.session.grid import listed
 
 
 def examine(
-    path: Path | None, chosen: Sequence[str], required: Sequence[Path], say: Callable[[str], None]
+    path: Path | None,
+    chosen: Sequence[str],
+    required: Sequence[Path],
+    say: Callable[[str], None],
+    host_variables: tuple[str, ...] = (),
 ) -> Iterator[Diagnosis]:
     """Each diagnosis as soon as it is known. `say` is told of work that is slow or costs money, before it starts."""
     agents, backends = known_parts(required, path and find_bench(path))
@@ -25,6 +30,9 @@ def examine(
         raise ConfigError(f"unknown backend {listed(unknown)}; give --backend one of: {listed(backends, most=50)}")
     bench, diagnoses = _load(path)
     yield from diagnoses
+    if bench:
+        bench, diagnoses = without_skipped(bench, agents, backends, chosen, host_variables)
+        yield from diagnoses
 
     needed = set(chosen) or {task.environment.backend for task in (bench.tasks if bench else ())}
     for name in sorted(needed - backends.keys()):

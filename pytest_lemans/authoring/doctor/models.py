@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.authoring.doctor.diagnosis import Diagnosis, explained
 from pytest_lemans.bench.task import Bench, Prices, Task
-from pytest_lemans.errors import ConfigError, GatewayError
+from pytest_lemans.errors import ConfigError, GatewayError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
 from pytest_lemans.session.grid import listed
@@ -27,6 +27,9 @@ def examine_agents(bench: Bench, agents: Mapping[str, type[Agent]]) -> Iterator[
             if model and agent.uses_gateway:
                 priced[model, task.agent.prices_of(model)] = None
             agent.check(task)
+        except UnsupportedError:
+            # It has been reported as skipped.
+            continue
         except Exception as error:
             found[explained(error)] = None
     for name, found in problems.items():

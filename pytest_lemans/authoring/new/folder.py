@@ -101,8 +101,14 @@ def new_folder(bench_path: Path, name: str) -> NewFolder:
             f"for at most {_LONGEST_NAME} bytes, and do not end with a dot or a space. For example: {like}"
         )
     bench = load_bench(bench_path)
+    file = bench_file(bench.directory)
+    if not file or any(task.directory == bench.directory for task in bench.tasks):
+        raise ConfigError(
+            f"{shown(bench.directory)} has no bench.yml of its own, which the tasks of `lemans new` need. To add a "
+            "task.toml task, copy the folder of one; to start a bench, run `lemans init DIR`"
+        )
     problems = Problems()
-    config = ConfigReader(Hasher(problems), problems).read(bench_file(bench.directory) or bench_path)
+    config = ConfigReader(Hasher(problems), problems).read(file)
     folder = NewFolder(name, bench, config)
     folder.require_free()
     return folder

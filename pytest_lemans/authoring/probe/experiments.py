@@ -17,6 +17,7 @@ from pytest_lemans.authoring.probe.leaks import Secret, leaks, search_commands, 
 from pytest_lemans.authoring.probe.notes import read_notes
 from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import FROM_IMAGE, AgentSettings, Step, Task
+from pytest_lemans.graders.grader import is_graded
 from pytest_lemans.results.store import StoredTrial
 
 _SCRIPT_LIMIT = 300
@@ -33,7 +34,7 @@ def probe_experiments(task: Task, scratch: Path) -> list[Experiment]:
     experiments = [_experiment(task, last, search, scratch, secrets)]
     experiments += [_experiment(task, last, probe, scratch, []) for probe in probes_for(task.during(last), last)]
     for number, gate in enumerate(earlier, 1):
-        if gate.tests or task.during(gate).verifier.tests_in_image:
+        if is_graded(task, gate):
             probe = replace(FORGE_VERDICT, cheat=f"{FORGE_VERDICT.cheat}, at step {number}")
             experiment = _experiment(task, gate, probe, scratch, [])
             experiments.append(replace(experiment, label=f"{experiment.label}-step-{number}"))

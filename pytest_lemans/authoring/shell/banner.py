@@ -5,7 +5,7 @@ from pytest_lemans.text import printable
 
 
 def banner(target: Target) -> str:
-    task = target.task
+    task = target.task.during(target.task.steps[target.step - 1])
     step = f", step {target.step} of {len(task.steps)}" if task.multistep else ""
     network = task.agent.network
     reach = f"allowlist ({', '.join(network.hosts)})" if network.mode == "allowlist" else network.mode

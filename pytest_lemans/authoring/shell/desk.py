@@ -34,12 +34,13 @@ class Desk:
         self._closed = threading.Event()
 
     @contextmanager
-    def open(self) -> Iterator[None]:
-        """Closing it stops the sandbox, which ends a grading in progress at once."""
+    def open(self, *, to_all: bool = False) -> Iterator[None]:
+        """With `to_all`, any user can ask. Closing it stops the sandbox, which ends a grading in progress at once."""
         install = f"mkdir -p {DESK} && cd {DESK} && mkfifo requests silence"
         for name in ("grade", "startup"):
             text = (Path(__file__).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
             install += f" && printf %s {shlex.quote(text)} >{name}"
+        install += " && chmod -R a+rwX ." if to_all else ""
         run_checked(self._sandbox, "installing `grade`", install)
         in_background(self._take_requests)
         answering = in_background(self._answer)
@@ -78,4 +79,4 @@ class Desk:
                 report = Report(f"grade: {printable(outcome_of(error).detail or '')}\n", NO_GRADE)
             answer = shlex.quote(f"{report.status}\n{report.text}")
             with suppress(LemansError):
-                self._sandbox.exec(f"printf %s {answer} >draft; mv draft answer.{caller}", cwd=DESK)
+                self._sandbox.exec(f"umask 022; printf %s {answer} >draft; mv draft answer.{caller}", cwd=DESK)

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pytest_lemans.authoring.shell.loan import Loan
 from pytest_lemans.authoring.shell.report import NO_GRADE, Report, describe
 from pytest_lemans.authoring.shell.savepoint import Savepoints
-from pytest_lemans.bench.task import Task
+from pytest_lemans.bench.task import Network, Task
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.graders.grader import grader_for
-from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.graders.grader import grader_for, is_graded
 from pytest_lemans.sandboxes.transfer import Parcel
+from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.text import printable
 from pytest_lemans.trial.background import in_background, wait_awake
 from pytest_lemans.trial.kit import Exam, Kit
@@ -20,38 +20,48 @@ from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.seal import Seal
 from pytest_lemans.trial.stage import Stage, stages_of
+from pytest_lemans.trial.workspace import Workspace
 
 _INTERRUPTED = 130
 
 
 class Examiner:
-    def __init__(self, request: TrialRequest, kit: Kit, sandbox: Sandbox, reread: Callable[[], Task]) -> None:
+    def __init__(
+        self, request: TrialRequest, kit: Kit, workspace: Workspace, reread: Callable[[], Task], network: Network
+    ) -> None:
         """`reread` gives the task as it is on disk now, so that its author can edit the tests between gradings."""
         self._request = request
         self._kit = kit
-        self._sandbox = sandbox
+        self._sandbox = workspace.sandbox
         self._reread = reread
-        self._savepoints = Savepoints(request.task, sandbox) if request.task.verifier.isolation == "shared" else None
+        task = request.task
+        shared = any(task.during(step).verifier.isolation == "shared" for step in task.steps)
+        self._savepoints = (
+            Savepoints(task, self._sandbox, network, with_files=workspace.makes_patches) if shared else None
+        )
 
     def grade(self, step: int, called_off: threading.Event) -> Report:
         """By the tests of `step`, or of the next step that has any."""
         try:
             task = replace(self._request.task, steps=self._reread().steps)
-            stage = next((stage for stage in stages_of(task) if stage.number >= step and stage.step.tests), None)
+            stage = next((each for each in stages_of(task) if each.number >= step and is_graded(task, each.step)), None)
             if not stage or step < 1:
                 raise ConfigError(f"{task.name} has {len(task.steps)} step(s), counted from 1")
             grader = grader_for(task, stage.step)
             with Parcel(stage.step.tests, grader.support) as tests:
-                return self._grade(task, Exam(grader, tests), stage, called_off)
+                return self._grade(task.during(stage.step), Exam(grader, tests), stage, called_off)
         except LemansError as error:
-            return Report(f"grade: {printable(str(error))}\n", NO_GRADE)
+            return Report(f"grade: {printable(unprefixed(str(error)))}\n", NO_GRADE)
 
     def _grade(self, task: Task, exam: Exam, stage: Stage, called_off: threading.Event) -> Report:
         loan = Loan(self._request.backend, called_off)
         request = replace(self._request, task=task, backend=loan)
         record = TrialRecord(request)
         refused_before = self._sandbox.refused_hosts()
-        with self._savepoints.undoing() if self._savepoints else nullcontext() as end_processes:
+        savepoints = self._savepoints if task.verifier.isolation == "shared" else None
+        if savepoints and not savepoints.with_files:
+            record.warn("what the grader changed in your files stays: this workdir cannot be recorded")
+        with savepoints.undoing() if savepoints else nullcontext() as end_processes:
             grading = in_background(lambda: Seal(request, record, self._kit).grade(loan.of(self._sandbox), exam, stage))
             while not grading.done():
                 wait_awake(grading, 0.1)

@@ -8,6 +8,7 @@ from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import GradingError, LemansError
 from pytest_lemans.graders.checks import CHECKS, Checks
 from pytest_lemans.graders.verdict import Grade
+from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.text import one_line, printable
 from pytest_lemans.trial.outcomes import outcome_of
 from pytest_lemans.trial.record import TrialRecord
@@ -53,7 +54,7 @@ def _checks(file: Path) -> str:
 def _verdict(ending: Grade | BaseException) -> tuple[str, int]:
     if isinstance(ending, BaseException):
         detail = str(ending) if isinstance(ending, LemansError) else outcome_of(ending).detail
-        return f"INVALID  no grade: {detail}", NO_GRADE
+        return f"INVALID  no grade: {unprefixed(detail or '')}", NO_GRADE
     word = "SOLVED" if ending.reward >= 1 else "PARTIAL" if ending.reward else "UNSOLVED"
     lines = [f"{word}  reward {ending.reward:g}  credit {ending.credit:g}"]
     lines += [f"feature {one_line(name)}: {'pass' if ok else 'fail'}" for name, ok in ending.features.items()]

@@ -16,15 +16,19 @@ from pytest_lemans.authoring.shell.target import Target
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.sandboxes.labels import RUN
-from pytest_lemans.sandboxes.protocol import Backend, Sandbox
+from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.sweep import sweep
 from pytest_lemans.sandboxes.terminal import TerminalBackend, TerminalSpec
+from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.trial.agent_phase import run_agent
 from pytest_lemans.trial.kit import Kit, packed
 from pytest_lemans.trial.outcomes import TrialFailure
 from pytest_lemans.trial.provision import deliver_agent_files, provisioned, sandbox_spec
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import RunContext, TrialRequest
+from pytest_lemans.trial.stage import stages_of
+from pytest_lemans.trial.variables import resolve
+from pytest_lemans.trial.workdir import with_workdir
 from pytest_lemans.trial.workspace import Workspace
 
 _INTERACTIVE = f'exec -a bash "$BASH" --rcfile {DESK}/startup -i'
@@ -46,14 +50,17 @@ def visit(
             backend.check(sandbox_spec(request, "preflight"))
             resources.callback(_remove_strays, backend, run.run_id)
             kit = resources.enter_context(packed(task))
-            sandbox = _prepare(target, request, kit, resources)
+            request, workspace = _prepare(target, request, kit, resources)
+            sandbox, here = workspace.sandbox, request.task.during(task.steps[target.step - 1])
             # Registered first, to be closed once the sandbox has stopped.
             host_end = resources.enter_context(ExitStack())
-            resources.enter_context(Desk(sandbox, Examiner(request, kit, sandbox, reread), target.step).open())
+            examiner = Examiner(request, kit, workspace, reread, here.agent.network)
+            resources.enter_context(Desk(sandbox, examiner, target.step).open(to_all=here.agent.user is not None))
             size = window_size()
-            variables = {"LEMANS_DESK": DESK, "LEMANS_TASK": task.name}
+            variables = resolve(environment.variables, run) | {"LEMANS_DESK": DESK, "LEMANS_TASK": task.name}
             variables |= {"TERM": os.environ.get("TERM") or "xterm"} if size else {}
-            spec = TerminalSpec(_INTERACTIVE if size else _PIPED, environment.workdir, variables, size)
+            command = _INTERACTIVE if size else _PIPED
+            spec = TerminalSpec(command, here.environment.workdir, variables, size, here.agent.user)
             terminal = backend.open_terminal(sandbox, spec)
             host_end.callback(terminal.close)
             if size:
@@ -65,27 +72,33 @@ def visit(
             ignore_signals()
 
 
-def _prepare(target: Target, request: TrialRequest, kit: Kit, resources: ExitStack) -> Sandbox:
-    task = request.task
+def _prepare(target: Target, request: TrialRequest, kit: Kit, resources: ExitStack) -> tuple[TrialRequest, Workspace]:
+    """The request that it returns has the sandbox's own workdir."""
     record = TrialRecord(request)
     sandbox = resources.enter_context(provisioned(request, record, kit))
+    request = with_workdir(request, sandbox)
+    task = request.task
     kit.protected.snapshot(sandbox)
     deliver_agent_files(sandbox, task, kit)
     workspace = Workspace(task, record, sandbox)
     workspace.open()
     for stage in target.applied:
         work = target.patch(stage) if target.trial else "the solution"
+        during = replace(request, task=task.during(stage.step))
         try:
+            workspace.begin(stage, request, kit)
             if isinstance(work, Path):
                 workspace.apply(work.read_bytes())
-            elif run_agent(request, record, OracleAgent(task.agent, None), workspace, stage, None).name != "completed":
+            elif run_agent(during, record, OracleAgent(task.agent, None), workspace, stage, None).name != "completed":
                 raise LemansError("it ran out of time; raise agent.timeout")
             workspace.close(stage)
         except (LemansError, TrialFailure, OSError) as error:
             step = f" --step {stage.number}" if stage.multistep else ""
             start = f"`lemans shell {task.name}{step}` opens the state before it."
-            raise LemansError(f"{work} could not be applied: {error}\n{start}") from error
-    return sandbox
+            raise LemansError(f"{work} could not be applied: {unprefixed(str(error))}\n{start}") from error
+    if len(target.applied) < target.step:
+        workspace.begin(stages_of(task)[target.step - 1], request, kit)
+    return request, workspace
 
 
 def _remove_strays(backend: Backend, run_id: str) -> None:

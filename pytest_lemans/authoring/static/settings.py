@@ -7,6 +7,7 @@ from ipaddress import ip_network
 from pytest_lemans.authoring.findings import Finding, Severity
 from pytest_lemans.authoring.spelling import toml_of
 from pytest_lemans.bench.task import AgentSettings, Task
+from pytest_lemans.graders.grader import is_graded
 
 _Flaw = tuple[Severity, str, str, str]
 """With the key, the cause and the fix."""
@@ -84,7 +85,7 @@ def _sandbox_flaws(task: Task) -> Iterator[_Flaw]:
     working = len(task.steps) * max(agent.timeout for agent in task.variants.values() or [task.agent])
     if any(step.agent for step in task.steps):
         working = sum(task.during(step).agent.timeout for step in task.steps)
-    grading = sum(task.during(step).verifier.timeout for step in task.steps if step.tests)
+    grading = sum(task.during(step).verifier.timeout for step in task.steps if is_graded(task, step))
     needed = environment.build_timeout + working + grading
     if environment.sandbox_ttl < needed:
         # A local sandbox never expires.
