@@ -86,15 +86,12 @@ class ContainerShell:
     def _kill(self, channel: Channel, mark: int, user: str) -> None:
         with self._killing:
             channel.send(b"kill\n")
-            deadline = time.monotonic() + _WATCHER_PATIENCE
-            with suppress(TimeoutError):
-                while report := channel.report(deadline):
-                    if report == "dead":
-                        if user == ROOT:
-                            return
-                        break
-            # The command has killed or frozen its watcher, or may have children that only root can kill.
-            channel.flush()
+            if not _watcher_has_killed(channel):
+                # The command has killed or frozen its watcher.
+                channel.flush()
+            elif user == ROOT:
+                return
+            # Another user's watcher cannot kill what sudo or a setuid program started.
             with self._open(f"lemans_kill_marked {mark}; lemans_report dead"):
                 pass
 
@@ -109,3 +106,12 @@ class ContainerShell:
         if state["Running"] or not state["ExitCode"]:
             raise SandboxError("The connection to the Docker engine broke during a command.")
         return int(state["ExitCode"])
+
+
+def _watcher_has_killed(channel: Channel) -> bool:
+    deadline = time.monotonic() + _WATCHER_PATIENCE
+    with suppress(TimeoutError):
+        while report := channel.report(deadline):
+            if report == "dead":
+                return True
+    return False
