@@ -7,11 +7,16 @@ from collections.abc import Mapping
 from pytest_lemans.text import printable
 from pytest_lemans.trial.record import TrialRecord
 
-_HARNESS_FILE = re.compile(
-    r"(result|trajectory|agent\.result)(\.\w+)*\.json|agent(\.\d+)*\.patch|verifier(\.\w+)*\.log"
-    r"|(spend|agent\.history)(\.\d+)*\.jsonl|((verifier\.)?refused_hosts|reward)(\.\d+)*\.txt"
-    r"|checks(\.\d+)*\.json|junit(\.\d+)*\.xml|previous_grades"
+GRADING_FILE = re.compile(
+    r"verifier(\.\w+)*\.log|(verifier\.refused_hosts|reward)(\.\d+)*\.txt|checks(\.\d+)*\.json|junit(\.\d+)*\.xml"
 )
+"""The harness's files that belong to one grading."""
+TRIAL_FILE = re.compile(
+    r"(result|trajectory|agent\.result)(\.\w+)*\.json|agent(\.\d+)*\.patch"
+    r"|(spend|agent\.history)(\.\d+)*\.jsonl|refused_hosts(\.\d+)*\.txt|previous_grades"
+)
+"""Those that outlast it."""
+_HARNESS_FILE = re.compile(f"{GRADING_FILE.pattern}|{TRIAL_FILE.pattern}")
 _MAX_DEPTH = 16
 _MAX_NAME_BYTES = 200
 

@@ -26,6 +26,8 @@ def preflight(request: TrialRequest) -> None:
     require(tables, request.run)
 
     if not request.restart or request.restart.needs_agent(task):
-        request.agent(task.agent, request.model).check(task)
+        agent = request.agent(task.agent, request.model)
+        for settings in {step.agent: task.during(step) if step.agent else task for step in task.steps}.values():
+            agent.check(settings)
     for environment in (None, *graders_own):
         request.backend.check(sandbox_spec(request, "preflight", environment))

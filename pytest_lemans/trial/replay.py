@@ -1,6 +1,5 @@
 """Grades stored patches with today's tests, in new sandboxes, calling no model."""
 
-import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,9 +11,10 @@ from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.revisions import revise
-from pytest_lemans.results.store import RESULT, StoredTrial
+from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.text import one_line
+from pytest_lemans.trial.artifacts import GRADING_FILE, TRIAL_FILE
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.request import RunContext, TrialRequest
 from pytest_lemans.trial.restart import plan_restart
@@ -30,7 +30,6 @@ _GRADE = (
     "task_digest",
     "profile_digest",
 )
-_VERDICT_FILE = re.compile(r"(checks|reward|junit|verifier)(\.\w+)*\.(json|txt|xml|log)")
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,8 @@ def replay(request: TrialRequest) -> Replayed:
         if not new.scored:
             raise ConfigError(f"{new.outcome.name}: {one_line(' '.join((new.outcome.detail or '').split()), 300)}")
         found = {path.relative_to(trial.directory.path).as_posix(): path for path in trial.directory.path.rglob("*")}
-        files = {name: path.read_bytes() for name, path in found.items() if path.is_file() and _is_gradings(name)}
+        gradings = {name: path for name, path in found.items() if path.is_file() and not TRIAL_FILE.fullmatch(name)}
+        files = {name: path.read_bytes() for name, path in gradings.items()}
 
     changes = {key: getattr(new, key) for key in _GRADE}
     resumable = all(_section(old, name).items() <= _section(new, name).items() for name in ("agent", "environment"))
@@ -76,13 +76,9 @@ def replay(request: TrialRequest) -> Replayed:
 
 def store_replayed(source: StoredTrial, replayed: Replayed) -> None:
     """The old grade is kept, with its files. None of them stays where it could pass for the new grading's."""
-    stale = dict.fromkeys(path.name for path in source.directory.path.iterdir() if _VERDICT_FILE.fullmatch(path.name))
+    stale = dict.fromkeys(path.name for path in source.directory.path.iterdir() if GRADING_FILE.fullmatch(path.name))
     revise(source.directory, replayed.result, reason="lemans regrade --run", files={**stale, **replayed.files})
 
 
 def _section(result: Result, name: str) -> dict[str, Any]:
     return dict((result.settings or {}).get(name) or {})
-
-
-def _is_gradings(name: str) -> bool:
-    return name not in (RESULT, "refused_hosts.txt") and not (name.startswith("agent.") and name.endswith(".patch"))
