@@ -31,7 +31,12 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
     path = Path(os.path.abspath(path))
     directory = _directory(path)
     alone = _is_lone_task(directory)
-    file = bench_file(bench_around(directory.parent)) if alone else _bench_file(path, directory, problems)
+    if alone:
+        file = bench_file(bench_around(directory.parent)) or bench_file(directory)
+    else:
+        file = _bench_file(path, directory, problems)
+    if file is None and (above := bench_file(find_bench(directory) or directory)):
+        problems.warn(above, "", "its agent and limits do not apply to this run; to have them, name its folder")
     hasher = Hasher(problems)
     configs = ConfigReader(hasher, problems)
     config = configs.read(file) if file else absent_config(directory)

@@ -1,5 +1,6 @@
 """The files of a task's folder, as they go into a sandbox."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -9,12 +10,15 @@ from pathlib import Path, PurePosixPath
 
 from pathspec import GitIgnoreSpec
 
-from pytest_lemans.bench.digests import DIGEST_LENGTH, Tree, sha256
+from pytest_lemans.bench.digests import Tree, short_digest
 from pytest_lemans.bench.documents import DocumentError, decode, read_document
 from pytest_lemans.bench.files import TaskFile
+from pytest_lemans.bench.locate import INSTRUCTION, TASK_TOML
 from pytest_lemans.bench.problems import Problems
 
+_PARTS = (TASK_TOML, INSTRUCTION, "environment", "tests", "solution", "steps")
 _IGNORE_FILE = ".harborignore"
+_IGNORE_SCOPE = re.compile(r"(?:steps/[^/]+/)?(?:tests|solution)/")
 _CANARY = re.compile(r"#.*canary.*|<!--.*canary.*-->", re.IGNORECASE)
 
 
@@ -38,10 +42,14 @@ class TaskFolder:
 
     @property
     def digest(self) -> str:
-        """Covers where the links to folders lead, since their contents are uploaded."""
-        targets = [f"\0{link}\0{os.readlink(self.directory / link)}" for link in self.tree.links]
-        whole = sha256(os.fsencode("".join([self.tree.digest, *targets]))) if targets else self.tree.digest
-        return whole[:DIGEST_LENGTH]
+        """Of the format's own parts and what links lead to. Runs stored in a lone task's folder must not change it."""
+        root = os.path.realpath(self.directory)
+        links = {link: os.path.relpath(os.path.realpath(self.directory / link), root) for link in self.tree.links}
+        parts = {*_PARTS}
+        while reached := {target for link, target in links.items() if _is_within(link, parts)} - parts:
+            parts |= reached
+        entries = {name: file.sha256 for name, file in self.tree.files.items()} | links
+        return short_digest([json.dumps([entry for entry in entries.items() if _is_within(entry[0], parts)])])
 
     def has(self, name: str) -> bool:
         return os.path.isfile(self.directory / name)
@@ -111,14 +119,26 @@ class TaskFolder:
             name, is_folder = f"{folder}/{entry.name}", os.path.isdir(entry)
             if rules is not None and (entry.name == _IGNORE_FILE or _excluded(name, is_folder, rules)):
                 continue
+            if entry.is_symlink():
+                target = self.real_name(name)
+                if target is None or (rules is not None and self._is_ignored(target)):
+                    continue
             if is_folder:
                 yield from self._walk(name, rules, (*above, real))
-            elif entry.is_symlink() and not self.real_name(name):
-                continue
             elif file := self.tree.files.get(f"{real}/{entry.name}"):
                 yield name, file
             elif not os.path.exists(entry):
                 self.problems.warn(self.directory / name, "", "a link to nothing is not uploaded; remove it")
+
+    def _is_ignored(self, name: str) -> bool:
+        """By the rules where it really lies, so that a link does not bring an ignored file back."""
+        rules: dict[str, GitIgnoreSpec] = {}
+        for path in (*reversed(PurePosixPath(name).parents), PurePosixPath(name)):
+            if _excluded(str(path), os.path.isdir(self.directory / path), rules):
+                return True
+            if _IGNORE_SCOPE.match(f"{path}/") and self.has(f"{path}/{_IGNORE_FILE}"):
+                rules[str(path)] = self._rules(f"{path}/{_IGNORE_FILE}")
+        return False
 
     def _rules(self, name: str) -> GitIgnoreSpec:
         try:
@@ -126,6 +146,10 @@ class TaskFolder:
         except (ValueError, re.error) as error:
             self.problems.error(self.directory / name, "", f"{error}; write patterns as in a .gitignore")
             return GitIgnoreSpec.from_lines([])
+
+
+def _is_within(name: str, parts: set[str]) -> bool:
+    return any(name == part or name.startswith(part + "/") for part in parts)
 
 
 def _excluded(name: str, is_folder: bool, rules: dict[str, GitIgnoreSpec]) -> bool:

@@ -140,7 +140,8 @@ def _longest_wait(check: Healthcheck | None) -> float:
 def _warn_of_idle_keys(config: Config, problems: Problems) -> None:
     bench = config.settings
     keys = [f"environment.{key}" for key in bench.environment.model_fields_set if key not in _BENCH_KEYS_THAT_APPLY]
-    if not bench.environment.dockerfile:
+    # That key is also filled in for a Dockerfile beside the file, which may be the task's own.
+    if not config.own.environment.dockerfile:
         keys = [key for key in keys if key != "environment.dockerfile"]
     keys += [f"verifier.{key}" for key in bench.verifier.model_fields_set]
     keys += bench.model_fields_set & {"setup"}
