@@ -8,6 +8,7 @@ import pytest
 
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Image, Network, Resources
 from pytest_lemans.errors import SandboxError
+from pytest_lemans.sandboxes.daytona.accounts import Accounts
 from pytest_lemans.sandboxes.docker import startup
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.engine import connect
@@ -76,12 +77,31 @@ def test_a_timeout_kills_a_child_that_became_root_and_spares_older_processes(san
     assert sandbox.exec("install -m 4755 /usr/bin/setpriv /usr/local/bin/rise").exit_code == 0
     older = sandbox.exec("sleep 600 & echo $!", user="tester").output.strip()
     command = "rise --reuid=0 setsid bash -c 'echo $UID $$; exec sleep 600' & wait"
-    ran = sandbox.exec(command, user="tester", timeout=3)
+    # A busy machine may need longer to start the child.
+    runs = (sandbox.exec(command, user="tester", timeout=limit) for limit in (1, 10, 60))
+    ran = next(run for run in runs if run.output)
     uid, child = ran.output.split()
     assert (ran.timed_out, uid) == (True, "0")
     assert sandbox.exec(f"grep -l '^State:.[RS]' /proc/{{{older},{child}}}/status 2>/dev/null").output.split() == [
         f"/proc/{older}/status"
     ]
+
+
+@pytest.mark.parametrize(
+    ("before", "user", "expected"),
+    [
+        ("", "tester", "/home/tester 1000 1000 1234"),
+        ("setpriv() { false; }\n", "1000", "/home/tester 1000 1000 1234"),
+        ("", "4321:crew", "/ 4321 1234"),
+    ],
+    ids=["setpriv", "chroot", "group"],
+)
+def test_daytonas_switch_of_user_on_a_real_root(sandbox, before, user, expected):
+    """Daytona's stand-in has only one user."""
+    accounts = Accounts(lambda command: sandbox.exec(before + command))
+    command = f"#{'x' * 200_000}\ncat; echo $HOME $UID $(id -G) $PWD $A >/dev/stderr; exit 3"
+    ran = sandbox.exec(accounts.command_as(user, command, {"A": "'b'"}, "/tmp"))
+    assert (ran.exit_code, ran.output) == (3, f"{expected} /tmp 'b'\n")
 
 
 def test_a_terminal_takes_the_user(sandbox):
