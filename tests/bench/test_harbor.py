@@ -247,6 +247,8 @@ def test_what_cannot_be_honoured_is_named(toml, file, need):
     ("toml", "error"),
     [
         ("[agent", "not valid TOML: Expected ']'"),
+        ("```toml", "not valid TOML: Invalid statement (at line 1, column 1); remove the lines of Markdown's"),
+        ("\na =\xa01", "not valid TOML: Invalid value (at line 2, column 4); replace the line's non-breaking spaces"),
         ("a = " + "[" * 5000, "the TOML nests too deeply"),
         ('agent.timeout_sec = "10m"', 'agent.timeout_sec: "10m" is not a number; write one such as 600'),
         (

@@ -1,6 +1,7 @@
 """The bytes of a `task.toml` to its checked tables, with what is wrong said in TOML's terms."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -30,7 +31,8 @@ _EXPECTED = {
 def parse_task_toml(content: bytes, file: Path, problems: Problems) -> TaskToml | None:
     """None for a file with faults, which go to `problems`."""
     try:
-        written = tomllib.loads(decode(content, partial(problems.warn, file, "")))
+        text = decode(content, partial(problems.warn, file, ""))
+        written = tomllib.loads(text)
         toml = TaskToml.model_validate(written)
     except DocumentError as error:
         problems.error(file, "", str(error))
@@ -38,7 +40,7 @@ def parse_task_toml(content: bytes, file: Path, problems: Problems) -> TaskToml 
         for fault in failure.errors():
             problems.error(file, _label(written, fault), _message(fault))
     except ValueError as error:
-        problems.error(file, "", f"not valid TOML: {error}; check the quotes and brackets, and that no key repeats")
+        problems.error(file, "", f"not valid TOML: {error}; {_syntax_fix(text, error)}")
     except RecursionError:
         problems.error(file, "", "the TOML nests too deeply; flatten it")
     else:
@@ -46,6 +48,16 @@ def parse_task_toml(content: bytes, file: Path, problems: Problems) -> TaskToml 
             problems.warn(file, key, message)
         return toml
     return None
+
+
+def _syntax_fix(text: str, error: ValueError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if line.startswith("```"):
+        return "remove the lines of Markdown's code fence"
+    if "\xa0" in line:
+        return "replace the line's non-breaking spaces with plain ones"
+    return "check the quotes and brackets, and that no key repeats"
 
 
 def _label(written: Any, fault: Mapping[str, Any]) -> str:
