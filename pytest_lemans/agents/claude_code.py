@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pytest_lemans.agents.claude_code_atif import Event, reported_usage, trajectory
 from pytest_lemans.agents.claude_code_launch import BASE_URL, CREDENTIALS, Launch, first_message
-from pytest_lemans.agents.installed import ProgramRun, gateway_url, provide_program, run_program
+from pytest_lemans.agents.installed import ProgramRun, gateway_url, open_agent_directory, provide_program, run_program
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError, GatewayError
@@ -67,6 +67,7 @@ class ClaudeCodeAgent(Agent):
             )
 
     def install(self, task: Task, sandbox: Sandbox) -> None:
+        open_agent_directory(task, sandbox)
         self._program = provide_program(sandbox, "claude", _host_binary(), extra="claude-code")
 
     def run(self, context: AgentContext) -> AgentResponse:

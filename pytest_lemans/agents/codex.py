@@ -18,7 +18,9 @@ from pytest_lemans.agents.installed import (
     OUTPUT_DIRECTORY,
     ProgramRun,
     gateway_url,
+    open_agent_directory,
     provide_program,
+    renew_directories,
     run_program,
 )
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
@@ -28,20 +30,22 @@ from pytest_lemans.gateway.passthrough.pairing import require_api
 from pytest_lemans.sandboxes.protocol import Sandbox
 
 _FLAGS = ("exec", "--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox")
+_HOME = f"{AGENT_DIRECTORY}/codex"
 _LONGEST_PROMPT = 2**20
 _READ_THE_FILE = f"Your task is in {INPUT_DIRECTORY}/instruction.md, as it is too long to send. Read it and do it."
 _CONTINUE = "You were interrupted. Files are as you left them, but processes are gone. Go on with the task."
 
 # Codex gets a home of its own for each step. Its sessions go straight to where they can be fetched after a kill.
 _LAUNCH = f"""
+{renew_directories(_HOME)}
 set -e
-export CODEX_HOME={AGENT_DIRECTORY}/codex
-rm -rf "$CODEX_HOME"
-mkdir -p "$CODEX_HOME" {INPUT_DIRECTORY}/sessions
+export CODEX_HOME={_HOME}
 for file in ~/.codex/{{AGENTS.md,config.toml,skills}} {INPUT_DIRECTORY}/auth.json; do
     if [[ -e $file ]]; then cp -RL "$file" "$CODEX_HOME"; fi
 done
-mv {INPUT_DIRECTORY}/sessions {OUTPUT_DIRECTORY}
+# Copied, since what was uploaded is root's.
+if [[ -d {INPUT_DIRECTORY}/sessions ]]; then cp -R {INPUT_DIRECTORY}/sessions {OUTPUT_DIRECTORY}; fi
+mkdir -p {OUTPUT_DIRECTORY}/sessions
 ln -s {OUTPUT_DIRECTORY}/sessions "$CODEX_HOME"
 exec "$@"
 """
@@ -80,6 +84,7 @@ class CodexAgent(Agent):
             read_login()
 
     def install(self, task: Task, sandbox: Sandbox) -> None:
+        open_agent_directory(task, sandbox)
         package = _host_package()
         self._program = provide_program(sandbox, "codex", package and package / "bin/codex", extra="codex")
         path = PurePosixPath(self._program.path)

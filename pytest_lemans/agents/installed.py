@@ -2,6 +2,7 @@
 
 import json
 import math
+import posixpath
 import re
 import shlex
 import tarfile
@@ -14,8 +15,9 @@ from typing import Any
 
 from pytest_lemans.agents.gateway_port import GatewayPort
 from pytest_lemans.agents.protocol import AgentContext
+from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import SandboxError, TransferError
-from pytest_lemans.sandboxes.commands import empty_directories
+from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.sandboxes.transfer import MEGABYTE, Parcel, fetch_files
 from pytest_lemans.text import one_line
@@ -28,6 +30,8 @@ OUTPUT_DIRECTORY = f"{AGENT_DIRECTORY}/output"
 _PROGRAMS = f"{AGENT_DIRECTORY}/bin"
 _OUTPUT_LIMIT = 64 * MEGABYTE
 _START_TIMEOUT = 120
+# Programs keep their state there, and a user such as nobody has none.
+_ENSURE_HOME = f"""[[ -d $HOME && -w $HOME ]] || {{ export HOME={AGENT_DIRECTORY}/home-$EUID; mkdir -p "$HOME"; }}\n"""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,23 @@ def gateway_url(context: AgentContext) -> Iterator[str]:
         port.close()
 
 
+def open_agent_directory(task: Task, sandbox: Sandbox) -> None:
+    """Let the task's users keep state in AGENT_DIRECTORY. For `Agent.install`."""
+    if any(task.during(step).agent.user is not None for step in task.steps):
+        parent = posixpath.dirname(AGENT_DIRECTORY)
+        command = f"mkdir -p {AGENT_DIRECTORY} && chmod a+x {parent} && chmod a+rwx {AGENT_DIRECTORY}"
+        run_checked(sandbox, "making the agent's folder", command, cwd="/")
+
+
+def renew_directories(*directories: str) -> str:
+    """A command that leaves each empty and the user's own. One that holds another user's files is moved aside."""
+    return "".join(
+        f"({empty_directories(path)}) 2>/dev/null && [[ -O {path} ]] ||\n"
+        f"    {{ mv {path} {path}.$$.$RANDOM && mkdir {path}; }} || exit\n"
+        for path in directories
+    )
+
+
 def provide_program(sandbox: Sandbox, name: str, host_binary: Path | None, *, extra: str) -> Program:
     """The image's own `name`, else `host_binary`, which the package's `extra` installs. For `Agent.install`."""
     found = sandbox.exec(f"type -P {shlex.quote(name)}", cwd="/")
@@ -91,11 +112,12 @@ def run_program(
 ) -> ProgramRun:
     """Run a program in the workdir until it ends or the agent's time does. `inputs` go to INPUT_DIRECTORY first."""
     sandbox = context.sandbox
-    sandbox.exec(empty_directories(INPUT_DIRECTORY, OUTPUT_DIRECTORY), cwd="/")
+    sandbox.exec(renew_directories(INPUT_DIRECTORY, OUTPUT_DIRECTORY), cwd="/")
     with Parcel(generated={**(inputs or {}), "stdin": stdin.encode(errors="replace")}) as parcel:
         parcel.deliver(sandbox, INPUT_DIRECTORY)
+    home = "" if context.task.during(context.step).agent.user is None else _ENSURE_HOME
     ran = sandbox.exec(
-        f"{shlex.join(arguments)} <{INPUT_DIRECTORY}/stdin >{OUTPUT_DIRECTORY}/stdout",
+        f"{home}{shlex.join(arguments)} <{INPUT_DIRECTORY}/stdin >{OUTPUT_DIRECTORY}/stdout",
         timeout=math.inf,
         env=env,
         cwd=context.task.environment.workdir,

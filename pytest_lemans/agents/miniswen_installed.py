@@ -15,14 +15,13 @@ from miniswen.observations import observe
 from miniswen.protocols import Failure, Message, Output
 from miniswen.result import Result
 from miniswen.saved import read_result
-from pytest_lemans.agents.installed import AGENT_DIRECTORY, gateway_url
+from pytest_lemans.agents.installed import AGENT_DIRECTORY, gateway_url, open_agent_directory, renew_directories
 from pytest_lemans.agents.miniswen import MiniswenAgent, limits_of, response_of
 from pytest_lemans.agents.miniswen_link import LoopLink
 from pytest_lemans.agents.protocol import AgentContext, AgentResponse
-from pytest_lemans.bench.task import AgentSettings
+from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.sandboxes.commands import empty_directories
-from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
+from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult, Sandbox
 from pytest_lemans.sandboxes.transfer import Parcel
 
 _CODE = f"{AGENT_DIRECTORY}/miniswen"
@@ -46,6 +45,9 @@ class MiniswenInstalledAgent(MiniswenAgent):
             )
         super().__init__(settings, model)
         self._sandbox_is_untouched = True
+
+    def install(self, task: Task, sandbox: Sandbox) -> None:
+        open_agent_directory(task, sandbox)
 
     def run(self, context: AgentContext) -> AgentResponse:
         untouched, self._sandbox_is_untouched = self._sandbox_is_untouched, False
@@ -127,7 +129,7 @@ def _install(context: AgentContext) -> str | None:
     with suppress(SandboxError):
         found = context.sandbox.exec(_FIND_PYTHON, cwd="/")
         if found.exit_code == 0 and found.output.strip():
-            context.sandbox.exec(empty_directories(_CODE), cwd="/")
+            context.sandbox.exec(renew_directories(_CODE), cwd="/")
             with Parcel(generated=code) as parcel:
                 parcel.deliver(context.sandbox, _CODE)
             return found.output.strip().splitlines()[-1]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from pytest_lemans.agents.installed import renew_directories
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Image, Network, Resources
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.daytona.accounts import Accounts
@@ -102,6 +103,12 @@ def test_daytonas_switch_of_user_on_a_real_root(sandbox, before, user, expected)
     command = f"#{'x' * 200_000}\ncat; echo $HOME $UID $(id -G) $PWD $A >/dev/stderr; exit 3"
     ran = sandbox.exec(accounts.command_as(user, command, {"A": "'b'"}, "/tmp"))
     assert (ran.exit_code, ran.output) == (3, f"{expected} /tmp 'b'\n")
+
+
+def test_an_agents_folder_is_renewed_though_another_user_filled_it(sandbox):
+    assert sandbox.exec("mkdir -m 777 /state; mkdir -p /state/output/deep; touch /state/output/deep/old").exit_code == 0
+    ran = sandbox.exec(renew_directories("/state/output") + "cd /state/output; touch new; ls -A", user="tester")
+    assert (ran.exit_code, ran.output) == (0, "new\n")
 
 
 def test_a_terminal_takes_the_user(sandbox):
