@@ -104,8 +104,8 @@ def _stored_checks(trial: StoredTrial, task: Task | None) -> Checks:
         raise Unfit("it was invalidated" if result.invalidated else f"it has no grade ({result.outcome.name})")
     if result.rewards or (task and task.during(task.steps[-1]).verifier.by_reward_file):
         raise Unfit("its reward file is its whole verdict, whatever the checks say")
-    if result.rewards or any(step.reward is not None for step in result.steps or ()):
-        raise Unfit("its grade is from a reward file or from several steps, not from checks")
+    if any(step.reward is not None for step in result.steps or ()):
+        raise Unfit("its grade is from several steps, not from checks")
     if result.reward not in (0, 1):
         raise Unfit(f"its grader stated the reward of {result.reward:g} itself")
     if result.reward == 0:

@@ -97,11 +97,11 @@ class Seal:
             # The grader may need a step's files, while its setup may need work that nobody did here.
             with suppress(CommandError):
                 prepare_step(untouched, self.request, self.kit, step)
-        if not has_own_sandbox(grading.task):
-            grading.of_an_untouched(untouched)
-            return
-        # The grader may need artifacts that the task begins with.
+        # It may also need what a collector writes, and artifacts that the task begins with.
         with collected(untouched, grading.task, self.request.run, _ignore) as artifacts:
+            if not has_own_sandbox(grading.task):
+                grading.of_an_untouched(untouched)
+                return
             untouched.stop()
             with self._graders_own(grading, artifacts, _ignore) as (sandbox, there):
                 there.of_an_untouched(sandbox)
