@@ -17,4 +17,5 @@ def grading_findings(task: Task) -> Iterator[Finding]:
         yield Finding(task.name, "open-grader-network", "warning", cause, fix)
     if any(verifier.keep_processes and verifier.isolation == "shared" for verifier in verifiers):
         cause = "the agent's processes stay up during grading, so one of them can read the tests or write the reward"
-        yield Finding(task.name, "kept-processes", "warning", cause, seal_advice(task))
+        fix = f"{seal_advice(task)} A task that grades a running service cannot."
+        yield Finding(task.name, "kept-processes", "warning", cause, fix)
