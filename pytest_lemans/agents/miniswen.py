@@ -40,7 +40,7 @@ class MiniswenAgent(Agent):
         loop = Loop(
             GatewayModel(context.grant.socket, context.grant.token),
             _SandboxShell(context),
-            limits_of(context, self._settings),
+            limits_of(context),
             elapsed=context.elapsed,
             journal=context.journal,
             prompts=self._prompts,
@@ -57,7 +57,9 @@ def prompts_of(settings: AgentSettings) -> Prompts:
         raise ConfigError(f"agent.options.{error}") from None
 
 
-def limits_of(context: AgentContext, settings: AgentSettings) -> Limits:
+def limits_of(context: AgentContext) -> Limits:
+    """From the context, since a step may have its own timeout."""
+    settings = context.task.agent
     return Limits(settings.step_limit, settings.timeout, context.cost_limit, settings.exec_timeout)
 
 
@@ -71,7 +73,7 @@ def response_of(result: Result, context: AgentContext, model: str, settings: Age
             result,
             session_id=context.session_id,
             model=model,
-            limits=limits_of(context, settings),
+            limits=limits_of(context),
             max_output_tokens=settings.max_output_tokens,
             prompts=prompts_of(settings),
         ),

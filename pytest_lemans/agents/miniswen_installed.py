@@ -79,7 +79,7 @@ class MiniswenInstalledAgent(MiniswenAgent):
                 "token": context.grant.token,
                 "workdir": context.task.environment.workdir,
                 "instruction": context.step.instruction,
-                "limits": asdict(limits_of(context, self._settings)),
+                "limits": asdict(limits_of(context)),
                 "prompts": asdict(self._prompts),
                 "saved": start.to_json(),
             }

@@ -86,18 +86,20 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
             if task.scoring == "gates" and during.task.verifier.isolation == "shared":
                 with blame("environment_error"):
                     workspace.undo_grading()
-        if stop := _begin(request, record, kit, workspace, stages[stage.number]):
+        following = stages[stage.number]
+        if stop := _begin(request, record, kit, workspace, following):
+            score.add(following, Grade(0.0, 0.0))
             return ending, score.total(stop)
     raise AssertionError("a task's last step always has tests")
 
 
 def _begin(request: TrialRequest, record: TrialRecord, kit: Kit, workspace: Workspace, stage: Stage) -> str | None:
-    """Returns why a later step cannot begin. That may be the agent's doing, so it must not void the grades so far."""
+    """Returns why a later step cannot begin. That may be the agent's doing, so it neither voids nor spares the trial."""
     with blame("environment_error"):
         try:
             workspace.begin(stage, request, kit)
         except (CommandError, TransferError) as error:
-            stop = f"step {stage.number} could not begin, so the trial ended with the steps before it: {error}"
+            stop = f"step {stage.number} could not begin, so it counts as 0 and ends the trial: {error}"
             record.warn(" ".join(stop.split()))
             return stop
     return None

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_lemans.agents.miniswen import MiniswenAgent
+from pytest_lemans.bench.task import AgentTerms
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
@@ -72,6 +73,16 @@ def test_it_solves_a_task_and_the_stored_cost_is_tokens_times_price(request_of):
     assert "Write hello into greeting.txt." in scripted.requests[0]["messages"][1]["content"]
     assert [tool["function"]["name"] for tool in scripted.requests[0]["tools"]] == ["bash"]
     assert observation(scripted.requests[1]) == {"returncode": 0, "output": "/app\n"}
+
+
+def test_a_steps_own_timeout_is_the_loops(request_of):
+    request = request_of(script(submit()).model, timeout=50)
+    task = request.task
+    step = replace(task.steps[0], agent=AgentTerms(777, task.agent.network, None))
+
+    trial = run_trial(replace(request, task=replace(task, steps=(step,))))
+
+    assert '"wall_time_limit_seconds": 777' in json.dumps(stored(trial, "trajectory.json"))
 
 
 def test_each_turn_is_on_disk_before_the_next_call(request_of):

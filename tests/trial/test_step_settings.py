@@ -117,11 +117,12 @@ def test_steps_share_a_sandbox_and_the_score_until_one_misses_its_minimum(tmp_pa
         replay_request(trial, request.task, request.backend, request.run)
 
 
-def test_work_that_breaks_the_next_steps_setup_keeps_its_low_score(tmp_path):
-    steps = [step(tmp_path, '{"reward": 0.25}'), step(tmp_path, setup=("test ! -e broken",))]
+@pytest.mark.parametrize("earned", [0.25, 1])
+def test_work_that_breaks_the_next_steps_setup_gets_0_for_that_step(tmp_path, earned):
+    steps = [step(tmp_path, f'{{"reward": {earned}}}'), step(tmp_path, setup=("test ! -e broken",))]
     result = run_trial(request_of(tmp_path, steps, stepping("touch broken"))).result
 
-    assert (result.scored, result.reward, len(result.steps)) == (True, 0.25, 1)
+    assert (result.scored, result.reward, len(result.steps)) == (True, earned / 2, 1)
     assert result.grade_detail.startswith("step 2 could not begin")
     assert "`test ! -e broken` failed with status 1" in result.warnings[0]
 
