@@ -121,7 +121,7 @@ module ActiveSupport
   end
 end
 load "./verification_test.rb"
-Minitest.seed = 1
+Minitest.seed = 1 if Minitest.respond_to?(:seed=)
 Minitest::Runnable.runnables.each { |suite| suite.runnable_methods.each { |name| puts "#{suite.name}##{name}" } }
 $stdout.flush
 exit!(0)
