@@ -117,11 +117,22 @@ def _names_trials(path: Path) -> bool:
 
 
 def _is_only_the_project(config: pytest.Config, path: Path) -> bool:
-    """`pytest .` asks for a project's tests, even if a task lies among them, unless a bench or an agent is named."""
+    """A project's folder stands for its tests, even if a task lies among them, unless a bench or an agent is named."""
     if bench_file(path) or is_toml_task(path) or config.getoption("lemans_agent") or config.getoption("lemans_model"):
         return False
     bench = find_bench(path)
-    return config.invocation_params.dir.is_relative_to(path) and not (bench and bench_file(bench))
+    if bench and bench_file(bench):
+        return False
+    return config.invocation_params.dir.is_relative_to(path) or _holds_own_code(path)
+
+
+def _holds_own_code(folder: Path) -> bool:
+    """Outside its tasks. A conftest.py alone may be there for them, to add an agent."""
+    for parent, folders, files in os.walk(folder):
+        if any(name.endswith(".py") and name != "conftest.py" for name in files):
+            return True
+        folders[:] = [name for name in folders if not name.startswith(".") and not is_sealed(Path(parent, name))]
+    return False
 
 
 def _bench_of(path: Path, named: Path | None) -> Path:

@@ -52,6 +52,18 @@ def test_a_plain_pytest_above_them_leaves_them_alone(project, folder, arguments)
     assert not (project.path / "runs").exists()
 
 
+@pytest.mark.parametrize("name", ["test_beside.py", "unit/deep/test_below.py"])
+def test_a_folder_with_tests_of_its_own_is_no_bench_until_an_agent_is_named(project, folder, name):
+    project.write({f"set/{name}": "def test_it(): pass\n"})
+
+    project.run("set").assert_outcomes(passed=1)
+    assert {PLAIN, STEPS} <= set(project.ids(ORACLE, "set"))
+
+
+def test_a_folder_of_tasks_alone_asks_for_a_model(project, folder):
+    assert_refused(project.run("set"), "needs a model")
+
+
 @pytest.mark.parametrize("inside", ["set", "set/plain", "set/plain/tests"])
 def test_so_does_a_plain_pytest_among_them(project, folder, monkeypatch, inside):
     monkeypatch.chdir(inside)
