@@ -1,24 +1,20 @@
 """The work of `lemans regrade --run`: stored patches through today's graders, several at a time."""
 
 import argparse
-import secrets
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_lemans.bench.task import Bench
+from pytest_lemans.cli.run_context import run_context
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.sandboxes.labels import RUN
 from pytest_lemans.sandboxes.protocol import Backend
-from pytest_lemans.sandboxes.sweep import sweep
+from pytest_lemans.sandboxes.sweep import remove_strays
 from pytest_lemans.session.embedded import known_backends
-from pytest_lemans.session.option_table import unprefixed, variable_names
-from pytest_lemans.text import one_line
+from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.trial.preflight import preflight
 from pytest_lemans.trial.replay import replay, replay_request, store_replayed
 from pytest_lemans.trial.request import RunContext, TrialRequest
@@ -39,14 +35,7 @@ def regrade_by_running(
     if options.concurrency < 1:
         raise ConfigError(f"--concurrency must be 1 or more, not {options.concurrency}")
     regraded = Regraded()
-    run = RunContext(
-        run_id=secrets.token_hex(8),
-        runs_directory=runs,
-        host_paths=tuple(Path(path).expanduser().absolute() for path in options.host_path or ()),
-        hidden_paths=(*bench.source_directories, runs.absolute()),
-        host_variables=variable_names(options.env),
-        progress=lambda line: print(f"lemans: {one_line(line)}", file=sys.stderr),
-    )
+    run = run_context(options, bench, runs)
     backends: dict[str, Backend] = {}
     requests = []
     for request in list(_requests(trials, bench, run, options, backends, regraded)):
@@ -79,8 +68,7 @@ def regrade_by_running(
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         for backend in backends.values():
-            with suppress(LemansError):
-                sweep(backend, lambda labels: labels.get(RUN) == run.run_id)
+            remove_strays(backend, run.run_id)
     return regraded
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from pytest_lemans.cli.flags import DEFAULT_RUNS
 from pytest_lemans.cli.front import add_plugin_flags
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.text import one_line
 
 if TYPE_CHECKING:
     from pytest_lemans.authoring.shell.target import Target
@@ -55,27 +54,18 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    import secrets
-
     from pytest_lemans.authoring.shell.banner import banner
     from pytest_lemans.authoring.shell.visit import visit
     from pytest_lemans.bench.task import Task
-    from pytest_lemans.session.option_table import unprefixed, variable_names
-    from pytest_lemans.trial.request import RunContext
+    from pytest_lemans.cli.run_context import run_context, tell
+    from pytest_lemans.session.option_table import unprefixed
 
     bench, runs = _bench(options), options.runs_dir.expanduser()
     for warning in bench.warnings:
-        _say(f"warning: {warning}")
+        tell(f"warning: {warning}")
     target = _target(options, bench, runs)
     trial_folders = [target.trial.directory.path] if target.trial else []
-    context = RunContext(
-        run_id=secrets.token_hex(8),
-        runs_directory=runs,
-        host_paths=tuple(path.expanduser().absolute() for path in options.host_path),
-        hidden_paths=(*bench.source_directories, runs.absolute(), *trial_folders),
-        host_variables=variable_names(options.env),
-        progress=_say,
-    )
+    context = run_context(options, bench, runs, *trial_folders)
 
     def reread() -> Task:
         for task in _bench(options).tasks:
@@ -101,6 +91,7 @@ def _bench(options: argparse.Namespace) -> Bench:
 def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
     from pytest_lemans.authoring.shell.target import find, task_target, trial_target
     from pytest_lemans.bench.task import Task
+    from pytest_lemans.cli.run_context import tell
 
     found = find(options.name, bench, runs)
     if isinstance(found, Task):
@@ -114,9 +105,9 @@ def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
         found, bench, step=options.step, backend=options.backend, keep_isolation=not options.isolation
     )
     if result.trial != options.name:
-        _say(f"trial {result.trial}")
+        tell(f"trial {result.trial}")
     if result.task_digest not in (None, target.task.task_digest):
-        _say(f"warning: {result.task} has changed since that trial; its setup and tests are today's")
+        tell(f"warning: {result.task} has changed since that trial; its setup and tests are today's")
     return target
 
 
@@ -132,7 +123,3 @@ def _backend(name: str, required: list[Path]) -> Backend:
     if name not in known:
         raise ConfigError(f"unknown backend {name!r}; {suggest(name, sorted(known))}")
     return known[name]()
-
-
-def _say(line: str) -> None:
-    print(f"lemans: {one_line(line, 600)}", file=sys.stderr)

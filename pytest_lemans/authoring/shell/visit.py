@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,9 +15,8 @@ from pytest_lemans.authoring.shell.signals import Signalled, ending_once
 from pytest_lemans.authoring.shell.target import Target
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.sandboxes.labels import RUN
 from pytest_lemans.sandboxes.protocol import Backend
-from pytest_lemans.sandboxes.sweep import sweep
+from pytest_lemans.sandboxes.sweep import remove_strays
 from pytest_lemans.sandboxes.terminal import TerminalBackend, TerminalSpec
 from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.trial.agent_phase import run_agent
@@ -26,7 +25,7 @@ from pytest_lemans.trial.outcomes import TrialFailure
 from pytest_lemans.trial.provision import deliver_agent_files, provisioned, sandbox_spec
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import RunContext, TrialRequest
-from pytest_lemans.trial.stage import stages_of
+from pytest_lemans.trial.stage import Stage, stages_of
 from pytest_lemans.trial.variables import resolve
 from pytest_lemans.trial.workdir import with_workdir
 from pytest_lemans.trial.workspace import Workspace
@@ -48,7 +47,7 @@ def visit(
             scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="lemans-shell-")))
             request = TrialRequest(task, None, 1, OracleAgent, backend, replace(run, runs_directory=scratch))
             backend.check(sandbox_spec(request, "preflight"))
-            resources.callback(_remove_strays, backend, run.run_id)
+            resources.callback(remove_strays, backend, run.run_id)
             kit = resources.enter_context(packed(task))
             request, workspace = _prepare(target, request, kit, resources)
             sandbox, here = workspace.sandbox, request.task.during(task.steps[target.step - 1])
@@ -89,8 +88,8 @@ def _prepare(target: Target, request: TrialRequest, kit: Kit, resources: ExitSta
             workspace.begin(stage, request, kit)
             if isinstance(work, Path):
                 workspace.apply(work.read_bytes())
-            elif run_agent(during, record, OracleAgent(task.agent, None), workspace, stage, None).name != "completed":
-                raise LemansError("it ran out of time; raise agent.timeout")
+            else:
+                _solve(during, record, workspace, stage)
             workspace.close(stage)
         except (LemansError, TrialFailure, OSError) as error:
             step = f" --step {stage.number}" if stage.multistep else ""
@@ -101,7 +100,10 @@ def _prepare(target: Target, request: TrialRequest, kit: Kit, resources: ExitSta
     return request, workspace
 
 
-def _remove_strays(backend: Backend, run_id: str) -> None:
-    """A signal can come between a sandbox's start and the moment that somebody holds it."""
-    with suppress(LemansError):
-        sweep(backend, lambda labels: labels.get(RUN) == run_id)
+def _solve(request: TrialRequest, record: TrialRecord, workspace: Workspace, stage: Stage) -> None:
+    ending = run_agent(request, record, OracleAgent(request.task.agent, None), workspace, stage, None)
+    if ending.name != "completed":
+        raise LemansError("it ran out of time; raise agent.timeout")
+    # Where the grader alone judges a solution, its failure does not stop the trial.
+    if ending.detail:
+        request.run.progress(f"warning: {' '.join(ending.detail.split())}")
