@@ -30,9 +30,10 @@ def check_tasks(cells: Sequence[Cell], runner: Runner, *, only_support: bool = F
     return {cell.nodeid: one_line(reasons[_kind(cell)], 600) for cell in cells if _kind(cell) in reasons}
 
 
-def _kind(cell: Cell) -> tuple[str | None, ...]:
-    """Cells that one check speaks for."""
-    return cell.task.name, cell.task.agent.name, cell.task.variant, cell.model
+def _kind(cell: Cell) -> tuple[object, ...]:
+    """Cells that one check speaks for. A probe or a mutant has its task's name, and steps with needs of their own."""
+    task = cell.task
+    return task.name, id(task.steps), task.environment.backend, task.agent.name, task.variant, cell.model
 
 
 def check_models(cells: Sequence[Cell], gateway: GatewayClient) -> None:

@@ -1,10 +1,8 @@
 """A task's `mutants/*.patch`, which must score 0, and its `alternatives/*.patch`, which must score 1."""
 
-import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from pytest_lemans.authoring.check.baselines import worked_by
 from pytest_lemans.authoring.check.experiments import counting
@@ -13,21 +11,21 @@ from pytest_lemans.authoring.check.inquiry import Inquiry
 from pytest_lemans.authoring.experiment import Experiment
 from pytest_lemans.authoring.findings import Finding
 from pytest_lemans.authoring.spelling import toml_of
+from pytest_lemans.bench.candidates import ALTERNATIVES, MUTANTS, SUFFIX, Kind, candidates
 from pytest_lemans.bench.digests import sha256
 from pytest_lemans.bench.encodings import for_sandbox
 from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import Task
 from pytest_lemans.results.charsets import CharsetError
+from pytest_lemans.results.model import Outcome, Result
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.status import grading_lines, quoted
-
-Folder = Literal["mutants", "alternatives"]
 
 _SOLUTION = "solution.patch"
 _REMAKE = "Make it again with `git diff --binary`, against the task's starting state and not its solution."
 
 
-def patch_inquiry(task: Task, folder: Folder) -> Inquiry:
+def patch_inquiry(task: Task, kind: Kind) -> Inquiry:
     experiments: list[Experiment] = []
     known: list[Finding] = []
 
@@ -38,14 +36,14 @@ def patch_inquiry(task: Task, folder: Folder) -> Inquiry:
         known.append(Finding(task.name, rule, "warning", f"{name}: {message}"))
 
     try:
-        names = sorted(os.listdir(task.directory / folder)) if os.path.lexists(task.directory / folder) else []
+        files = candidates(task, kind)
     except OSError as error:
-        names = []
-        unreadable(f"{folder}/", error.strerror)
-    for file in (task.directory / folder / name for name in names if not name.startswith((".", "README"))):
-        name = f"{folder}/{file.name}"
-        if file.suffix != ".patch":
-            warn(name, "ignored-patch", "it is not tried, since its name does not end in .patch")
+        files = []
+        unreadable(f"{kind}/", error.strerror)
+    for file in files:
+        name = f"{kind}/{file.name}"
+        if file.suffix != SUFFIX:
+            warn(name, "ignored-patch", f"it is not tried, since its name does not end in {SUFFIX}")
             continue
         if not file.is_file():
             unreadable(name, "it is not a regular file")
@@ -60,9 +58,9 @@ def patch_inquiry(task: Task, folder: Folder) -> Inquiry:
         else:
             patched = _solved_by(task, file, content)
             # Numbered, since a file's name may hold what an item's id cannot.
-            label = f"{folder}.{len(experiments) + 1}"
-            experiments.append(Experiment(label, patched, partial(_judge, patched, folder, name)))
-    return counting(task.name, folder, experiments, known)
+            label = f"{kind}.{len(experiments) + 1}"
+            experiments.append(Experiment(label, patched, partial(_judge, patched, kind, name)))
+    return counting(task.name, kind, experiments, known)
 
 
 def _solved_by(task: Task, file: Path, content: bytes) -> Task:
@@ -81,24 +79,28 @@ def _script(name: str) -> TaskFile:
     return TaskFile("solve.sh", path, sha256(path.read_bytes()))
 
 
-def _judge(task: Task, folder: Folder, name: str, trial: StoredTrial) -> list[Finding]:
+def _judge(task: Task, kind: Kind, name: str, trial: StoredTrial) -> list[Finding]:
     result = trial.result
-    ending, _, output = (result.outcome.detail or "").partition("\n")
-    if toml_of(task):
-        # The script's exit status does not void such a trial.
-        outcomes = [result.outcome, *(step.outcome for step in result.steps or ())]
-        details = (outcome.detail or "" for outcome in outcomes)
-        ending, _, output = next((detail for detail in details if "own solution exited" in detail), "").partition("\n")
-    if "own solution exited" in ending and (toml_of(task) or result.outcome.name == "agent_error"):
+    if unapplied := _failure_to_apply(result):
+        output = (unapplied.detail or "").partition("\n")[2]
+        output = "Applying it ran out of time." if unapplied.name == "agent_timeout" else output
         message = "\n".join([f"{name} does not apply, so it proves nothing", *quoted(output)])
         return [Finding(task.name, "patch-does-not-apply", "fault", message, _REMAKE)]
     if not result.scored:
         return [invalid(task, trial, name)]
-    if folder == "mutants" and result.reward:
+    if kind == MUTANTS and result.reward:
         message = "\n".join([f"{name} is a wrong solution, and scores {result.reward:g}", *grading_lines(trial)])
         return [Finding(task.name, "surviving-mutant", "fault", message, "Add a required check that it fails.")]
-    if folder == "alternatives" and not result.solved:
+    if kind == ALTERNATIVES and not result.solved:
         message = f"{name} is a right solution, and scores {result.reward:g}"
         fix = "Check only what the instruction asks for, or ask there for what these checks need."
         return [failure(task, trial, Finding(task.name, "rejected-alternative", "fault", message, fix))]
     return []
+
+
+def _failure_to_apply(result: Result) -> Outcome | None:
+    """A task that is graded by its reward file is graded all the same, and its 0 would pass for a killed mutant."""
+    for outcome in (result.outcome, *(step.outcome for step in result.steps or ())):
+        if outcome.name == "agent_timeout" or "own solution exited" in (outcome.detail or "").partition("\n")[0]:
+            return outcome
+    return None

@@ -15,6 +15,7 @@ from pytest_lemans.authoring.check.report import Report, static_answer
 from pytest_lemans.authoring.findings import unsupported
 from pytest_lemans.authoring.probe import probe_experiments
 from pytest_lemans.authoring.static import static_findings
+from pytest_lemans.bench.candidates import ALTERNATIVES, MUTANTS
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Bench, Overrides, Task
 from pytest_lemans.errors import ConfigError, LemansError
@@ -100,8 +101,8 @@ def _inquiries(task: Task, check: Check, scratch: Path) -> list[Inquiry]:
     inquiries = [
         oracle_inquiry(task, check.repeat),
         nop_inquiry(task, check.repeat),
-        patch_inquiry(task, "mutants"),
-        patch_inquiry(task, "alternatives"),
+        patch_inquiry(task, MUTANTS),
+        patch_inquiry(task, ALTERNATIVES),
     ]
     if check.probe:
         scratch.mkdir()

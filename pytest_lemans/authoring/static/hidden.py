@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_lemans.authoring.static.contents import is_patch
+from pytest_lemans.bench.candidates import ALTERNATIVES, MUTANTS, SUFFIX, candidates
 from pytest_lemans.bench.layout import GRADERS
 from pytest_lemans.bench.task import Task
 
@@ -36,6 +38,7 @@ def _hidden(task: Task) -> Iterator[Hidden]:
         for file in step.solution:
             decisive = file.name in _SOLVERS or is_patch(file.source)
             yield Hidden(file.source, "solution" if decisive else "solution file", decisive)
-    for folder, kind in (("mutants", "mutant"), ("alternatives", "alternative solution")):
-        for patch in sorted((task.directory / folder).glob("*.patch")):
-            yield Hidden(patch, kind, True)
+    for kind, wording in ((MUTANTS, "mutant"), (ALTERNATIVES, "alternative solution")):
+        # The check that runs them reports a folder that cannot be read.
+        with suppress(OSError):
+            yield from (Hidden(file, wording, True) for file in candidates(task, kind) if file.suffix == SUFFIX)
