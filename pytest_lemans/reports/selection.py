@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Row, in_default_order, with_total_steps
 from pytest_lemans.results.model import Result, short_model
 from pytest_lemans.results.store import Store, StoredTrial, Unreadable
+
+_Kept = TypeVar("_Kept")
 
 
 @dataclass(frozen=True)
@@ -55,31 +57,48 @@ class Selection(NamedTuple):
 _EVERYTHING = Filters()
 
 
-def read_rows(directories: Sequence[Path], filters: Filters = _EVERYTHING, *, skip_invalid: bool = False) -> Selection:
-    """The rows in their default order, and whatever could not be read, which no filter hides.
+class Copy(NamedTuple, Generic[_Kept]):
+    """What a reader keeps of one stored copy of a trial."""
 
-    A trial that is stored twice counts once. Its furthest copy wins, and among equals the first.
-    """
-    furthest: dict[tuple[str, str, str | None], tuple[tuple[bool, int], Row]] = {}
+    identity: tuple[str, str, str | None, str | None]
+    progress: tuple[bool, int]
+    """A copy may have been taken while the trial ran, or before it was regraded."""
+    kept: _Kept
+
+
+def copy_of(result: Result, kept: _Kept) -> Copy[_Kept]:
+    progress = result.outcome.name != "pending", len(result.previous_grades or ())
+    return Copy((result.trial, result.agent, result.model, result.variant), progress, kept)
+
+
+def furthest(copies: Iterable[Copy[_Kept]]) -> list[_Kept]:
+    """A trial that is stored twice counts once. Its furthest copy wins, and among equals the first."""
+    best: dict[object, Copy[_Kept]] = {}
+    for copy in copies:
+        if copy.progress > best.setdefault(copy.identity, copy).progress:
+            best[copy.identity] = copy
+    return [copy.kept for copy in best.values()]
+
+
+def select(
+    directories: Iterable[Path], filters: Filters, keep: Callable[[StoredTrial], _Kept]
+) -> tuple[list[_Kept], list[Unreadable]]:
+    """What `keep` makes of each matching trial, and whatever could not be read, which no filter hides."""
+    copies = []
     unreadable: dict[str, Unreadable] = {}
-    for found in _scan(directories):
-        if isinstance(found, Unreadable):
-            unreadable.setdefault(os.path.realpath(found.path.parent) + os.sep + found.path.name, found)
-        elif filters.match(result := found.result):
-            identity, progress = (result.trial, result.agent, result.model), _progress(result)
-            if identity not in furthest or progress > furthest[identity][0]:
-                furthest[identity] = progress, Row.from_result(result)
-    rows = with_total_steps(row for _, row in furthest.values())
-    return Selection(in_default_order(row for row in rows if row.scored or not skip_invalid), [*unreadable.values()])
-
-
-def _scan(directories: Iterable[Path]) -> Iterator[StoredTrial | Unreadable]:
     for directory in directories:
         if not os.path.isdir(directory):
             raise ConfigError(f"no results: {directory} is not a folder; name the runs directory")
-        yield from Store(directory).scan()
+        for found in Store(directory).scan():
+            if isinstance(found, Unreadable):
+                unreadable.setdefault(os.path.realpath(found.path.parent) + os.sep + found.path.name, found)
+            elif filters.match(found.result):
+                copies.append(copy_of(found.result, keep(found)))
+    return furthest(copies), [*unreadable.values()]
 
 
-def _progress(result: Result) -> tuple[bool, int]:
-    """A copy may have been taken while the trial ran, or before it was regraded."""
-    return result.outcome.name != "pending", len(result.previous_grades or ())
+def read_rows(directories: Sequence[Path], filters: Filters = _EVERYTHING, *, skip_invalid: bool = False) -> Selection:
+    """The rows in their default order."""
+    rows, unreadable = select(directories, filters, lambda found: Row.from_result(found.result))
+    shown = (row for row in with_total_steps(rows) if row.scored or not skip_invalid)
+    return Selection(in_default_order(shown), unreadable)

@@ -5,10 +5,10 @@ import re
 import secrets
 import stat
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -21,13 +21,15 @@ from pytest_lemans.results.model import Result, short_model
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
 
+_Found = TypeVar("_Found")
+
 RESULT = "result.json"
 _TRASH = "_trash"
 TRIAL_ID = re.compile(r"__[A-Za-z0-9]{7}\Z")
 _LONGEST_NAME = 100
 _LARGEST_RESULT = 16 * 1024 * 1024
-# A model call in flight can reach the ledger after such a result was written.
-_CUT_SHORT = frozenset({"pending", "cancelled", "harness_crash"})
+CUT_SHORT = frozenset({"pending", "cancelled", "harness_crash", "agent_error", "accounting_error"})
+"""A call that was in flight, or that a full disk refused, can reach the ledger after such a result was written."""
 
 # The harness's own names, times and figures. A variable such as CACHE_KEY can hold one of them by chance,
 # and filtering it there would make the result unreadable or hide it from a resume.
@@ -74,7 +76,7 @@ class TrialDirectory:
 
     def _load(self, spelled: str) -> Result:
         result = Result.from_json(read_result_file(f"{spelled}/{RESULT}"))
-        if result.outcome.name in _CUT_SHORT and (spends := read_spend(self.path / LEDGER)):
+        if result.outcome.name in CUT_SHORT and (spends := read_spend(self.path / LEDGER)):
             result.usage = usage_of(spends)
         return result
 
@@ -135,30 +137,34 @@ class Store:
 
     def scan(self) -> Iterator[StoredTrial | Unreadable]:
         """Each result at any depth, one at a time, in the order of their paths."""
-        # Each path comes with its text, as pathlib is slow to spell one out.
-        unvisited = [(self.root, str(self.root))]
-        while unvisited:
-            path, spelled = unvisited.pop()
-            found = _trial_at(path, spelled)
-            if found:
-                yield found
-                # Files below a trial came from a sandbox. A stray file elsewhere must not hide real trials.
-                if isinstance(found, StoredTrial) or TRIAL_ID.search(path.name):
-                    continue
-            try:
-                names = sorted(_subdirectories(path), reverse=True)
-                unvisited.extend((path / name, f"{spelled}/{name}") for name in names)
-            except FileNotFoundError:
+        return walk(self.root, trial_at)
+
+
+def walk(root: Path, look: Callable[[str], _Found | Unreadable | None]) -> Iterator[_Found | Unreadable]:
+    """What `look` finds in each folder that may be a trial's. Folders are text, as pathlib is slow to spell them."""
+    unvisited = [str(root)]
+    while unvisited:
+        folder = unvisited.pop()
+        found = look(folder)
+        if found:
+            yield found
+            # Files below a trial came from a sandbox. A stray file elsewhere must not hide real trials.
+            if not isinstance(found, Unreadable) or TRIAL_ID.search(folder):
                 continue
-            except OSError as error:
-                if not found:
-                    yield Unreadable(path, _reason(error))
+        try:
+            unvisited.extend(sorted(_subdirectories(folder), reverse=True))
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            if not found:
+                yield Unreadable(Path(folder), _reason(error))
 
 
-def _trial_at(path: Path, spelled: str) -> StoredTrial | Unreadable | None:
+def trial_at(folder: str) -> StoredTrial | Unreadable | None:
+    path = Path(folder)
     directory = TrialDirectory(path)
     try:
-        return StoredTrial(directory, directory._load(spelled))
+        return StoredTrial(directory, directory._load(folder))
     except FileNotFoundError:
         return Unreadable(path / RESULT, f"it is missing, but {LEDGER} is there") if (path / LEDGER).exists() else None
     except (IsADirectoryError, NotADirectoryError):
@@ -167,10 +173,10 @@ def _trial_at(path: Path, spelled: str) -> StoredTrial | Unreadable | None:
         return Unreadable(path / RESULT, _reason(error))
 
 
-def _subdirectories(path: Path) -> list[str]:
-    with os.scandir(path) as entries:
-        names = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
-    return [name for name in names if name != _TRASH and not name.startswith(".")]
+def _subdirectories(folder: str) -> list[str]:
+    with os.scandir(folder) as entries:
+        folders = [entry for entry in entries if entry.is_dir(follow_symlinks=False)]
+    return [entry.path for entry in folders if entry.name != _TRASH and not entry.name.startswith(".")]
 
 
 def read_result_file(path: str | Path) -> bytes:

@@ -12,17 +12,16 @@ from pathlib import Path
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.selection import Filters
-from pytest_lemans.reports.statistics.trials import Trial, read_trials
-from pytest_lemans.reports.tally import Entrant
+from pytest_lemans.reports.selection import Copy, copy_of, furthest
+from pytest_lemans.reports.statistics.trials import Trial, TrialMaker
 from pytest_lemans.results.ledger import LEDGER
-from pytest_lemans.results.store import RESULT, TRIAL_ID, Unreadable
+from pytest_lemans.results.store import RESULT, StoredTrial, Unreadable, trial_at, walk
 
-_EVERYTHING = Filters()
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|\A\.")
 _LONGEST_KEY = 120
 
 _Stamp = tuple[tuple[int, ...], ...]
+_Found = Copy[tuple[Trial, Path]] | Unreadable
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +48,7 @@ class Listing:
 @dataclass(frozen=True, slots=True)
 class _Reading:
     stamp: _Stamp
-    path: Path
-    found: Trial | Unreadable | None
+    found: _Found | None
 
 
 class Catalogue:
@@ -59,38 +57,34 @@ class Catalogue:
             raise ConfigError(f"no results: {runs} is not a folder; name the runs directory with --runs-dir")
         self.runs = Path(runs).resolve()
         self._lock = threading.Lock()
+        self._maker = TrialMaker()
         self._readings: dict[str, _Reading] = {}
-        self._listing = _listing({})
+        self._found: list[_Found] = []
+        self._listing = _listing([], {})
 
     def current(self) -> Listing:
+        readings: dict[str, _Reading] = {}
+
+        def look(folder: str) -> _Found | None:
+            if not any(stamp := _stamp(folder)):
+                return None
+            known = self._readings.get(folder)
+            readings[folder] = known if known and known.stamp == stamp else _Reading(stamp, self._read(folder, stamp))
+            return readings[folder].found
+
         with self._lock:
-            readings = self._walk()
-            if readings != self._readings:
-                self._readings, self._listing = readings, _listing(readings)
+            found = list(walk(self.runs, look))
+            if (found, readings) != (self._found, self._readings):
+                self._found, self._readings, self._listing = found, readings, _listing(found, readings)
             return self._listing
 
-    def _walk(self) -> dict[str, _Reading]:
-        """Visits what `Store.scan` does, in its order."""
-        readings = {}
-        unvisited = [str(self.runs)]
-        while unvisited:
-            folder = unvisited.pop()
-            if any(stamp := _stamp(folder)):
-                known = self._readings.get(folder)
-                reading = readings[folder] = known if known and known.stamp == stamp else _read(folder, stamp)
-                if isinstance(reading.found, Trial) or (reading.found and TRIAL_ID.search(folder)):
-                    continue
-            try:
-                with os.scandir(folder) as children:
-                    names = [child.name for child in children if child.is_dir(follow_symlinks=False)]
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                readings.setdefault(folder, _Reading((), Path(folder), Unreadable(Path(folder), str(error.strerror))))
-                continue
-            names.sort(reverse=True)
-            unvisited.extend(f"{folder}/{name}" for name in names if name != "_trash" and not name.startswith("."))
-        return readings
+    def _read(self, folder: str, stamp: _Stamp) -> _Found | None:
+        if any(file and stat.S_ISLNK(file[0]) for file in stamp):
+            return Unreadable(Path(folder, RESULT), f"it or {LEDGER} is a link; put the file in its place")
+        found = trial_at(folder)
+        if isinstance(found, StoredTrial):
+            return copy_of(found.result, (self._maker.make(found), found.directory.path))
+        return found
 
 
 def _stamp(folder: str) -> _Stamp:
@@ -106,42 +100,14 @@ def _file_stamp(path: str) -> tuple[int, ...]:
     return status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _read(folder: str, stamp: _Stamp) -> _Reading:
-    path = Path(folder)
-    if any(file and stat.S_ISLNK(file[0]) for file in stamp):
-        return _Reading(stamp, path, Unreadable(path / RESULT, f"it or {LEDGER} is a link; put the file in its place"))
-    trials, unreadable = _trials_in([path])
-    if trials and trials[0].directory == folder:
-        return _Reading(stamp, path, trials[0])
-    return _Reading(stamp, path, next((found for found in unreadable if found.path.parent == path), None))
-
-
-def _trials_in(directories: list[Path]) -> tuple[list[Trial], list[Unreadable]]:
-    try:
-        return read_trials(directories, _EVERYTHING)
-    except ConfigError:  # It was deleted just now.
-        return [], []
-
-
-def _listing(readings: dict[str, _Reading]) -> Listing:
-    copies: dict[tuple[str, Entrant], list[tuple[Trial, Path]]] = {}
-    for reading in readings.values():
-        if isinstance(trial := reading.found, Trial):
-            copies.setdefault((trial.row.trial, trial.entrant), []).append((trial, reading.path))
-    chosen = [_furthest(same) for same in copies.values()]
+def _listing(found: list[_Found], readings: dict[str, _Reading]) -> Listing:
+    chosen = furthest(each for each in found if not isinstance(each, Unreadable))
     # Some file systems ignore case.
     uses = Counter(trial.row.trial.lower() for trial, _ in chosen)
     entries = [Entry(_key(trial, uses[trial.row.trial.lower()] > 1), trial.row, path) for trial, path in chosen]
-    unreadable = [reading.found for reading in readings.values() if isinstance(reading.found, Unreadable)]
-    version = _digest([(folder, reading.stamp) for folder, reading in readings.items()])
+    unreadable = [each for each in found if isinstance(each, Unreadable)]
+    version = _digest((unreadable, [(folder, reading.stamp) for folder, reading in readings.items()]))
     return Listing(entries, [trial for trial, _ in chosen], unreadable, version)
-
-
-def _furthest(copies: list[tuple[Trial, Path]]) -> tuple[Trial, Path]:
-    if len(copies) == 1:
-        return copies[0]
-    counted = {trial.directory for trial in _trials_in([path for _, path in copies])[0]}
-    return next((copy for copy in copies if copy[0].directory in counted), copies[0])
 
 
 def _key(trial: Trial, shared: bool) -> str:

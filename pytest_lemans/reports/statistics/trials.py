@@ -1,21 +1,19 @@
 """Stored trials as the statistics need them, and which of them count as attempts."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.selection import Filters
+from pytest_lemans.reports.selection import Filters, select
 from pytest_lemans.reports.spend import known_spend
 from pytest_lemans.reports.tally import Entrant, grouped
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.reference import REFERENCE_AGENTS
-from pytest_lemans.results.store import Store, Unreadable
+from pytest_lemans.results.store import StoredTrial, Unreadable
 
 # These are what makes one entrant another, so they differ by design.
 _ENTRANT_SETTINGS = frozenset({"name", "model", "prices", "options", "files", "variant", "variants"})
@@ -44,25 +42,21 @@ def is_reference(entrant: Entrant) -> bool:
 
 
 def read_trials(directories: Iterable[Path], filters: Filters) -> tuple[list[Trial], list[Unreadable]]:
-    """A trial that is stored twice counts once, by its furthest copy, as in a report."""
-    furthest: dict[tuple[str, Entrant], tuple[tuple[bool, int], Trial]] = {}
-    unreadable: dict[str, Unreadable] = {}
-    shared: dict[tuple[tuple[str, str], ...], dict[str, str]] = {}
-    for directory in directories:
-        if not os.path.isdir(directory):
-            raise ConfigError(f"no results: {directory} is not a folder; name the runs directory")
-        for found in Store(directory).scan():
-            if isinstance(found, Unreadable):
-                unreadable.setdefault(os.path.abspath(found.path), found)
-            elif filters.match(result := found.result):
-                conditions = _conditions(result)
-                conditions = shared.setdefault(tuple(conditions.items()), conditions)
-                trial = Trial(Row.from_result(result), str(found.directory.path), conditions)
-                progress = result.outcome.name != "pending", len(getattr(result, "previous_grades", None) or ())
-                identity = result.trial, trial.entrant
-                if identity not in furthest or progress > furthest[identity][0]:
-                    furthest[identity] = progress, trial
-    return [trial for _, trial in furthest.values()], list(unreadable.values())
+    return select(directories, filters, TrialMaker().make)
+
+
+class TrialMaker:
+    """Many trials have the same conditions, which are worked out and held once."""
+
+    def __init__(self) -> None:
+        self._conditions: dict[object, dict[str, str]] = {}
+
+    def make(self, stored: StoredTrial) -> Trial:
+        result = stored.result
+        key = result.task_digest, result.profile_digest, result.agent, repr(result.settings)
+        if key not in self._conditions:
+            self._conditions[key] = _conditions(result)
+        return Trial(Row.from_result(result), str(stored.directory.path), self._conditions[key])
 
 
 def _conditions(result: Result) -> dict[str, str]:
