@@ -1,1 +1,1 @@
-"""The daytona backend. Only `service.py` imports the SDK."""
+"""The daytona backend. Only `service/` imports the SDK."""

@@ -12,9 +12,9 @@ import pytest
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import ConfigError, SandboxError, TransferError
 from pytest_lemans.sandboxes.daytona import retries
-from pytest_lemans.sandboxes.daytona import service as client
 from pytest_lemans.sandboxes.daytona.policies import network_settings
-from pytest_lemans.sandboxes.daytona.service import Service
+from pytest_lemans.sandboxes.daytona.service import Service, account
+from pytest_lemans.sandboxes.daytona.service.machine import SMALL_FILE
 
 CREATE = "POST /sandbox$"
 EXECUTE = "process/execute"
@@ -125,7 +125,7 @@ def test_a_full_account_is_waited_for(daytona, service, status):
 
 
 def test_an_account_that_stays_full_names_the_fix(daytona, service, monkeypatch):
-    monkeypatch.setattr(client, "CAPACITY_TIMEOUT", 0.1)
+    monkeypatch.setattr(account, "CAPACITY_TIMEOUT", 0.1)
     daytona.quota = 0
     with pytest.raises(SandboxError, match=r"no room.*Total CPU limit.*fewer trials"):
         create(service)
@@ -185,7 +185,7 @@ def test_policies_in_daytonas_terms():
 def test_transfers_are_whole_and_bounded(daytona, service, tmp_path):
     machine = create(service)
     source, copy = tmp_path / "source", tmp_path / "copy"
-    for size in (0, 2 * client.SMALL_FILE):
+    for size in (0, 2 * SMALL_FILE):
         source.write_bytes(random.Random(0).randbytes(size))
         daytona.inject(502, "bulk-upload")
         machine.put(source, "/tmp/new folder/file")

@@ -1,12 +1,7 @@
-"""Daytona's account and sandboxes in plain types. The one module that imports the SDK, and only when it is used.
-
-Most calls go to the SDK's generated clients. Its upper layer takes over SIGALRM for its timeouts, has none on
-other calls, and sends a command again when the reply is lost.
-"""
+"""One Daytona account: starting and finding sandboxes, and its snapshots and volumes."""
 
 from __future__ import annotations
 
-import io
 import json
 import logging
 import math
@@ -18,40 +13,32 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from pytest_lemans.bench.task import Network, Resources
-from pytest_lemans.errors import ConfigError, LemansError, SandboxError, TransferError
+from pytest_lemans.errors import ConfigError, LemansError, SandboxError
 from pytest_lemans.sandboxes.daytona.policies import TIER_ADVICE, TIER_REFUSAL, network_settings
 from pytest_lemans.sandboxes.daytona.retries import (
     CallError,
     if_present,
-    is_passing,
     is_passing_or_busy,
-    never_began,
     polls,
     retrying,
 )
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE
+from pytest_lemans.sandboxes.daytona.service.clients import CALL_TIMEOUT, REPLY_GRACE, STATE_TIMEOUT, Clients, state_of
+from pytest_lemans.sandboxes.daytona.service.machine import GONE, Machine
 
-CALL_TIMEOUT = 150.0
-TRANSFER_TIMEOUT = 900
-REPLY_GRACE = 30.0
-STATE_TIMEOUT = 300.0
 CAPACITY_TIMEOUT = 3600.0
 SLOWEST_CAPACITY_POLL = 15.0
 START_ATTEMPTS = 3
-SMALL_FILE = 1 << 20
 LOG_LIMIT = 16_000
 
 _ACCOUNT_FULL = re.compile(r"total .*limit exceeded|quota|concurren\w+ limit|no available runner", re.IGNORECASE)
 # A snapshot must have a size. This one is within every tier's limits.
 _UNSTATED_CPUS, _UNSTATED_MEMORY, _UNSTATED_STORAGE = 2, 4096, 10240
 _TOO_LARGE = re.compile(r"per.sandbox", re.IGNORECASE)
-_FAILED = ("error", "build_failed")
-_GONE = ("destroying", "destroyed")
 
 T = TypeVar("T")
 Progress = Callable[[str], None]
@@ -77,12 +64,12 @@ class Service:
     def __init__(self, sdk: Any) -> None:
         import daytona_api_client as api
 
-        self._client = sdk._api_client
-        self._http = sdk._http_client
+        client = sdk._api_client
+        self._clients = Clients(client, sdk._http_client, api.SandboxApi(client))
         self._region = sdk._target
-        self._sandboxes: Any = api.SandboxApi(self._client)
-        self._snapshots: Any = api.SnapshotsApi(self._client)
-        self._volumes: Any = api.VolumesApi(self._client)
+        self._sandboxes = self._clients.sandboxes
+        self._snapshots: Any = api.SnapshotsApi(client)
+        self._volumes: Any = api.VolumesApi(client)
 
     @classmethod
     def connect(cls) -> Service:
@@ -136,14 +123,14 @@ class Service:
             name = f"lemans-{secrets.token_hex(8)}"
             try:
                 machine = self._create_when_there_is_room(request(name=name), progress)
-                if machine._reaches("started"):
+                if machine.reaches("started"):
                     return machine
             except BaseException:
                 with suppress(LemansError):
                     if half_made := self._machine(name):
                         half_made.delete()
                 raise
-            failure = machine._condition()
+            failure = machine.condition()
             machine.delete()
             progress(f"A Daytona sandbox did not start ({failure}) and was deleted")
         raise SandboxError(f"Daytona could not start a sandbox from {snapshot} in {START_ATTEMPTS} tries: {failure}")
@@ -155,9 +142,9 @@ class Service:
         while True:
             wanted = json.dumps(dict(labels)) if labels else None
             page = self._call("list sandboxes", self._sandboxes.list_sandboxes, labels=wanted, cursor=cursor)
-            machines += [Machine(self, item) for item in page.items]
+            machines += [Machine(self._clients, item) for item in page.items]
             if not (cursor := page.next_cursor):
-                return [machine for machine in machines if machine.state not in _GONE]
+                return [machine for machine in machines if machine.state not in GONE]
 
     def snapshots(self) -> list[Snapshot]:
         found: list[Snapshot] = []
@@ -211,7 +198,8 @@ class Service:
         end = b""
         with suppress(Exception):
             url = self._snapshots.get_snapshot_build_logs_url(snapshot.id, _request_timeout=REPLY_GRACE).url
-            with self._http.stream("GET", url, headers=self._client.default_headers, timeout=REPLY_GRACE) as reply:
+            headers = self._clients.api.default_headers
+            with self._clients.http.stream("GET", url, headers=headers, timeout=REPLY_GRACE) as reply:
                 for chunk in reply.raise_for_status().iter_bytes():
                     end = (end + chunk)[-LOG_LIMIT:]
         return end.decode(errors="replace")
@@ -222,7 +210,7 @@ class Service:
 
         for _ in polls(STATE_TIMEOUT):
             volume = self._call(f"read volume {name}", self._volumes.get_volume_by_name, name, via=if_present)
-            state = _state(volume) if volume else "deleted"
+            state = state_of(volume) if volume else "deleted"
             if state == "ready":
                 return str(volume.id)
             if state == "error":
@@ -240,7 +228,7 @@ class Service:
     def delete_volume(self, name: str) -> bool:
         """False if there was none."""
         volume = self._call(f"read volume {name}", self._volumes.get_volume_by_name, name, via=if_present)
-        if not volume or "delet" in _state(volume):
+        if not volume or "delet" in state_of(volume):
             return False
         patiently = partial(if_present, when=is_passing_or_busy)
         self._call(f"delete volume {name}", self._volumes.delete_volume, volume.id, via=patiently)
@@ -251,7 +239,7 @@ class Service:
 
     def _machine(self, name: str) -> Machine | None:
         found = self._call(f"read sandbox {name}", self._sandboxes.get_sandbox, name, via=if_present)
-        return Machine(self, found) if found else None
+        return Machine(self._clients, found) if found else None
 
     def _create_when_there_is_room(self, request: Any, progress: Progress) -> Machine:
         next_report = 0.0
@@ -279,9 +267,9 @@ class Service:
             nonlocal sent
             # A request whose reply was lost may have been carried out.
             if sent and (made := if_present("find a new sandbox", look_up, when=lambda error: False)):
-                return Machine(self, made)
+                return Machine(self._clients, made)
             sent = True
-            return Machine(self, self._sandboxes.create_sandbox(request, _request_timeout=CALL_TIMEOUT))
+            return Machine(self._clients, self._sandboxes.create_sandbox(request, _request_timeout=CALL_TIMEOUT))
 
         look_up = partial(self._sandboxes.get_sandbox, request.name, _request_timeout=CALL_TIMEOUT)
         return _authorized(
@@ -297,218 +285,8 @@ class Service:
             image = daytona.Image.from_dockerfile(dockerfile, strict_context=True)
         except (daytona.DaytonaError, OSError, ValueError) as error:
             raise ConfigError(f"{dockerfile}: {error}. Copy only from the Dockerfile's own folder.") from error
-        upload = partial(SnapshotService.process_image_context, ObjectStorageApi(self._client), image)
+        upload = partial(SnapshotService.process_image_context, ObjectStorageApi(self._clients.api), image)
         return _authorized(lambda: retrying(f"receive the files of {dockerfile}", upload))
-
-
-class Machine:
-    """One sandbox. Threads may share it. Every failure is a `SandboxError`."""
-
-    def __init__(self, service: Service, record: Any) -> None:
-        self._service = service
-        self._api = service._sandboxes
-        self._toolbox_url = record.toolbox_proxy_url
-        self.id: str = record.id
-        self.created_at: str | None = record.created_at
-        self.labels: dict[str, str] = dict(record.labels)
-        self.state = _state(record)
-        self._error_reason = record.error_reason
-
-    def refresh(self) -> None:
-        """Read `state` and `labels` again. One that no longer exists is `destroyed`."""
-        record = if_present(f"read sandbox {self.id}", self._request(self._api.get_sandbox))
-        self.state = _state(record) if record else "destroyed"
-        if record:
-            self.labels, self._error_reason = dict(record.labels), record.error_reason
-
-    def record(self) -> Any:
-        """Daytona's own record of this sandbox, as it is now."""
-        return retrying(f"read sandbox {self.id}", self._request(self._api.get_sandbox), is_passing_or_busy)
-
-    def run_once(self, command: str, timeout: float = DEFAULT_TIMEOUT) -> tuple[int, str]:
-        """The exit code (124 after a timeout) and output, which the command must keep short. It never runs twice."""
-        try:
-            return self._run(command, timeout, never_began)
-        except CallError as error:
-            if error.status == 408:
-                return TIMEOUT_EXIT_CODE, ""
-            raise
-
-    def run_safely(self, command: str, timeout: float = DEFAULT_TIMEOUT) -> tuple[int, str]:
-        """For a command that may be repeated. A timeout is a failure, and is retried like any other."""
-        return self._run(command, timeout, is_passing)
-
-    def start_detached(self, command: str) -> None:
-        """Start `command` in a process session of its own, and do not wait. It never runs twice."""
-        from daytona_toolbox_api_client import CreateSessionRequest, SessionExecuteRequest
-
-        def open_session() -> str:
-            name = f"lemans-{secrets.token_hex(6)}"
-            self._process.create_session(CreateSessionRequest(session_id=name), _request_timeout=CALL_TIMEOUT)
-            return name
-
-        session = retrying(f"open a session in sandbox {self.id}", open_session)
-        request = SessionExecuteRequest(command=command, run_async=True)
-        sent = False
-
-        def start() -> None:
-            nonlocal sent
-            if sent and self._process.get_session(session, _request_timeout=CALL_TIMEOUT).commands:
-                return
-            sent = True
-            self._process.session_execute_command(session, request, _request_timeout=CALL_TIMEOUT)
-
-        retrying(f"start a command in sandbox {self.id}", start)
-
-    def put(self, file: IO[bytes] | Path, remote: str) -> None:
-        """Upload a local file, or the rest of an open one, which must be able to seek."""
-        if isinstance(file, Path):
-            with _open(file, "rb") as opened:
-                return self.put(opened, remote)
-        start = file.tell()
-        size = file.seek(0, io.SEEK_END) - start
-
-        def send() -> None:
-            file.seek(start)
-            # The SDK opens a new connection for each stream.
-            if size <= SMALL_FILE:
-                self._files.upload_file(file.read(), remote, TRANSFER_TIMEOUT)
-            else:
-                self._files.upload_file_stream(file, remote, TRANSFER_TIMEOUT)
-
-        return retrying(f"upload {remote} to sandbox {self.id}", send)
-
-    def get(self, remote: str, file: IO[bytes] | Path, limit: int) -> None:
-        """Download into a file that can seek. Raises `TransferError` if it is missing or over `limit` bytes."""
-        if isinstance(file, Path):
-            with _open(file, "wb") as opened:
-                return self.get(remote, opened, limit)
-        start = file.tell()
-
-        def receive() -> None:
-            file.seek(start)
-            file.truncate()
-            size = 0
-            for chunk in self._files.download_file_stream(remote, TRANSFER_TIMEOUT):
-                size += len(chunk)
-                if size > limit:
-                    raise TransferError(f"{remote} is larger than the limit of {limit} bytes")
-                file.write(chunk)
-
-        try:
-            return retrying(f"download {remote} from sandbox {self.id}", receive)
-        except CallError as error:
-            # This is how the SDK reports an empty file.
-            if "No file data received" in error.reason:
-                return None
-            # A sandbox that has gone gives the same statuses as a file that has.
-            if error.status in (400, 403, 404):
-                self.refresh()
-                if self.state == "started":
-                    raise TransferError(str(error)) from error
-            raise
-
-    def set_network(self, policy: Network) -> None:
-        from daytona_api_client import UpdateSandboxNetworkSettings
-
-        try:
-            settings = UpdateSandboxNetworkSettings(**network_settings(policy))
-            request = self._request(self._api.update_network_settings, settings)
-            retrying(f"switch the network of sandbox {self.id} to {policy.mode}", request, is_passing_or_busy)
-        except ConfigError as error:
-            raise SandboxError(str(error)) from error
-        except CallError as error:
-            if TIER_REFUSAL.search(error.reason):
-                raise SandboxError(f"{error}. {TIER_ADVICE}") from error
-            raise
-
-    def set_labels(self, labels: Mapping[str, str]) -> None:
-        """Set these labels and keep the others."""
-        from daytona_api_client import SandboxLabels
-
-        merged = {**self.labels, **labels}
-        request = self._request(self._api.replace_labels, SandboxLabels(labels=merged))
-        retrying(f"label sandbox {self.id}", request, is_passing_or_busy)
-        self.labels = merged
-
-    def stop(self) -> None:
-        """Stop it, keeping its disk, and wait for that."""
-        try:
-            if_present(f"stop sandbox {self.id}", self._request(self._api.stop_sandbox), is_passing_or_busy)
-        except CallError:
-            self.refresh()
-            if self.state not in ("stopping", "stopped", *_GONE):
-                raise
-        if not self._reaches("stopped") and self.state not in _GONE:
-            raise SandboxError(f"Daytona's sandbox {self.id} did not stop: {self._condition()}")
-
-    def delete(self) -> None:
-        """Destroy it, and wait until it has gone. It may have gone already."""
-        request = self._request(self._api.delete_sandbox)
-        for _ in polls(STATE_TIMEOUT):
-            if self.state not in _GONE:
-                try:
-                    if_present(f"delete sandbox {self.id}", request)
-                except CallError as error:
-                    self.refresh()
-                    busy = error.status == 409 or "in progress" in error.reason
-                    if not busy and self.state not in _GONE:
-                        raise
-            self.refresh()
-            if self.state == "destroyed":
-                return
-        raise SandboxError(f"Daytona's sandbox {self.id} is still {self.state}. Delete it in Daytona's dashboard.")
-
-    def _request(self, method: Any, *args: Any) -> Callable[[], Any]:
-        return partial(method, self.id, *args, _request_timeout=CALL_TIMEOUT)
-
-    def _reaches(self, state: str) -> bool:
-        for _ in polls(STATE_TIMEOUT):
-            if self.state != state:
-                self.refresh()
-            if self.state in (state, *_FAILED, *_GONE):
-                break
-        return self.state == state
-
-    def _condition(self) -> str:
-        return f"{self.state}: {self._error_reason}" if self._error_reason else f"it is {self.state}"
-
-    def _run(self, command: str, timeout: float, when: Callable[[CallError], bool]) -> tuple[int, str]:
-        from daytona_toolbox_api_client import ExecuteRequest
-
-        seconds = max(1, math.ceil(timeout))
-        request = ExecuteRequest(command=command, timeout=seconds)
-        reply = retrying(
-            f"run a command in sandbox {self.id}",
-            lambda: self._process.execute_command(request, _request_timeout=seconds + REPLY_GRACE),
-            when,
-        )
-        code = reply.exit_code if reply.exit_code is not None else reply.additional_properties.get("code")
-        if not isinstance(code, int):
-            raise SandboxError(f"Daytona gave no exit code for a command in sandbox {self.id}")
-        return code, reply.result or ""
-
-    @cached_property
-    def _toolbox(self) -> Any:
-        from daytona_toolbox_api_client import ApiClient, Configuration
-
-        url = self._toolbox_url or self._request(self._api.get_toolbox_proxy_url)().url
-        client: Any = ApiClient(Configuration(host=f"{url.rstrip('/')}/{self.id}", retries=0))
-        client.default_headers.update(self._service._client.default_headers)
-        return client
-
-    @cached_property
-    def _process(self) -> Any:
-        from daytona_toolbox_api_client import ProcessApi
-
-        return ProcessApi(self._toolbox)
-
-    @cached_property
-    def _files(self) -> Any:
-        from daytona._sync.filesystem import FileSystem
-        from daytona_toolbox_api_client import FileSystemApi
-
-        return FileSystem(FileSystemApi(self._toolbox), http_client=self._service._http)
 
 
 def _authorized(call: Callable[[], T]) -> T:
@@ -524,22 +302,11 @@ def _is_full(error: CallError) -> bool:
     return bool(_ACCOUNT_FULL.search(error.reason)) and not _TOO_LARGE.search(error.reason)
 
 
-def _open(path: Path, mode: str) -> IO[bytes]:
-    try:
-        return path.open(mode)
-    except OSError as error:
-        raise TransferError(f"Cannot open {path}: {error.strerror}") from error
-
-
-def _state(record: Any) -> str:
-    return str(record.state.value) if record.state else "unknown"
-
-
 def _snapshot(record: Any) -> Snapshot:
     return Snapshot(
         id=record.id,
         name=record.name,
-        state=_state(record),
+        state=state_of(record),
         cpus=record.cpu,
         memory=record.mem,
         disk=record.disk,
