@@ -220,10 +220,11 @@ def test_the_users_arguments_come_last_and_so_win(checkout):
         assert checkout.calls[-1].endswith(" --flag 0")
 
 
-@pytest.mark.parametrize("failing", [None, "ruff", "mypy", "lint-imports", "pytest"])
+@pytest.mark.parametrize("failing", [None, "ruff", "mypy", "lint-imports", "check-install", "pytest"])
 def test_ci_runs_every_check_and_fails_if_one_does(checkout, failing):
-    tools = {"ruff", "mypy", "lint-imports", "pytest"}
+    tools = {"ruff", "mypy", "lint-imports", "check-install", "pytest"}
     for tool in tools:
-        checkout.recorder(f".venv/bin/{tool}", status=int(tool == failing))
+        folder = "bin" if tool == "check-install" else ".venv/bin"
+        checkout.recorder(f"{folder}/{tool}", status=int(tool == failing))
     assert checkout.run(".ci/run").returncode == int(failing is not None)
     assert {call.split()[0] for call in checkout.calls} >= tools
