@@ -16,9 +16,9 @@ from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.docker.network_engine import SHARED_NETWORK, name_servers, shared_network, shared_pools
-from pytest_lemans.sandboxes.docker.network_fence import FencedProxy
+from pytest_lemans.sandboxes.docker.network_fence import FencedRules
 from pytest_lemans.sandboxes.docker.relay import Sidecar, start_sidecar
-from pytest_lemans.sandboxes.egress.proxy import proxy_variables
+from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from pytest_lemans.sandboxes.relay.host import Serve
 
@@ -51,7 +51,7 @@ class ContainerNetwork:
         self._lock = threading.RLock()
         self._closed = False
         self._sidecar: Sidecar | None = None
-        self._proxy: FencedProxy | None = None
+        self._proxy: EgressProxy | None = None
         self._variables: dict[str, str] = {}
 
     def host_config(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class ContainerNetwork:
             raise SandboxError("the sandbox has been stopped")
 
     def _start_proxy(self, policy: Network) -> None:
-        proxy = FencedProxy(policy, lambda: shared_pools(self._api))
+        proxy = EgressProxy(policy, rules_of=lambda each: FencedRules(each, shared_pools(self._api)))
         with engine_errors("starting the proxy"):
             own_name = self._inspect()["Config"]["Hostname"]
         self._variables = proxy_variables(self.listen(proxy.serve), own_name)

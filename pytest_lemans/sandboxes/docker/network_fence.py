@@ -1,11 +1,10 @@
 """Keeps the proxy away from other sandboxes. It dials from the host, which the shared network does not hold back."""
 
 import ipaddress
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pytest_lemans.bench.task import Network
-from pytest_lemans.sandboxes.egress.proxy import EgressProxy
 from pytest_lemans.sandboxes.egress.rules import Address, Host, Rules, unmapped
 
 Pools = Sequence[Mapping[str, Any]]
@@ -29,17 +28,3 @@ class FencedRules(Rules):
 
     def _is_neighbour(self, address: Address) -> bool:
         return address not in self._gateways and any(address in subnet for subnet in self._subnets)
-
-
-class FencedProxy(EgressProxy):
-    def __init__(self, policy: Network, pools: Callable[[], Pools]) -> None:
-        super().__init__(policy)
-        self._pools = pools
-        self.switch(policy)
-
-    def switch(self, policy: Network) -> None:
-        rules = FencedRules(policy, self._pools())
-        with self._lock:
-            self._rules = rules
-            for exchange in self._exchanges:
-                exchange.switch(rules)

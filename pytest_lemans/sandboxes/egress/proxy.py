@@ -27,9 +27,15 @@ def proxy_variables(port: int, *own_names: str) -> dict[str, str]:
 
 class EgressProxy:
     def __init__(
-        self, policy: Network, *, resolve: Callable[[str], list[Address]] = resolve_name, idle_limit: float = 900.0
+        self,
+        policy: Network,
+        *,
+        rules_of: Callable[[Network], Rules] = Rules,
+        resolve: Callable[[str], list[Address]] = resolve_name,
+        idle_limit: float = 900.0,
     ) -> None:
-        self._rules = Rules(policy)
+        self._rules_of = rules_of
+        self._rules = rules_of(policy)
         self._resolve = resolve
         self._idle_limit = idle_limit
         self._lock = threading.Lock()
@@ -52,10 +58,11 @@ class EgressProxy:
 
     def switch(self, policy: Network) -> None:
         """Enforce `policy` from now on, and cut the open connections that it would refuse."""
+        rules = self._rules_of(policy)
         with self._lock:
-            self._rules = Rules(policy)
+            self._rules = rules
             for exchange in self._exchanges:
-                exchange.switch(self._rules)
+                exchange.switch(rules)
 
     def refused_hosts(self) -> list[str]:
         """In the order of their first refusal. The oldest give way, so that one phase cannot crowd out the next."""
