@@ -10,6 +10,7 @@ from miniswen.unix_http import post
 
 # Only a guard against a gateway that hangs: a working one gives up on the provider sooner.
 _TIMEOUT = 3600
+ROUTE = "/v1/chat/completions"
 _ENDINGS: dict[str, type[Ending]] = {"context_overflow": ContextOverflow, "cost_limit": CostLimit}
 
 
@@ -19,12 +20,21 @@ class GatewayModel:
         self._token = token
 
     def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
-        request = {"messages": messages, "tools": tools, "prompt_cache_key": cache_id}
+        request = request_of(messages, tools, cache_id)
         try:
-            status, body = post(self._socket, "/v1/chat/completions", request, timeout=_TIMEOUT, token=self._token)
+            status, body = post(self._socket, ROUTE, request, timeout=_TIMEOUT, token=self._token)
         except OSError as error:
             raise Failure(f"the model gateway does not answer ({error})") from error
-        if status != 200:
-            raise _ENDINGS.get(body["error"]["type"], Failure)(body["error"]["message"])
-        spend = Spend(**body.pop("spend"))
-        return Reply(body, spend)
+        return reply_of(status, body)
+
+
+def request_of(messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> dict[str, Any]:
+    return {"messages": messages, "tools": tools, "prompt_cache_key": cache_id}
+
+
+def reply_of(status: int, body: dict[str, Any]) -> Reply:
+    """Raises the `Ending` that a refusal stands for."""
+    if status != 200:
+        raise _ENDINGS.get(body["error"]["type"], Failure)(body["error"]["message"])
+    spend = Spend(**body.pop("spend"))
+    return Reply(body, spend)

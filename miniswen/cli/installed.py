@@ -17,12 +17,11 @@ from typing import Any
 
 from miniswen.cli.keys import forbid_tracing
 from miniswen.cli.shell import LocalShell
+from miniswen.gateway_model import ROUTE, reply_of, request_of
 from miniswen.loop import Limits, Loop
 from miniswen.prompts import Prompts
-from miniswen.protocols import ContextOverflow, CostLimit, Ending, Failure, Reply, Spend
+from miniswen.protocols import Reply
 from miniswen.saved import read_result
-
-_ENDINGS: dict[str, type[Ending]] = {"context_overflow": ContextOverflow, "cost_limit": CostLimit}
 
 
 def main() -> None:
@@ -57,12 +56,8 @@ class _PortModel:
         self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {token}"}
 
     def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
-        request = json.dumps({"messages": messages, "tools": tools, "prompt_cache_key": cache_id}).encode()
+        request = json.dumps(request_of(messages, tools, cache_id)).encode()
         with closing(http.client.HTTPConnection(self._address)) as connection:
-            connection.request("POST", "/v1/chat/completions", request, self._headers)
+            connection.request("POST", ROUTE, request, self._headers)
             response = connection.getresponse()
-            body = json.loads(response.read())
-        if response.status != 200:
-            raise _ENDINGS.get(body["error"]["type"], Failure)(body["error"]["message"])
-        spend = Spend(**body.pop("spend"))
-        return Reply(body, spend)
+            return reply_of(response.status, json.loads(response.read()))
