@@ -2,9 +2,8 @@
 
 import argparse
 import sys
-from pathlib import Path
 
-from pytest_lemans.cli.flags import DEFAULT_RUNS, add_filters
+from pytest_lemans.cli.flags import add_filters, add_runs_directories, runs_directories
 from pytest_lemans.errors import ConfigError
 
 _EPILOG = """\
@@ -19,10 +18,7 @@ examples:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EPILOG
-    parser.add_argument("runs", nargs="*", type=Path, metavar="RUNS_DIR", help="where trials are stored (./runs)")
-    parser.add_argument(
-        "--runs-dir", action="append", default=[], type=Path, metavar="DIR", help="a further RUNS_DIR; repeatable"
-    )
+    add_runs_directories(parser)
     add_filters(parser)
     parser.add_argument("--format", choices=("table", "json", "markdown"), default="table", help="(default: table)")
     parser.add_argument(
@@ -38,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     from pytest_lemans.reports.selection import Filters
     from pytest_lemans.reports.statistics.trials import read_trials
 
-    directories = [*options.runs, *options.runs_dir] or [DEFAULT_RUNS]
+    directories = runs_directories(options)
     filters = (options.task, options.tag, options.model, options.metadata)
     trials, unreadable = read_trials(directories, Filters(*filters))
     if not trials:

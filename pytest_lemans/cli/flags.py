@@ -20,6 +20,18 @@ def runs_directory(options: argparse.Namespace) -> Path:
     return Path(options.runs or options.runs_dir or DEFAULT_RUNS)
 
 
+def add_runs_directories(parser: argparse.ArgumentParser) -> None:
+    """For a command that reads several stores as one."""
+    parser.add_argument("runs", nargs="*", type=Path, metavar="RUNS_DIR", help="where trials are stored (./runs)")
+    parser.add_argument(
+        "--runs-dir", action="append", default=[], type=Path, metavar="DIR", help="a further RUNS_DIR; repeatable"
+    )
+
+
+def runs_directories(options: argparse.Namespace) -> list[Path]:
+    return [*options.runs, *options.runs_dir] or [DEFAULT_RUNS]
+
+
 def add_filters(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, meaning in (
         ("--task", "NAME", "only this task"),

@@ -2,9 +2,8 @@
 
 import argparse
 import sys
-from pathlib import Path
 
-from pytest_lemans.cli.flags import DEFAULT_RUNS, add_filters
+from pytest_lemans.cli.flags import add_filters, add_runs_directories, runs_directories
 from pytest_lemans.errors import ConfigError
 
 _EPILOG = """\
@@ -17,10 +16,7 @@ examples:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EPILOG
-    parser.add_argument("runs", nargs="*", type=Path, metavar="RUNS_DIR", help="where trials are stored (./runs)")
-    parser.add_argument(
-        "--runs-dir", action="append", default=[], type=Path, metavar="DIR", help="a further RUNS_DIR; repeatable"
-    )
+    add_runs_directories(parser)
     add_filters(parser)
     parser.add_argument("--by", choices=("model", "task"), default="model", help="what a row is (default: model)")
     parser.add_argument("-k", type=int, help="the k of pass@k and pass^k (default: the usual number of attempts)")
@@ -41,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigError(f"-k {options.k} is not a number of attempts; give 1 or more")
     if options.k and options.by == "task":
         raise ConfigError("--by task shows no pass@k; leave out -k")
-    directories = [*options.runs, *options.runs_dir] or [DEFAULT_RUNS]
+    directories = runs_directories(options)
     trials, unreadable = read_trials(directories, Filters(options.task, options.tag, options.model, options.metadata))
     if not trials:
         filtered = options.task or options.tag or options.model or options.metadata

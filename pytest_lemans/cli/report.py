@@ -4,10 +4,9 @@ import argparse
 import gc
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
-from pytest_lemans.cli.flags import DEFAULT_RUNS, add_filters
+from pytest_lemans.cli.flags import add_filters, add_runs_directories, runs_directories
 from pytest_lemans.errors import ConfigError
 
 _EXAMPLES = """\
@@ -19,10 +18,7 @@ examples:
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
-    parser.add_argument("runs", nargs="*", type=Path, metavar="RUNS_DIR", help="where trials are stored (./runs)")
-    parser.add_argument(
-        "--runs-dir", action="append", default=[], type=Path, metavar="DIR", help="a further RUNS_DIR; repeatable"
-    )
+    add_runs_directories(parser)
     add_filters(parser)
     parser.add_argument("--skip-invalid", action="store_true", help="leave out invalid trials, and their spend")
     parser.add_argument(
@@ -61,7 +57,7 @@ def _report(options: argparse.Namespace) -> None:
     from pytest_lemans.reports.view import View
 
     keys = None if options.aggregate is None else parse_keys(options.aggregate)
-    directories = [*options.runs, *options.runs_dir] or [DEFAULT_RUNS]
+    directories = runs_directories(options)
     filters = Filters(options.task, options.tag, options.model, options.metadata)
     rows, unreadable = read_rows(directories, filters, skip_invalid=options.skip_invalid)
     if not rows:
