@@ -1,8 +1,11 @@
 """The gateway's side of a grant: its limit, its calls and their spend."""
 
 import asyncio
+import errno
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -48,6 +51,7 @@ class Account:
         self._step = step
         self._costs: list[float] = []
         self._uncounted = False
+        self._storing: list[asyncio.Task[None]] = []
         self._closed = False
         self._retrier = Retrier(backoff)
         # Calls take turns, so that no more than one can pass the cost limit.
@@ -84,6 +88,11 @@ class Account:
         self._retrier.stop()
         async with self._turn:
             pass
+
+    async def settle(self) -> None:
+        """Close, and wait until the ledger has taken every call."""
+        await self.close()
+        await asyncio.gather(*self._storing)
 
     def write_off(self) -> None:
         """Record that a call in flight will never be heard from. It may well be billed."""
@@ -123,9 +132,9 @@ class Account:
         try:
             try:
                 if self._purse and spend.cost_usd:
-                    self._purse.add(spend.cost_usd)
+                    self._store(partial(self._purse.add, spend.cost_usd))
             finally:
-                ledger.append_spend(self._ledger_file, entry)
+                self._store(partial(ledger.append_spend, self._ledger_file, entry))
         except OSError as error:
             self._uncounted = True
             raise Refusal("accounting", f"cannot record a call that cost ${spend.cost_usd}: {error}") from error
@@ -134,6 +143,15 @@ class Account:
         else:
             self._costs.append(spend.cost_usd)
 
+    def _store(self, write: Callable[[], None]) -> None:
+        """A full disk fails the call, but its spend is stored as soon as there is room."""
+        try:
+            write()
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._storing.append(asyncio.create_task(_until_it_works(write)))
+            raise
+
     def _refusal(self, error: ProviderError) -> Refusal:
         if error.kind == "context_overflow":
             return Refusal("context_overflow", f"the conversation outgrew the model's context window: {error}")
@@ -141,3 +159,10 @@ class Account:
             self.fatal = f"model {self.model} cannot be used; check its name, its key and the account: {error}"
             return Refusal("provider", self.fatal)
         return Refusal("provider", f"the call to {self.model} failed: {error}")
+
+
+async def _until_it_works(write: Callable[[], None]) -> None:
+    while True:
+        await asyncio.sleep(0.1)
+        with suppress(OSError):
+            return write()

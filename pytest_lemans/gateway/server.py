@@ -44,7 +44,7 @@ class Gateway:
 
     async def drain(self, seconds: float) -> None:
         """Close every grant. A call that is still in flight after `seconds` is recorded with an unknown cost."""
-        closing = [asyncio.create_task(account.close()) for account in self._accounts.values()]
+        closing = [asyncio.create_task(account.settle()) for account in self._accounts.values()]
         if closing:
             await asyncio.wait(closing, timeout=seconds)
         for account in self._accounts.values():

@@ -9,7 +9,7 @@ import pytest
 
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.results.model import OutcomeName
-from pytest_lemans.results.store import StoredTrial, TrialDirectory
+from pytest_lemans.results.store import CUT_SHORT, StoredTrial, TrialDirectory
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Plan
@@ -46,10 +46,14 @@ class Books:
         self._crashes[cell.nodeid] += 1
         if cell.nodeid not in plan.reused and len(plan.tries(cell)) < self._crashes[cell.nodeid]:
             # It died before it stored anything. That is a try too, or it could die for ever.
-            plan.journal.record(cell, TrialRecord(self._runner.request(cell)).directory)
+            try:
+                plan.journal.record(cell, TrialRecord(self._runner.request(cell)).directory)
+            except OSError as error:
+                self._release(cell)
+                self._report(cell, Status.lost(error), None)
+                return False
         trial = self._settled(cell, "harness_crash", f"the worker that ran this trial ({worker}) died")
-        if self._runner.budget:
-            self._runner.budget.release(cell)
+        self._release(cell)
         if trial:
             # What fails here is tried again, and reported, at the end of the run.
             self._runner.sweep(trial.directory.id)
@@ -64,6 +68,8 @@ class Books:
         for cell in selected:
             for directory in self._plan.journal.tries(cell):
                 with suppress(OSError, ValueError):
+                    if cell.nodeid in self._reported:
+                        settle_abandoned(directory, "harness_crash", "its result could not be stored when it ended")
                     _count_late_spend(directory)
             if cell.nodeid in self._reported or (interrupted and not self._plan.journal.tries(cell)):
                 continue
@@ -97,6 +103,12 @@ class Books:
             else:
                 outcome.missing += 1
         return outcome
+
+    def _release(self, cell: Cell) -> None:
+        # On a full disk the reservation stays, which errs towards spending less.
+        with suppress(OSError):
+            if self._runner.budget:
+                self._runner.budget.release(cell)
 
     def _settled(self, cell: Cell, outcome: OutcomeName, detail: str) -> StoredTrial | None:
         """The cell's last try. If that cannot be read, the cell is reported as lost."""
@@ -140,7 +152,7 @@ def _count_late_spend(directory: TrialDirectory) -> None:
     `load` adds it from the ledger. Saving puts it where every reader of result.json sees it.
     """
     result = directory.load()
-    if result.outcome.name in ("harness_crash", "cancelled"):
+    if result.outcome.name in CUT_SHORT - {"pending"}:
         directory.save(result)
 
 

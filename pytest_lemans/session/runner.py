@@ -10,6 +10,7 @@ from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.agents.registry import builtin_agents
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.results.room import await_room
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.sandboxes.labels import RUN, TRIAL
 from pytest_lemans.sandboxes.protocol import Backend
@@ -52,6 +53,7 @@ class Runner:
                 return trial
 
     def _try(self, cell: Cell) -> StoredTrial:
+        await_room([self._plan.options.runs_directory, self._plan.journal.folder])
         budget = self._budget_of(cell)
         try:
             if budget:

@@ -18,6 +18,7 @@ from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, unknown_us
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.local.bubblewrap import server_command
 from pytest_lemans.sandboxes.local.connection import Connection
+from pytest_lemans.sandboxes.local.disk import DiskWatch
 from pytest_lemans.sandboxes.local.layout import plan_layout
 from pytest_lemans.sandboxes.local.listener import Listener
 from pytest_lemans.sandboxes.local.scratch import create_scratch, remove_tree
@@ -61,6 +62,7 @@ class LocalSandbox(BaseSandbox):
             self._scratch = create_scratch(spec.labels)
         except OSError as error:
             raise SandboxError(f"The sandbox did not start: {error}") from error
+        self._disk = DiskWatch(self._scratch.parent)
         try:
             with self._failing_as("The sandbox did not start"):
                 self._launch()
@@ -132,6 +134,7 @@ class LocalSandbox(BaseSandbox):
     def stop(self) -> None:
         with self._stopping, suppress(OSError, subprocess.TimeoutExpired):
             self._stopped = True
+            self._disk.close()
             self._connection.close()
             self._proxy.close()
             while self._listeners:
@@ -180,7 +183,7 @@ class LocalSandbox(BaseSandbox):
     def _run(
         self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None, stdin: IO[bytes] | None = None
     ) -> ExecResult:
-        return self._connection.run(
+        result = self._connection.run(
             command,
             timeout=timeout,
             environment={**self._environment, **env},
@@ -189,6 +192,8 @@ class LocalSandbox(BaseSandbox):
             directory_required=cwd is not None,
             stdin=stdin,
         )
+        self._disk.require_room(result.output)
+        return result
 
     def _transfer(self, script: str, directory: str, file: IO[bytes], **variables: str) -> ExecResult:
         env = {"PATH": os.pathsep.join(SYSTEM_PATH), "DIRECTORY": self._absolute(directory), **variables}
