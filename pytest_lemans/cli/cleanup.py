@@ -1,4 +1,4 @@
-"""Remove the sandboxes that a killed run left behind."""
+"""Remove the sandboxes and temporary folders that a killed run left behind."""
 
 import argparse
 import sys
@@ -45,4 +45,24 @@ def run(options: argparse.Namespace) -> int:
         if not swept.removed and not swept.failures:
             print(f"{name}: nothing was left behind")
         failed |= bool(swept.failures)
-    return int(failed)
+    return int(_remove_folders(options.dry_run) or failed)
+
+
+def _remove_folders(dry_run: bool) -> bool:
+    """Those that belong to no sandbox that a backend knows. Returns whether any stays."""
+    from pytest_lemans.results.temporary import abandoned_folders
+    from pytest_lemans.sandboxes.local.leftovers import unlabelled_scratch
+    from pytest_lemans.sandboxes.local.scratch import remove_tree
+
+    failed = False
+    for folder in (*abandoned_folders("run"), *abandoned_folders("gateway"), *unlabelled_scratch()):
+        try:
+            if not dry_run:
+                remove_tree(folder)
+        except OSError as error:
+            if folder.exists():
+                failed = True
+                print(f"lemans: {one_line(f'{folder} could not be removed: {error}', 500)}", file=sys.stderr)
+        else:
+            print(f"{'would remove' if dry_run else 'removed'} {one_line(str(folder))}")
+    return failed

@@ -110,6 +110,8 @@ def _control(address: str, route: str, *, timeout: float = _CONTROL_TIMEOUT, **b
         raise GatewayError(f"the model gateway does not answer ({error}){_last_words(address)}") from error
     if status == 200:
         return reply
+    if reply["error"]["type"] == "invalid_token":
+        raise GatewayError(f"the model gateway died during this trial{_last_words(address)}")
     raise (ConfigError if reply["error"]["type"] == "config" else GatewayError)(reply["error"]["message"])
 
 

@@ -1,5 +1,6 @@
 """The one process that leads a run: it checks, supervises, settles what was abandoned and sums up."""
 
+import time
 from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from pytest_lemans.bench.revision import bench_revision
 from pytest_lemans.errors import GatewayError, LemansError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.reports.run_files import write_run_files
+from pytest_lemans.results.files import remove_unfinished_writes
 from pytest_lemans.session import display, readiness
 from pytest_lemans.session.books import Books
 from pytest_lemans.session.grid import Cell
@@ -47,6 +49,7 @@ class Controller:
         self._books = Books(config, plan, runner)
         self._fatal: str | None = None
         self._others_failed = False
+        self._started = time.time()
         self.closing_lines: list[str] = []
         options = config.option
         self._runs_trials = not (options.collectonly or getattr(options, "setuponly", False))
@@ -120,6 +123,8 @@ class Controller:
                 readiness.check_runs_directory(plan.options.runs_directory)
         except LemansError as error:
             raise pytest.UsageError(printable(str(error))) from None
+        if self._gateway:
+            self._gateway.keep_alive()
         if self._runner.budget:
             self._runner.budget.count_resumed(selected, self._resumption)
         self.selected = selected
@@ -219,6 +224,8 @@ class Controller:
         # Calls still in flight reach their ledgers before those are read.
         self._stop_gateway()
         self._books.close(self.selected, interrupted=interrupted)
+        if self.selected and self.plan.options.resume:
+            remove_unfinished_writes(self.plan.options.runs_directory, before=self._started)
         for failure in self._runner.sweep() if self.selected else ():
             self.closing_lines.append(f"warning: {one_line(failure, 500)}; run `lemans cleanup`")
 

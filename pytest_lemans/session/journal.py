@@ -1,13 +1,13 @@
 """Which trial directories each cell has used in this run. It is on disk, so that it outlives a worker."""
 
 import json
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from pytest_lemans.results.files import append_line
 from pytest_lemans.results.store import TrialDirectory
+from pytest_lemans.results.temporary import discard_folder, make_folder
 from pytest_lemans.session.grid import Cell
 
 
@@ -17,11 +17,10 @@ class Journal:
 
     @classmethod
     def open(cls) -> Self:
-        return cls(Path(tempfile.mkdtemp(prefix="lemans-run-")))
+        return cls(make_folder("run"))
 
     def record(self, cell: Cell, directory: TrialDirectory) -> None:
-        with open(self.folder / str(cell.number), "a") as file:
-            file.write(json.dumps(str(directory.path)) + "\n")
+        append_line(self.folder / str(cell.number), json.dumps(str(directory.path)) + "\n")
 
     def tries(self, cell: Cell) -> list[TrialDirectory]:
         """Oldest first."""
@@ -42,4 +41,4 @@ class Journal:
             return None
 
     def discard(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        discard_folder(self.folder)

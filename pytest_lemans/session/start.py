@@ -27,7 +27,7 @@ from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.session.scheduling import PausingWorker
 from pytest_lemans.session.shards import Shard
-from pytest_lemans.session.workers import plan_from_controller
+from pytest_lemans.session.workers import follow_controller, plan_from_controller
 from pytest_lemans.text import one_line
 
 
@@ -49,6 +49,7 @@ def start(config: pytest.Config, request: BenchRequest) -> None:
     resources.enter_context(interrupts.handled())
     config.pluginmanager.register(TrialCollection(plan, runner, only_trials=request.by_flag))
     if handed_down:
+        follow_controller(plan)
         config.pluginmanager.register(PausingWorker())
     elif plan.options.dry_run:
         config.pluginmanager.register(DryRun(config, plan, runner))

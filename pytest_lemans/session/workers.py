@@ -3,6 +3,9 @@
 import os
 import pickle
 import signal
+import tempfile
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +23,21 @@ def plan_from_controller(config: pytest.Config) -> Plan | None:
     """None, unless this process is a worker."""
     pickled = getattr(config, "workerinput", {}).get(_PLAN)
     return pickle.loads(pickled) if pickled else None
+
+
+def follow_controller(plan: Plan) -> None:
+    """Called in a worker."""
+    # One that starts while the disk is full would choose another folder, where nobody looks for what it leaves.
+    tempfile.tempdir = str(plan.journal.folder.parent)
+    parent = os.getppid()
+
+    def stop_when_orphaned() -> None:
+        """Left to xdist, it would work on for seconds, and could score a cell that a resume is running again."""
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_when_orphaned, daemon=True).start()
 
 
 class Workers:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from pytest_lemans.errors import SandboxError
+from pytest_lemans.results.temporary import abandoned_folders
 from pytest_lemans.sandboxes.local.scratch import LABELS_FILE, PREFIX, remove_tree
 from pytest_lemans.sandboxes.protocol import Leftover
 
@@ -22,6 +23,12 @@ def scratch_folders() -> list[Leftover]:
                 labels = json.loads((folder / LABELS_FILE).read_text())
                 found.append(Leftover(str(folder), labels, partial(_remove, folder)))
     return found
+
+
+def unlabelled_scratch() -> list[Path]:
+    """What a process left that was killed while it made or removed a folder."""
+    labelled = {leftover.name for leftover in scratch_folders()}
+    return [folder for folder in abandoned_folders("local") if str(folder) not in labelled]
 
 
 def _remove(folder: Path) -> None:

@@ -1,0 +1,101 @@
+"""What a run does when its gateway, its controller or its disk fails."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from pytest_lemans.cli.main import main
+from pytest_lemans.results.store import TrialDirectory
+from pytest_lemans.results.temporary import discard_folder, make_folder
+from pytest_lemans.session.controller import Controller
+from tests.session.project import BENCH
+from tests.support.provider import COST_PER_REPLY, PRICES, shared_provider, submit, wait_until
+
+UNFINISHED = ".0123456789abcdef.tmp"
+
+
+def test_a_dead_gateway_is_replaced_and_spend_waits_for_room(project, monkeypatch):
+    for name, value in shared_provider().environment.items():
+        monkeypatch.setenv(name, value)
+    controllers, begin = [], Controller.begin
+    monkeypatch.setattr(Controller, "begin", lambda self, ids: controllers.append(self) or begin(self, ids))
+
+    def kill_the_gateway(request):
+        gateway = controllers[0]._gateway
+        os.kill(dead := gateway.pid, signal.SIGKILL)
+        replaced.append(lambda: gateway.pid != dead)
+        return submit()
+
+    def fill_the_disk(request):
+        (directory_of(2) / "spend.jsonl").symlink_to("/dev/full")
+        return submit()
+
+    def directory_of(attempt):
+        [name] = [result["trial"] for result in project.results() if result["index"] == attempt]
+        return next(project.path.glob(f"runs/*/{name}"))
+
+    def read_bytes(path, read=Path.read_bytes):
+        """The trial looks at its ledger once the call has failed, and that is when room returns."""
+        if path.name == "spend.jsonl":
+            if path.is_symlink():
+                path.unlink()
+            wait_until(lambda: all(done() for done in replaced))
+        return read(path)
+
+    replaced = []
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    model = shared_provider().script(submit()).inject(kill_the_gateway, fill_the_disk).model
+    project.bench(agent={"name": "miniswen", "model": model, "prices": {model: PRICES}})
+
+    project.run(BENCH, "--lemans-attempts=3")
+
+    killed, refused, sound = project.results()
+    assert [result["outcome"]["scored"] for result in (killed, refused, sound)] == [False, False, True]
+    assert "No space left" in refused["outcome"]["detail"]
+    assert refused["usage"]["cost_usd"] == COST_PER_REPLY
+    assert project.summary()["cost_usd"] == pytest.approx(2 * COST_PER_REPLY)
+
+
+def test_a_worker_stops_with_its_controller_and_cleanup_takes_the_rest(project, monkeypatch, tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    project.scripted_bench({"a": "touch:a+hang"})
+    with project.start(BENCH, "-n1") as process:
+        wait_until((project.path / "a").exists)
+        process.kill()
+        process.communicate()
+    assert project.outcomes() == [("a", "cancelled")]
+    assert list(scratch.glob("lemans-run-*"))
+
+    dead = "from pytest_lemans.results.temporary import make_folder; make_folder('gateway'); make_folder('local')"
+    subprocess.run([sys.executable, "-c", dead], check=True)
+    live = make_folder("run")
+    assert main(["cleanup", "--backend=local"]) == 0
+    assert list(scratch.glob("lemans-*")) == [live]
+    discard_folder(live)
+
+
+def test_a_result_that_the_disk_refused_is_settled_and_a_resume_removes_unfinished_writes(project, monkeypatch):
+    refusals, save = [OSError(errno.ENOSPC, "No space left on device")], TrialDirectory.save
+
+    def refuse_once(self, result):
+        if result.scored and refusals:
+            (self.path / UNFINISHED).touch()
+            raise refusals.pop()
+        save(self, result)
+
+    monkeypatch.setattr(TrialDirectory, "save", refuse_once)
+    project.bench()
+    project.write({f"runs/{UNFINISHED}": "{"})
+
+    project.run(BENCH, "--lemans-resume").assert_outcomes(errors=1)
+
+    assert project.outcomes() == [("greeting", "harness_crash")]
+    assert list(project.path.glob("runs/**/*.tmp")) == []
