@@ -176,6 +176,29 @@ def test_where_docker_works_the_demo_does_not_wait_for_what_only_local_needs(lac
     assert lacking.run("bin/setup").returncode == 1
 
 
+def test_without_root_the_tests_start_though_a_program_of_some_is_missing_but_not_in_ci(lacking):
+    lacking.recorder("machine/dnf")
+    lacking.program("machine/sandboxer", "")
+    done = lacking.run("bin/setup", "test")
+    assert (done.returncode, lacking.calls[-1].split()[0]) == (0, "uv")
+    assert "sudo dnf install -y browser-package" in done.stderr
+    assert lacking.run("bin/setup", "test", variables={"CI": "true"}).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, "global.index-url global.cert"),
+        ({"PIP_INDEX_URL": "mirror", "PIP_CERT": "roots"}, "mirror roots"),
+        ({"PIP_INDEX_URL": "mirror", "UV_DEFAULT_INDEX": "own", "SSL_CERT_FILE": "own.pem"}, "own own.pem"),
+    ],
+)
+def test_uv_takes_pips_index_and_certificates_unless_it_has_its_own(checkout, variables, expected):
+    checkout.program(".venv/bin/python", '[ "$2" != pip ] || echo "$5"')
+    checkout.program(".venv/bin/uv", 'echo "$UV_DEFAULT_INDEX $SSL_CERT_FILE"')
+    assert checkout.run("bin/setup", variables=variables).stdout.strip() == expected
+
+
 def test_the_demo_proves_every_example_task(runnable):
     done = runnable.run("bin/demo", "-c2", "--runs-dir=kept", then_path=os.get_exec_path())
     assert done.returncode == 0, done.stdout + done.stderr

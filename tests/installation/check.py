@@ -26,7 +26,7 @@ class User:
         self.folder = home
         self._programs = environment / "bin"
         kept = {name: os.environ[name] for name in ("LANG", "LD_LIBRARY_PATH", "TMPDIR") if name in os.environ}
-        path = os.pathsep.join([str(self._programs), "/usr/local/bin", os.defpath])
+        path = os.pathsep.join([str(self._programs), *os.get_exec_path()])
         self._variables = kept | {"HOME": str(home), "PATH": path} | shared_provider().environment
 
     def run(self, program, *arguments):
