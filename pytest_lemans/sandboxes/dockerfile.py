@@ -1,8 +1,11 @@
-"""What a Dockerfile's text tells of its image, for the backends that have no engine to ask."""
+"""What a Dockerfile's text tells of its image, for those who have no engine to ask."""
 
+import json
 import posixpath
 import re
+import shlex
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from pytest_lemans.bench.problems import shown
 from pytest_lemans.bench.task import EnvironmentSettings, Image
@@ -12,16 +15,36 @@ _STARTUP = ("ENTRYPOINT", "HEALTHCHECK")
 _HEREDOC = re.compile(r"(?<!\S)<<-?[\"']?([A-Za-z_]\w*)")
 
 
-def instructions(text: str) -> Iterator[str]:
-    lines = (line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#"))
-    for line in lines:
-        instruction = line
-        while instruction.endswith("\\"):
-            instruction = f"{instruction[:-1]} {next(lines, '')}"
-        yield instruction
-        for end in _HEREDOC.findall(instruction):
-            while next(lines, end) != end:
-                pass
+class Instruction(NamedTuple):
+    line: int
+    """Its first."""
+    verb: str
+    """In capitals."""
+    arguments: str
+
+
+def instructions(text: str) -> Iterator[Instruction]:
+    """With continued lines joined, and without comments and the bodies of here-documents."""
+    numbered = enumerate((line.strip() for line in text.split("\n")), 1)
+    for first, opening in numbered:
+        if not _says_something(opening):
+            continue
+        joined = opening
+        while joined.endswith("\\"):
+            following = next((line for _, line in numbered if _says_something(line)), "")
+            joined = f"{joined[:-1]} {following}"
+        verb, *rest = joined.split(None, 1) or [""]
+        yield Instruction(first, verb.upper(), "".join(rest).strip())
+        for ending in _HEREDOC.findall(joined):
+            next((line for _, line in numbered if line == ending), None)
+
+
+def words_of(arguments: str) -> list[str]:
+    """Of a COPY or an ADD, which may be written as a JSON list."""
+    try:
+        return [str(word) for word in json.loads(arguments)] if arguments.startswith("[") else shlex.split(arguments)
+    except ValueError:
+        return arguments.split()
 
 
 def stated_settings(image: Image | None) -> dict[str, str]:
@@ -34,9 +57,9 @@ def stated_settings(image: Image | None) -> dict[str, str]:
         raise ConfigError(f"Cannot read {image.dockerfile}: {error.strerror}") from error
     stages: dict[str, dict[str, str]] = {}
     settings: dict[str, str] = {}
-    for instruction in instructions(text):
-        keyword, *words = instruction.split() or [""]
-        keyword, value = keyword.upper(), " ".join(words).strip("\"'")
+    for _, keyword, arguments in instructions(text):
+        words = arguments.split()
+        value = " ".join(words).strip("\"'")
         if keyword == "FROM" and (names := [word.lower() for word in words if not word.startswith("--")]):
             settings = dict(stages.get(names[0], {}))
             if len(names) > 1:
@@ -58,6 +81,10 @@ def refuse_startup(environment: EnvironmentSettings, backend: str) -> None:
             f"The {backend} backend does not run the {needed[0]} of {shown(image.dockerfile)}. "
             "Use --lemans-backend docker."
         )
+
+
+def _says_something(line: str) -> bool:
+    return bool(line) and not line.startswith("#")
 
 
 def _is_definite(keyword: str, value: str) -> bool:

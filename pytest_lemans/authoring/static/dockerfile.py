@@ -1,16 +1,16 @@
 """What a Dockerfile starts from, and what it copies from its context."""
 
-import json
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from pytest_lemans.sandboxes.dockerfile import instructions, words_of
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?([-+])([^}]*))?\})")
 _ASSIGNMENT = re.compile(r"""(\w+)=(?:"([^"]*)"|'([^']*)'|(\S*))""")
 _FLAG = re.compile(r"--([\w-]+)(?:=(\S*))?\s+")
-_HEREDOC = re.compile(r"""(?<!\S)<<-?["']?([A-Za-z_]\w*)""")
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ def parse_dockerfile(text: str) -> Dockerfile:
     stages: dict[str, list[Copy]] = {"scratch": []}
     bases: list[tuple[int, str]] = []
     copies: list[Copy] | None = None
-    for line, verb, written in _instructions(text):
+    for line, verb, written in instructions(text):
         flags, rest = _flags(_expanded(written, arguments))
-        words = _words(rest)
+        words = words_of(rest)
         if verb == "ARG" and copies is None:
             arguments |= {name: "".join(value) for name, *value in _ASSIGNMENT.findall(rest)}
         elif verb == "FROM" and words:
@@ -58,24 +58,6 @@ def parse_dockerfile(text: str) -> Dockerfile:
             if not origins:
                 copies += [Copy(line, source, tuple(flags.get("exclude", ()))) for source in words[:-1]]
     return Dockerfile(tuple(bases), tuple(copies or ()))
-
-
-def _instructions(text: str) -> Iterator[tuple[int, str, str]]:
-    """Each one's first line, verb and arguments."""
-    lines = enumerate((line.strip() for line in text.split("\n")), 1)
-    first, joined = 0, ""
-    for number, line in lines:
-        if not line or line.startswith("#"):
-            continue
-        first, joined = first or number, joined + line.removesuffix("\\")
-        if line.endswith("\\"):
-            joined += " "
-            continue
-        verb, *rest = joined.split(None, 1)
-        yield first, verb.upper(), "".join(rest)
-        for ending in _HEREDOC.findall(joined):
-            next((line for _, line in lines if line == ending), None)
-        first, joined = 0, ""
 
 
 def _expanded(text: str, arguments: Mapping[str, str]) -> str:
@@ -98,12 +80,3 @@ def _flags(text: str) -> tuple[dict[str, list[str]], str]:
         flags.setdefault(flag[1].lower(), []).append(flag[2] or "")
         text = text[flag.end() :]
     return flags, text
-
-
-def _words(text: str) -> list[str]:
-    try:
-        if text.startswith("["):
-            return [str(word) for word in json.loads(text)]
-    except ValueError:
-        pass
-    return [word.strip("\"'") for word in text.split()]

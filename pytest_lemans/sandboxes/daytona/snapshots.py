@@ -1,9 +1,7 @@
 """Daytona starts sandboxes from snapshots: an image and a size, built once for the whole account."""
 
 import hashlib
-import json
 import re
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +9,7 @@ from pytest_lemans.bench.task import Image, Resources
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.daytona.retries import CallError, polls
 from pytest_lemans.sandboxes.daytona.service import Progress, Service, Snapshot
-from pytest_lemans.sandboxes.dockerfile import instructions
+from pytest_lemans.sandboxes.dockerfile import instructions, words_of
 from pytest_lemans.text import tail
 
 _FAILED = ("error", "build_failed")
@@ -116,18 +114,10 @@ def _failure(service: Service, snapshot: Snapshot, title: str) -> str:
 
 
 def _refuse_local_add(dockerfile: Path, text: str) -> None:
-    for instruction in instructions(text):
-        added = re.match(r"ADD\s+(?:--\S+\s+)*(.*)", instruction, re.IGNORECASE)
-        for source in _words(added[1])[:-1] if added else ():
+    for _, verb, arguments in instructions(text):
+        for source in words_of(re.sub(r"^(?:--\S+\s+)*", "", arguments))[:-1] if verb == "ADD" else ():
             if not _REMOTE_SOURCE.match(source) and not source.startswith("<<"):
                 raise ConfigError(
                     f"{dockerfile}: Daytona is not sent the files that ADD names, such as {source}. "
                     "Use COPY, and unpack an archive with RUN tar."
                 )
-
-
-def _words(arguments: str) -> list[str]:
-    try:
-        return [str(word) for word in json.loads(arguments)] if arguments.startswith("[") else shlex.split(arguments)
-    except ValueError:
-        return arguments.split()
