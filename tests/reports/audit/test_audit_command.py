@@ -6,10 +6,14 @@ import random
 
 import pytest
 
+from pytest_lemans.bench.task import Step
 from pytest_lemans.cli.main import main
+from pytest_lemans.graders.verdict import Grade
 from pytest_lemans.reports.audit.trial import audit_trial
 from pytest_lemans.trial.preflight import preflight
 from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.score import Score
+from pytest_lemans.trial.stage import Stage
 from tests.reports.audit import honest
 from tests.reports.audit.stores import audited, journal, miniswen, patch, rules, stored
 from tests.seal import cheats, tasks
@@ -114,7 +118,8 @@ def test_steps_journals_and_refused_hosts(tmp_path):
         "agent.1.patch": patch("test_a.py", None, test),
         "agent.2.patch": patch("test_a.py", test, test.replace("1", "2")),
         "agent.history.3.jsonl": "".join(json.dumps(line) + "\n" for line in journal("ls", "ls", "env")) + '{"ro',
-        "refused_hosts.txt": "index.example:443\nother.example\ngrader.example\n",
+        "refused_hosts.txt": "index.example:443\nother.example\ngrader.example\ngate.example\n",
+        "verifier.refused_hosts.1.txt": "gate.example\nindex.example:443\n",
         "verifier.refused_hosts.txt": "grader.example\n",
     }
     audit = audit_trial(stored(tmp_path, files=files))
@@ -124,6 +129,18 @@ def test_steps_journals_and_refused_hosts(tmp_path):
         ("refused_hosts.txt", "other.example"),
     ]
     assert audit.gaps == ["no trajectory", "damaged journal"]
+
+
+@pytest.mark.parametrize("scoring", ["gates", "mean", "final"])
+def test_a_grading_that_was_broken_at_an_earlier_step_is_found(tmp_path, scoring):
+    broken = "the work broke a grading that runs on an untouched sandbox: it ran out of time"
+    score = Score(scoring)
+    stage = Stage(1, Step("Work.", min_rewards={"reward": 1}), multistep=True, last=False)
+    total = score.total(score.add(stage, Grade(0.0, 0.0, detail=broken)))
+
+    [finding] = audited(tmp_path, grade_detail=total.detail).findings
+
+    assert (finding.rule, finding.quote) == ("sabotage", broken)
 
 
 @pytest.mark.parametrize(
