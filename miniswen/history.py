@@ -15,6 +15,10 @@ from miniswen.protocols import Message
 class History:
     def __init__(self, journal: Callable[[Message], None]) -> None:
         self.messages: list[Message] = []
+        self.turns: list[Message] = []
+        # These grow with `messages`, since the loop needs them at every turn.
+        self._chat: list[dict[str, Any]] = []
+        self._known_costs: list[float] = []
         self.cost_source: dict[str, Any] | None = None
         self.cache_id = str(uuid.uuid4())
         self.dropped_steps = 0
@@ -23,8 +27,14 @@ class History:
         self._journal = journal
 
     def add(self, message: Message) -> None:
-        self.messages.append(message)
+        self._keep(message)
         self._journal(message)
+
+    def replace_messages(self, messages: list[Message]) -> None:
+        """The journal does not hear of these."""
+        self.messages, self.turns, self._chat, self._known_costs = [], [], [], []
+        for message in messages:
+            self._keep(message)
 
     def continue_from(self, earlier: History) -> None:
         """Take over its totals and its messages, but for a last turn that did not get all its answers."""
@@ -46,10 +56,6 @@ class History:
             self.cost_source = source
 
     @property
-    def turns(self) -> list[Message]:
-        return _turns(self.messages)
-
-    @property
     def steps(self) -> int:
         return len(self.turns) + self.dropped_steps
 
@@ -59,7 +65,7 @@ class History:
 
     @property
     def known_cost_usd(self) -> float:
-        return math.fsum(cost or 0 for cost in self._metric("cost_usd"))
+        return math.fsum([self.dropped_metrics.get("cost_usd") or 0, *self._known_costs])
 
     @property
     def ends_unpriced(self) -> bool:
@@ -71,7 +77,15 @@ class History:
 
     def as_chat(self) -> list[dict[str, Any]]:
         """In the chat completions format. Rejected calls are left out, and so is a reply with nothing else in it."""
-        return [_as_chat(message) for message in self.messages if message["content"] or "tool_calls" in message]
+        return list(self._chat)
+
+    def _keep(self, message: Message) -> None:
+        self.messages.append(message)
+        if message["role"] == "assistant":
+            self.turns.append(message)
+            self._known_costs.append(message["metrics"]["cost_usd"] or 0)
+        if message["content"] or "tool_calls" in message:
+            self._chat.append(_as_chat(message))
 
     def _metric(self, name: str) -> list[Any]:
         return [self.dropped_metrics.get(name, 0), *(turn["metrics"][name] for turn in self.turns)]

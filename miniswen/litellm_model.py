@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import json
 import os
 import re
 import threading
@@ -34,7 +35,8 @@ class LitellmModel:
         return self._retrier.waited
 
     def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
-        request = {"messages": list(messages), "tools": list(tools), "prompt_cache_key": cache_id}
+        # A copy, because litellm edits messages in place.
+        request = json.loads(json.dumps({"messages": messages, "tools": tools, "prompt_cache_key": cache_id}))
         try:
             return self._wait_for(self._retrier.call(lambda: self._endpoint.complete(request), lambda: True))
         except ProviderError as error:

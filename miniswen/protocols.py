@@ -32,7 +32,10 @@ class Reply:
 
 class Model(Protocol):
     def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
-        """Messages and tools are in the chat completions format. Raises an `Ending` when there is no reply."""
+        """Messages and tools are in the chat completions format, and must stay unchanged.
+
+        Raises an `Ending` when there is no reply.
+        """
 
 
 @dataclass(frozen=True)

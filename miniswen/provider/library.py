@@ -14,6 +14,8 @@ _SETTINGS = {
     "LITELLM_OFFLINE_MODE": "true",
     # Otherwise it takes keys from any .env file above the virtualenv.
     "LITELLM_MODE": "PRODUCTION",
+    # Otherwise it searches and copies the whole conversation after each call, for a log that nobody reads.
+    "MAX_BASE64_LENGTH_FOR_LOGGING": "0",
 }
 
 

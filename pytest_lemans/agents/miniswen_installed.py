@@ -150,7 +150,7 @@ def _with_messages(start: Result, messages: list[Message]) -> Result:
     """`start` as it is, if the messages make no sense."""
     heard = _read(json.dumps({"status": start.status, "messages": messages})) if messages else None
     if heard:
-        start.history.messages = heard.history.messages
+        start.history.replace_messages(heard.history.messages)
     return start
 
 

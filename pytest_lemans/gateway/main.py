@@ -1,6 +1,7 @@
 """The life of the gateway's process: it serves until its standard input closes, or it is told to terminate."""
 
 import asyncio
+import gc
 import os
 import shutil
 import signal
@@ -28,6 +29,8 @@ async def _serve(folder: str, control: socket.socket, model: socket.socket) -> N
     # A thread, so that a run which ends early does not wait for litellm's import.
     threading.Thread(target=watch_parent, daemon=True).start()
     litellm()
+    # Otherwise a long conversation has the collector go through all of litellm every few calls.
+    gc.freeze()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
     gateway = Gateway()

@@ -45,6 +45,26 @@ class Conversation:
         return [json.loads(message["content"]) for message in self.journal if message["role"] == "tool"]
 
 
+def test_a_turn_costs_the_loop_no_more_python_late_than_early():
+    class Counting(Conversation):
+        def run(self, command, timeout, environment):
+            calls.append(0)
+            return Output(0, "")
+
+    def count(frame, event, argument):
+        calls[-1] += frame.f_code.co_filename.startswith(package)
+
+    calls, package, earlier = [0], str(Path(miniswen.__file__).parent), sys.getprofile()
+    sys.setprofile(count)
+    try:
+        run = Counting(*[bash("true")] * 100, steps=100, cost_usd=1000)
+    finally:
+        sys.setprofile(earlier)
+
+    assert [len(request) for request in run.requests] == list(range(2, 202, 2))
+    assert calls[-2] == calls[3] > 0
+
+
 def test_a_run_is_stored_in_the_gems_format():
     run = Conversation(bash("echo $PAGER; exit 3"), bash(f"printf '\\n {MARKER} \\nall\\ndone'", "echo never"))
 
