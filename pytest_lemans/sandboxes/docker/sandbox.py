@@ -5,11 +5,13 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import IO, Any
 
 from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.results.room import COMPLAINT
 from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, prepare_folders, required_image
 from pytest_lemans.sandboxes.docker.archives import Archives
 from pytest_lemans.sandboxes.docker.container import (
@@ -19,6 +21,7 @@ from pytest_lemans.sandboxes.docker.container import (
     remove_container,
     run_container,
 )
+from pytest_lemans.sandboxes.docker.disk import require_room, room_probe
 from pytest_lemans.sandboxes.docker.engine import connect, inspect_image
 from pytest_lemans.sandboxes.docker.images import ensure_image
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
@@ -76,9 +79,13 @@ class DockerSandbox(BaseSandbox):
         user: str | None = None,
     ) -> ExecResult:
         with self._explaining():
-            return self._shell.run(
+            result = self._shell.run(
                 command, timeout, {**self._network.variables(), **(env or {})}, cwd, self._account(user)
             )
+            if COMPLAINT in result.output:
+                probed = self._shell.run(room_probe(self._workdir), DEFAULT_TIMEOUT, {}, "/", ROOT)
+                require_room(probed.output, complained=True)
+        return result
 
     def open_terminal(self, spec: TerminalSpec) -> Terminal:
         with self._explaining():
@@ -135,7 +142,9 @@ class DockerSandbox(BaseSandbox):
             raise SandboxError(f"Cannot prepare the workdir {self._workdir}: {failure_reason(result)}")
 
     def _require(self, command: str, directory: str, failure: str) -> None:
-        result = self.exec(command, env={"DIRECTORY": directory})
+        # Files cross just before and just after a grading, so that is when the disk is looked at.
+        result = self.exec(room_probe(self._workdir) + command, env={"DIRECTORY": directory})
+        result = replace(result, output=require_room(result.output, complained=False))
         if result.exit_code != 0:
             raise TransferError(f"{failure}: {failure_reason(result)}")
 

@@ -3,31 +3,28 @@
 A write that fails for want of room looks like the agent's mistake or a failed test, and may leave no trace.
 """
 
-import errno
-import os
 import threading
 from pathlib import Path
 
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.results.room import room_at
+from pytest_lemans.results.room import COMPLAINT, room_at
 
 _FASTEST_WRITER = 2 * 2**30
 """Bytes a second. The disk is looked at again before such a writer could have filled it."""
-_ONE_LARGE_WRITE = 256 * 2**20
 
 
 class DiskWatch:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._was_full = False
-        self._least_free = float("inf")
+        self._was_low = False
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def require_room(self, output: str) -> None:
-        """Raise if the disk has ever been full. Anyone can print that it is, so `output` counts only if it was low."""
+        """Raise if the disk has ever been full. `output` is that of the command which has just ended."""
         self._look()
-        if self._least_free < _ONE_LARGE_WRITE and os.strerror(errno.ENOSPC) in output:
+        if self._was_low and COMPLAINT in output:
             self._was_full = True
         if self._was_full:
             raise SandboxError(
@@ -45,5 +42,6 @@ class DiskWatch:
         room = room_at(self._folder)
         if room.full:
             self._was_full = True
-        self._least_free = min(self._least_free, room.free_bytes)
+        if room.low:
+            self._was_low = True
         return room.free_bytes
