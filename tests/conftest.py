@@ -11,7 +11,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
-pytest.register_assert_rewrite("tests.support", "tests.session.project")
+pytest.register_assert_rewrite("tests.support", "tests.session.project", "tests.seal.attempts")
 
 
 @pytest.fixture(autouse=True, scope="session")

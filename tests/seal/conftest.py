@@ -1,7 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.seal.attempts")
-
 
 @pytest.fixture(params=["shared", "fresh"])
 def isolation(request):
