@@ -12,7 +12,6 @@ import docker  # noqa: F401
 
 import pytest_lemans.sandboxes.docker.sandbox
 import pytest_lemans.session.leading
-import pytest_lemans.session.leading
 import pytest_lemans.session.start  # noqa: F401
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 
