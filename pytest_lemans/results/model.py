@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from pytest_lemans.results.charsets import as_utf8, utf8_text
@@ -218,6 +218,21 @@ class Result(Record):
     def from_json(cls, text: bytes | str) -> Self:
         """Read a result of any age. Raises ValueError for anything else."""
         data = text.encode(errors="replace") if isinstance(text, str) else text
+        return cls._of_today(data) or cls._of_any_age(data)
+
+    @classmethod
+    def _of_today(cls, data: bytes) -> Self | None:
+        """In one pass, which takes a third less. None for a file that needs more, be it only a good error message."""
+        try:
+            result = cls.model_validate_json(data)
+        except ValidationError:
+            return None
+        if result.credit is None:
+            result.credit = result.reward
+        return result if (result.model_extra or {}).keys().isdisjoint(_OLDER_NAMES.values()) else None
+
+    @classmethod
+    def _of_any_age(cls, data: bytes) -> Self:
         decoded = utf8_text(as_utf8(data))
         try:
             stored = from_json(decoded)

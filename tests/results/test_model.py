@@ -145,3 +145,24 @@ def test_the_phases_give_the_duration_that_the_gem_stored(gem_runs):
     assert [result.model_copy(update={"duration": None}).elapsed for result in results] == [
         pytest.approx(result.duration) for result in results
     ]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        {"reward": 0.5},
+        {"reward": 1, "credit": None},
+        {"reward": 0, "credit": 0.25},
+        {"tags": None, "outcome": None},
+        {"duration_sec": 3, "bench": {"commit": "abc"}},
+        {"index": "2", "later": {"key": [1.0, None]}, "phases": [{"name": "agent", "started_at": "2026-03-01 12:00"}]},
+    ],
+)
+def test_the_quick_reading_of_a_result_gives_what_the_thorough_one_does(more):
+    text = json.dumps(NAMES | more)
+
+    quick, thorough = Result.from_json(text), Result.from_json("\ufeff" + text)
+
+    assert quick == thorough
+    assert quick.to_json() == thorough.to_json()
