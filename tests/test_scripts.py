@@ -188,13 +188,14 @@ def test_without_root_the_tests_start_though_a_program_of_some_is_missing_but_no
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
-        ({}, "global.index-url global.cert"),
+        ({}, "https://mirror.invalid/simple /etc/roots.pem"),
         ({"PIP_INDEX_URL": "mirror", "PIP_CERT": "roots"}, "mirror roots"),
         ({"PIP_INDEX_URL": "mirror", "UV_DEFAULT_INDEX": "own", "SSL_CERT_FILE": "own.pem"}, "own own.pem"),
     ],
 )
 def test_uv_takes_pips_index_and_certificates_unless_it_has_its_own(checkout, variables, expected):
-    checkout.program(".venv/bin/python", '[ "$2" != pip ] || echo "$5"')
+    listed = "global.cert='/etc/roots.pem'\nglobal.index-url='https://mirror.invalid/simple'"
+    checkout.program(".venv/bin/python", f'[ "$*" != "-m pip config list" ] || echo "{listed}"')
     checkout.program(".venv/bin/uv", 'echo "$UV_DEFAULT_INDEX $SSL_CERT_FILE"')
     assert checkout.run("bin/setup", variables=variables).stdout.strip() == expected
 
