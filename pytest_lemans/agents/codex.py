@@ -1,8 +1,6 @@
 """OpenAI's Codex program, run inside the sandbox."""
 
 import importlib.util
-import tarfile
-import tempfile
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -22,6 +20,7 @@ from pytest_lemans.agents.installed import (
     provide_program,
     renew_directories,
     run_program,
+    upload_programs,
 )
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
@@ -151,13 +150,6 @@ def _host_package() -> Path | None:
 
 def _upload_companions(sandbox: Sandbox, package: Path, directory: str) -> None:
     """Codex looks beside itself for ripgrep, and for the program through which newer models run every command."""
-    with tempfile.TemporaryFile() as file:
-        with tarfile.open(fileobj=file, mode="w") as archive:
-            for path in (*package.glob("bin/codex-*"), *package.glob("codex-*.json"), *package.glob("codex-*/*")):
-                member = tarfile.TarInfo(path.relative_to(package).as_posix())
-                member.size, member.mode = path.stat().st_size, 0o755
-                if path.is_file():
-                    with path.open("rb") as content:
-                        archive.addfile(member, content)
-        file.seek(0)
-        sandbox.upload(file, directory)
+    paths = (*package.glob("bin/codex-*"), *package.glob("codex-*.json"), *package.glob("codex-*/*"))
+    companions = {path.relative_to(package).as_posix(): path for path in paths if path.is_file()}
+    upload_programs(sandbox, companions, directory)

@@ -98,7 +98,7 @@ def provide_program(sandbox: Sandbox, name: str, host_binary: Path | None, *, ex
     path = str(host_binary)
     if sandbox.exec(f"[[ -f {shlex.quote(path)} && -x {shlex.quote(path)} ]]").exit_code != 0:
         path = f"{_PROGRAMS}/{name}"
-        _upload(sandbox, host_binary, name)
+        upload_programs(sandbox, {name: host_binary}, _PROGRAMS)
     return _identify(sandbox, path, f"The host's copy needs the same system, CPU and libc; install {name} in the image")
 
 
@@ -131,15 +131,17 @@ def run_program(
     return ProgramRun(ran.exit_code, ran.timed_out, files.pop("stdout", b""), ran.output, files, lost)
 
 
-def _upload(sandbox: Sandbox, binary: Path, name: str) -> None:
-    """Through a file, since these programs weigh hundreds of megabytes."""
-    member = tarfile.TarInfo(name)
-    member.size, member.mode = binary.stat().st_size, 0o755
+def upload_programs(sandbox: Sandbox, programs: Mapping[str, Path], directory: str) -> None:
+    """By their names in `directory`. Through a file, since they weigh hundreds of megabytes."""
     with tempfile.TemporaryFile() as file:
-        with tarfile.open(fileobj=file, mode="w") as archive, binary.open("rb") as content:
-            archive.addfile(member, content)
+        with tarfile.open(fileobj=file, mode="w") as archive:
+            for name, path in programs.items():
+                member = tarfile.TarInfo(name)
+                member.size, member.mode = path.stat().st_size, 0o755
+                with path.open("rb") as content:
+                    archive.addfile(member, content)
         file.seek(0)
-        sandbox.upload(file, _PROGRAMS)
+        sandbox.upload(file, directory)
 
 
 def _identify(sandbox: Sandbox, path: str, fix: str) -> Program:
