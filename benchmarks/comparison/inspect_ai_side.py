@@ -1,0 +1,86 @@
+"""Installs Inspect AI in an environment of its own, and does the work with it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from comparison.model import NAME, Model
+from comparison.work import INSTRUCTION, Seconds, Work, output_of, timed
+
+VERSION = "0.3.298"
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pytest-lemans-benchmarks")
+
+
+@dataclass(frozen=True)
+class Inspect:
+    program: Path
+    docker_variables: dict[str, str]
+    name = "Inspect"
+
+    @classmethod
+    def install(cls, *, docker: bool) -> Self:
+        home = _CACHE / f"inspect-{VERSION}-{sys.implementation.cache_tag}"
+        if not (home / "complete").exists():
+            print(f"installing Inspect {VERSION} in {home}", file=sys.stderr)
+            output_of([sys.executable, "-m", "venv", "--clear", str(home)])
+            output_of([str(home / "bin/python"), "-m", "pip", "install", f"inspect-ai=={VERSION}", "openai"])
+            (home / "complete").touch()
+        return cls(home / "bin/inspect", _provide_compose() if docker else {})
+
+    def calls(self, work: Work) -> int:
+        return work.trials * (work.commands + 1)
+
+    def run(self, work: Work, model: Model, directory: Path) -> Seconds:
+        shutil.copy(Path(__file__).with_name("inspect_ai_task.py"), directory / "task.py")
+        facts = {"instruction": INSTRUCTION, "trials": work.trials, "check": work.check, "docker": bool(work.image)}
+        (directory / "work.json").write_text(json.dumps(facts))
+        if work.image:
+            (directory / "compose.yaml").write_text(json.dumps({"services": {"default": _service(work.image)}}))
+        command = [str(self.program), "eval", "task.py", f"--model=openai/{NAME}", "-M", "responses_api=false"]
+        command += ["--display=none", "--log-dir=logs"]
+        command += [f"--max-{what}={work.at_once}" for what in ("samples", "connections", "sandboxes", "subprocesses")]
+        # Inspect keeps traces and buffers of each run there.
+        private = {"XDG_DATA_HOME": str(directory / "data")}
+        return timed(command, directory, model.variables | private | self.docker_variables)
+
+    def solved(self, directory: Path) -> int:
+        (log,) = directory.glob("logs/*.eval")
+        header = json.loads(output_of([str(self.program), "log", "dump", "--header-only", str(log)]))
+        if header["status"] != "success":
+            sys.exit(f"Inspect failed: {header.get('error', {}).get('message')}")
+        share: float = header["results"]["scores"][0]["metrics"]["accuracy"]["value"]
+        return round(share * int(header["results"]["completed_samples"]))
+
+
+def _service(image: str) -> dict[str, object]:
+    """As in the compose file that Inspect writes for itself, but with an image that it need not pull."""
+    return {
+        "image": image,
+        "x-local": True,
+        "command": "tail -f /dev/null",
+        "init": True,
+        "network_mode": "none",
+        "stop_grace_period": "1s",
+    }
+
+
+def _provide_compose() -> dict[str, str]:
+    """The variables under which `docker compose` works. The user's own Docker settings are never changed."""
+    if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
+        return {}
+    prefix, settings = _CACHE / "compose", _CACHE / "docker-config"
+    plugin = settings / "cli-plugins/docker-compose"
+    if not plugin.exists():
+        if not shutil.which("micromamba"):
+            sys.exit("Inspect's Docker sandbox needs `docker compose`. Install that plugin, or micromamba to fetch it.")
+        print(f"installing docker compose in {prefix}", file=sys.stderr)
+        output_of(["micromamba", "create", "--yes", f"--prefix={prefix}", "--channel=conda-forge", "docker-compose"])
+        plugin.parent.mkdir(parents=True, exist_ok=True)
+        plugin.unlink(missing_ok=True)
+        plugin.symlink_to(prefix / "bin/docker-compose")
+    return {"DOCKER_CONFIG": str(settings)}
