@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 
 from pytest_lemans.bench.encodings import Warn, as_text
-from pytest_lemans.bench.limits import LARGEST_FILE, LONGEST_NUMBER, TOO_DEEP, LimitError, YamlMeter, check_size
+from pytest_lemans.bench.limits import LARGEST_FILE, LONGEST_NUMBER, TOO_DEEP, LimitError, check_size
+from pytest_lemans.bench.yaml_meter import YamlMeter
 from pytest_lemans.results.charsets import CharsetError
 from pytest_lemans.text import one_line
 

@@ -31,7 +31,7 @@ def run_pytest(bench: Path, arguments: Sequence[str], plugin: object) -> int:
         f"--confcutdir={_highest_own_folder(root)}",
         f"--lemans-bench={bench}",
         "--assert=plain",
-        *("-p", "lemans", "-p", "xdist", "-p", "no:cacheprovider"),
+        *("-p", "lemans", "-p", "xdist", "-p", "no:cacheprovider", "-p", "no:anyio"),
     ]
     addopts = os.environ.pop("PYTEST_ADDOPTS", None)
     try:

@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from pytest_lemans.session.arguments import requested_bench
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.scheduling import Node, OneTrialAtATime, Supervisor
 
@@ -40,6 +41,14 @@ def follow_controller(plan: Plan) -> None:
     threading.Thread(target=stop_when_orphaned, daemon=True).start()
 
 
+def _may_need_anyio(config: pytest.Config) -> bool:
+    """Its plugin is installed along with litellm, and takes a sixth of a worker's start-up. No trial uses it."""
+    request = requested_bench(config)
+    settings = config.inipath.read_text(errors="replace") if config.inipath else ""
+    words = [*config.invocation_params.args, os.environ.get("PYTEST_ADDOPTS", ""), settings]
+    return not (request and request.by_flag) or any("anyio" in str(word) for word in words)
+
+
 class Workers:
     """The controller's plugin in a run with `-n`."""
 
@@ -53,7 +62,8 @@ class Workers:
         # pytest takes the DIR of `--lemans-runs-dir DIR` into account for the rootdir once it exists.
         # A worker that starts later would otherwise give its items other ids.
         given = config.invocation_params
-        config.invocation_params = replace(given, args=(f"--rootdir={config.rootpath}", *given.args))
+        added = [f"--rootdir={config.rootpath}", *([] if _may_need_anyio(config) else ["-p", "no:anyio"])]
+        config.invocation_params = replace(given, args=(*added, *given.args))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: Sequence[object]) -> None:

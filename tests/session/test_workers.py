@@ -113,3 +113,21 @@ def test_an_interrupt_cancels_running_trials_and_still_reports(project, workers,
     assert project.verdicts() == {"a[scripted-1]": "pass", **{f"{name}[scripted-1]": "error" for name in running}}
     summary = project.summary()
     assert (summary["cost_usd"], summary["skipped"]) == (2, 3 - len(running))
+
+
+def test_a_worker_loads_nothing_that_no_trial_uses(project):
+    project.bench()
+    project.write(
+        {
+            "conftest.py": (
+                "import pathlib, sys\n"
+                "def pytest_runtest_teardown(): pathlib.Path('modules').write_text(' '.join(sys.modules))\n"
+            )
+        }
+    )
+
+    project.pytester.runpytest_subprocess(BENCH, "-n1").assert_outcomes(passed=1)
+
+    loaded = set((project.path / "modules").read_text().split())
+    assert "pytest_lemans.trial.procedure" in loaded
+    assert not loaded & {"anyio", "yaml", "litellm", "docker", "pytest_lemans.session.controller"}
