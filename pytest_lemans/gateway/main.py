@@ -28,9 +28,11 @@ async def _serve(folder: str, control: socket.socket, model: socket.socket) -> N
 
     # A thread, so that a run which ends early does not wait for litellm's import.
     threading.Thread(target=watch_parent, daemon=True).start()
+    gc.disable()
     litellm()
     # Otherwise a long conversation has the collector go through all of litellm every few calls.
     gc.freeze()
+    gc.enable()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
     gateway = Gateway()

@@ -8,12 +8,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.sandboxes.local.layout import ROOT, Layout, Mount
-from pytest_lemans.sandboxes.local.system import RUNTIME, UID, USER, find_tool, made_up_files, made_up_links
+from pytest_lemans.sandboxes.local.layout import ROOT, Layout, Mount, parents_of
+from pytest_lemans.sandboxes.local.system import RUNTIME, SERVER, UID, USER, find_tool, made_up_files, made_up_links
 
 UNPRIVILEGED_ID = 65530
 """The real uid and gid of root's sandboxes. Distributions leave it unassigned, and containers still map it."""
 
+_ETC = Path("/etc")
 _STAGE = "/tmp/sandbox"
 _INSTALL_COMMANDS = {
     "apt-get": "sudo apt-get install",
@@ -42,7 +43,7 @@ def server_command(layout: Layout, scratch: Path, control: int) -> Iterator[tupl
         files = {
             path: stack.enter_context(open(path, "rb")).fileno()
             for path, kind in layout.mounts.items()
-            if kind is Mount.SHOWN and path.is_relative_to("/etc") and path.is_file()
+            if kind is Mount.SHOWN and _ETC in parents_of(path) and path.is_file()
         }
         for path, text in made_up_files().items():
             file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
@@ -70,7 +71,7 @@ def explain_failure(message: str) -> str:
 def _command(layout: Layout, scratch: Path, files: Mapping[Path, int], control: int) -> list[str]:
     bwrap = find_bwrap()
     bash = _require(find_tool("bash"), "bash", "bash")
-    server = ["--", str(RUNTIME / "bin/python"), "-I", "-S", str(RUNTIME / "server.py"), str(control), bash]
+    server = ["--", str(RUNTIME / "bin/python"), "-I", "-S", str(SERVER), str(control), bash]
     if os.geteuid() != 0:
         return [bwrap, *_CONFINEMENT, *_mount_arguments(layout, scratch, files, ""), *_DEVICES, *server]
     # Root without capabilities still owns /etc/shadow and the kernel's settings, so the real uid must change. That
@@ -108,7 +109,7 @@ def _require(found: str | None, what: str, package: str) -> str:
 
 
 def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
-    for path in sorted({part for folder in layout.folders for part in (folder, *folder.parents)}):
+    for path in sorted({part for folder in layout.folders for part in (folder, *parents_of(folder))}):
         folder = f"{base}{path}"
         os.mkdir(folder)
         os.chmod(folder, 0o755)
@@ -127,7 +128,7 @@ def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], s
     for path, descriptor in files.items():
         steps[path] = ("--perms", "0755" if path.parent.name == "bin" else "0644", "--file", str(descriptor))
     # Left to itself, bubblewrap would create these with mode 0700.
-    for parent in {parent for path in steps for parent in path.parents}:
+    for parent in {parent for path in steps for parent in parents_of(path)}:
         steps.setdefault(parent, ("--perms", "0755", "--dir"))
     del steps[ROOT]
     arguments = [argument for path in sorted(steps) for argument in (*steps[path], f"{stage}{path}")]

@@ -69,9 +69,15 @@ def plan_layout(spec: SandboxSpec) -> Layout:
     return Layout(workdir, mounts, links, (*_ALWAYS_WRITABLE, workdir, *extra))
 
 
+@functools.lru_cache(maxsize=4096)
+def parents_of(path: Path) -> tuple[Path, ...]:
+    """Nearest first. pathlib is slow to make them, and every sandbox asks for the same ones many times."""
+    return tuple(path.parents)
+
+
 def _enclosing(path: Path, mounts: dict[Path, Mount]) -> tuple[Path, Mount]:
     """The nearest mount above `path`."""
-    parent = next((parent for parent in path.parents if parent in mounts), ROOT)
+    parent = next((parent for parent in parents_of(path) if parent in mounts), ROOT)
     return parent, mounts[parent]
 
 
@@ -118,7 +124,7 @@ def _pin_parents(path: Path, mounts: dict[Path, Mount]) -> None:
     enclosing, kind = _enclosing(path, mounts)
     if kind is not Mount.WRITABLE:
         return
-    between = [parent for parent in path.parents if enclosing in parent.parents]
+    between = [parent for parent in parents_of(path) if enclosing in parents_of(parent)]
     if mounts.get(path) is Mount.WRITABLE:
         mounts.update(dict.fromkeys(between, Mount.WRITABLE))
     elif between:

@@ -34,7 +34,10 @@ _KILL_PATIENCE = 30.0
 _LOG_LIMIT = 4000
 
 # Transfers run inside the sandbox, so no link or `..` can lead them to the host. Standard input is the archive.
-_UNPACK = 'mkdir -p -- "$DIRECTORY" && cd -- "$DIRECTORY" && tar -xpf - --no-same-owner'
+_UNPACK = """
+[[ -d $DIRECTORY ]] || mkdir -p -- "$DIRECTORY" || exit
+cd -- "$DIRECTORY" && exec tar -xpf - --no-same-owner
+"""
 _PACK = """
 cd -P -- "$DIRECTORY" || exit 2
 [[ $PWD == "$DIRECTORY" && -r . ]] || { echo "it is behind a link, or unreadable"; exit 2; }

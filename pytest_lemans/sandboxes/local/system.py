@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import marshal
 import os
 import pwd
 import shutil
@@ -16,6 +17,7 @@ UID = 1000
 HOME = Path("/home/sandbox")
 RUNTIME = Path("/run/lemans")
 """Holds the command server, and a virtual environment whose `python` has the harness's packages."""
+SERVER = RUNTIME / "server.pyc"
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 _SYSTEM_DIRECTORIES = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
@@ -97,11 +99,11 @@ def base_environment(host_paths: Iterable[Path]) -> dict[str, str]:
 
 
 @functools.cache
-def made_up_files() -> Mapping[Path, str]:
+def made_up_files() -> Mapping[Path, str | bytes]:
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(RUNTIME)}))
     return {
         **{Path("/etc", name): text for name, text in _MADE_UP_ETC.items()},
-        RUNTIME / "server.py": Path(__file__).with_name("server.py").read_text(encoding="utf-8"),
+        SERVER: _compiled(Path(__file__).with_name("server.py")),
         RUNTIME / "pyvenv.cfg": f"home = {_interpreter().parent}\ninclude-system-site-packages = false\n",
         site_packages / "harness.pth": "".join(f"{directory}\n" for directory in package_directories()),
         # pytest loads every installed plugin, and after an editable install this one's source is out of sight.
@@ -109,6 +111,12 @@ def made_up_files() -> Mapping[Path, str]:
         site_packages / "pytest_lemans/plugin.py": "",
         RUNTIME / "bin/pytest": f"#!{RUNTIME}/bin/python\nimport pytest\nraise SystemExit(pytest.main())\n",
     }
+
+
+def _compiled(source: Path) -> bytes:
+    """A .pyc file, so that each sandbox need not compile the source anew. It runs the same Python as we do."""
+    code = compile(source.read_bytes(), source.name, "exec")
+    return importlib.util.MAGIC_NUMBER.ljust(16, b"\0") + marshal.dumps(code)
 
 
 def made_up_links() -> dict[Path, str]:
