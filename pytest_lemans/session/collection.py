@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Generator
 from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -23,11 +24,12 @@ class TrialCollection:
         self._runner = runner
         self._only_trials = only_trials
         self._cells: dict[Path, list[Cell]] = defaultdict(list)
+        resolved = cache(Path.resolve)
         for cell in plan.cells.values():
-            self._cells[cell.task.directory.resolve()].append(cell)
-        tasks = {task.directory.resolve() for task in plan.bench.tasks}
-        self._on_the_way = {folder for task in tasks for folder in (task, *task.parents)}
-        self._on_the_way |= {folder.resolve() for task in plan.bench.tasks for folder in task.directory.parents}
+            self._cells[resolved(cell.task.directory)].append(cell)
+        written = {task.directory for task in plan.bench.tasks}
+        tasks = set(map(resolved, written))
+        self._on_the_way = tasks | _above(tasks) | set(map(resolved, _above(written)))
         hosts = self._on_the_way | {plan.bench.directory.resolve()}
         self._sealed = tasks | (_sandbox_folders(plan.bench) - hosts)
 
@@ -84,6 +86,11 @@ class TrialCollection:
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
         return terminal_status(report)
+
+
+def _above(folders: set[Path]) -> set[Path]:
+    parents = {folder.parent for folder in folders}
+    return parents.union(*(parent.parents for parent in parents))
 
 
 def _sandbox_folders(bench: Bench) -> set[Path]:
