@@ -62,7 +62,7 @@ class Soak:
         self.sessions += 1
         command = [sys.executable, "-m", "pytest", "--lemans-bench=bench", "--lemans-resume", "--lemans-retries=1"]
         command += [f"--lemans-attempts={self.options.trials // CELLS}", f"--lemans-runs-dir={self.runs}"]
-        command += [f"-n{self.options.workers}", "-q", "-pno:cacheprovider"]
+        command += [f"-n{self.options.workers}", "-q", "-pno:cacheprovider", f"--basetemp={self.folder}/pytest"]
         log = self.folder / f"session-{self.sessions}.log"
         with log.open("wb") as output:
             run = subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=output, stderr=output)
@@ -82,7 +82,7 @@ class Soak:
         running = _still_running()
         cleanup = self._lemans("cleanup", "--backend=local")
         results = checks.stored_results(self.runs)
-        stored = sum((result.get("usage") or {}).get("cost_usd") or 0 for result in results)
+        stored = checks.ledger_dollars(self.runs)
         summed_up = 0.0
         with suppress(OSError, ValueError):
             summed_up = json.loads((self.runs / "summary.json").read_text())["known_cost_usd"] or 0
@@ -107,7 +107,7 @@ class Soak:
             "no file is half-written": checks.damaged_files(self.runs),
             "nothing is left running": running,
             "no scratch is left after `lemans cleanup`": cleanup + checks.leftovers(self.scratch),
-            "the results hold the spend": checks.miscounted_spend(stored, billed, COST_PER_REPLY, may_be_lost),
+            "the ledgers hold the spend": checks.miscounted_spend(stored, billed, COST_PER_REPLY, may_be_lost),
             "the summary holds the spend": checks.miscounted_spend(summed_up, billed, COST_PER_REPLY, may_be_lost),
         }
 

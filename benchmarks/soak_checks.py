@@ -63,6 +63,15 @@ def _damage(path: Path) -> str | None:
     return None
 
 
+def ledger_dollars(runs: Path) -> float:
+    dollars = 0.0
+    for ledger in runs.glob("*/*/spend.jsonl"):
+        for line in ledger.read_bytes().splitlines():
+            with suppress(ValueError):
+                dollars += json.loads(line)["cost_usd"] or 0
+    return dollars
+
+
 def miscounted_spend(stored: float, billed: int, price: float, may_be_lost: int) -> list[str]:
     """`stored` is in dollars; `billed` and `may_be_lost` count replies."""
     if 0 <= billed - round(stored / price) <= may_be_lost:

@@ -16,7 +16,8 @@ def test_each_check_can_fail(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     checks, rewards = importlib.import_module("soak_checks"), {"right": 1, "wrong": 0}
     write_files(tmp_path, result("a", "right", 1, None) | result("b", "right", 1, 1) | result("c", "wrong", 1, 0))
-    write_files(tmp_path, {"report.csv": "a,b\n1,2\n", "right/b/spend.jsonl": "{}\n{}\n"})
+    write_files(tmp_path, {"report.csv": "a,b\n1,2\n", "right/b/spend.jsonl": '{"cost_usd": 2}\n' * 2})
+    assert checks.ledger_dollars(tmp_path) == 4
     assert checks.miscounted_cells(tmp_path, ["t"], rewards, 1) == []
     assert checks.wrong_grades(tmp_path, rewards) == checks.damaged_files(tmp_path) == []
 
