@@ -1,5 +1,6 @@
 """Rewrites tar files on their way into and out of a sandbox."""
 
+import copy
 import tarfile
 from typing import IO
 
@@ -41,7 +42,7 @@ def repack(source: IO[bytes], target: Bounded) -> None:
             original = files.get(member.linkname, member) if member.islnk() else member
             if original.isreg():
                 files[member.name] = original
-            entry = original.replace(name=name, deep=False)
-            entry.pax_headers = {}
+            entry = copy.copy(original)  # Debian 12's Python, 3.11.2, has no TarInfo.replace.
+            entry.name, entry.pax_headers = name, {}
             repacked.addfile(entry, received.extractfile(original) if original.isreg() else None)
             repacked.members.clear()
