@@ -77,7 +77,7 @@ def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: lis
     """Point pytest's arguments at the folders of `tasks`, which may lie outside the bench's own."""
     folders = [str(folder) for folder in dict.fromkeys(task if task == bench else task.parent for task in tasks)]
     if not has_path_arguments(config):
-        config.args[:] = folders if request.by_flag else config.args + folders
+        config.args[:] = folders if request.by_flag else config.args + _not_below(config, config.args, folders)
         return
     bench = bench.resolve()
     real_tasks = {task.resolve() for task in tasks}
@@ -89,11 +89,11 @@ def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: lis
                 raise ConfigError(f"file or directory not found: {argument}")
             aimed.append(argument)
         elif (real := path.resolve()) == bench_file(bench):
-            aimed += folders
+            aimed += folders if request.by_flag else _not_below(config, config.args, folders)
         elif real.name == TASK_TOML and real.parent in real_tasks and "::" not in argument:
             aimed.append(str(path.parent))
         elif bench.is_relative_to(real):
-            aimed += folders if request.by_flag else [argument, *folders]
+            aimed += folders if request.by_flag else [argument, *_not_below(config, config.args, folders)]
         elif real in real_tasks or real.parent in real_tasks or any(task.parent == real for task in real_tasks):
             aimed.append(argument)
         elif request.by_flag and _names_trials(path):
@@ -101,6 +101,12 @@ def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: lis
         elif not request.by_flag:
             aimed.append(argument)
     config.args[:] = dict.fromkeys(aimed or folders)
+
+
+def _not_below(config: pytest.Config, arguments: list[str], folders: list[str]) -> list[str]:
+    """Given a folder and another inside it, pytest 8 collects only the inner one, and drops the user's tests."""
+    paths = {_existing(config, argument) for argument in arguments}
+    return [folder for folder in folders if paths.isdisjoint(Path(folder).parents)]
 
 
 def has_path_arguments(config: pytest.Config) -> bool:

@@ -62,6 +62,10 @@ def use(user):
         user.folder /= "my-bench"
     with step("lemans check"):
         user.run("lemans", "check", "--strict", "--task=hello-world", "-c1")
+    with step("the ini key adds trials to a project's own tests"):
+        (user.folder / "test_own.py").write_text("def test_own(): pass\n")
+        listed = user.run("pytest", "-o", "lemans_bench=.", "--collect-only", "-q").splitlines()
+        expect("the number of items", sum("::" in line for line in listed), 3)
     with step("pytest --lemans-bench -n 2, with miniswen"):
         model = shared_provider().script(bash(SOLUTION), submit()).model
         bench = user.folder / "bench.yml"
