@@ -6,7 +6,7 @@ import pytest
 from pytest_lemans.cli.main import main
 from tests.session.project import Project
 from tests.support.benches import GREETING, THREE_STEPS
-from tests.support.provider import COST_PER_REPLY, PRICES, bash, failure, shared_provider, submit
+from tests.support.provider import COST_PER_REPLY, PRICES, bash, borrow_shared_gateway, failure, shared_provider, submit
 
 # Its instruction names the file to write. It fails at a step while the host has a file `down-N`.
 STEPPER = """
@@ -156,10 +156,12 @@ def test_miniswen_recovers_from_an_outage_and_reverifying_needs_no_key(project, 
     )
     shutil.rmtree(project.path / "bench")
     project.bench({"a": GREETING}, agent={"name": "miniswen", "model": script.model, "prices": {script.model: PRICES}})
-    assert lemans("run") == 1
-    [source] = project.results()
+    with monkeypatch.context() as while_keys_are_needed:
+        borrow_shared_gateway(while_keys_are_needed)
+        assert lemans("run") == 1
+        [source] = project.results()
 
-    assert lemans("restart", "--recover", source["trial"]) == 0
+        assert lemans("restart", "--recover", source["trial"]) == 0
 
     recovered, _ = newest(project, source)
     assert (recovered["reward"], recovered["usage"]["steps"], len(script.requests)) == (1, 2, 3)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.session.project import BENCH, assert_refused
-from tests.support.provider import COST_PER_REPLY, PRICES, bash, failure, shared_provider, submit
+from tests.support.provider import COST_PER_REPLY, PRICES, bash, borrow_shared_gateway, failure, shared_provider, submit
 
 REPORTING = """
     def waste(self, context, dollars):
@@ -112,8 +112,7 @@ def test_a_capped_model_leaves_workers_to_the_others(project, bench):
 
 
 def test_a_trial_that_meets_the_cap_is_cancelled_and_a_rate_limit_is_no_timeout(project, monkeypatch):
-    for name, value in shared_provider().environment.items():
-        monkeypatch.setenv(name, value)
+    borrow_shared_gateway(monkeypatch)
     greet = bash("echo hello > greeting.txt")
     slow = shared_provider().script(greet, submit()).inject(failure(429, retry_after=13))
     endless = shared_provider().script(greet)

@@ -9,7 +9,16 @@ from pathlib import Path
 import pytest
 
 from tests.session.project import BENCH, assert_refused
-from tests.support.provider import COST_PER_REPLY, PRICES, Held, bash, shared_provider, submit, wait_until
+from tests.support.provider import (
+    COST_PER_REPLY,
+    PRICES,
+    Held,
+    bash,
+    borrow_shared_gateway,
+    shared_provider,
+    submit,
+    wait_until,
+)
 
 WATCHER = """
 import os
@@ -60,7 +69,8 @@ def test_a_missing_key_is_refused_before_any_trial(project, bench_for, monkeypat
     assert not project.results()
 
 
-def test_each_price_of_a_model_is_checked(project, bench_for):
+def test_each_price_of_a_model_is_checked(project, bench_for, monkeypatch):
+    borrow_shared_gateway(monkeypatch)
     script = shared_provider().script(submit())
     bench_for(script.model)
     task = {"instruction.md": "Greet.", "tests/test.sh": "exit 1", "bench.yml": "agent: {prices: ~}"}
@@ -89,7 +99,8 @@ def test_a_call_in_flight_when_its_worker_dies_is_counted(project, bench_for):
     assert project.summary()["cost_usd"] == pytest.approx(COST_PER_REPLY)
 
 
-def test_miniswen_solves_an_example_task_and_the_cost_is_tokens_times_price(project, bench_for):
+def test_miniswen_solves_an_example_task_and_the_cost_is_tokens_times_price(project, bench_for, monkeypatch):
+    borrow_shared_gateway(monkeypatch)
     bench = shutil.copytree(Path(__file__).parents[2] / "example_bench", project.path / "bench")
     task = bench / "tasks/fix-invoice-total"
     script = shared_provider().script(bash(f"git apply <<'END'\n{(task / 'solution.patch').read_text()}END"), submit())

@@ -17,6 +17,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
@@ -154,6 +155,12 @@ def shared_gateway():
     process = GatewayProcess.start(shared_provider().gateway_environment())
     atexit.register(process.stop)
     return GatewayClient(process.address)
+
+
+def borrow_shared_gateway(monkeypatch):
+    """Has runs in this process use `shared_gateway()`. Not for a test of keys, or of a gateway's start or end."""
+    borrowed = SimpleNamespace(address=shared_gateway().address, keep_alive=lambda: None, stop=lambda: None)
+    monkeypatch.setattr(GatewayProcess, "start", lambda: borrowed)
 
 
 def wait_until(condition, seconds=120):
