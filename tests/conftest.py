@@ -2,6 +2,7 @@ import fcntl
 import gc
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,6 +15,36 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support", "tests.session.project", "tests.seal.attempts")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection makes lives to the end, so the garbage collector would scan it again and again for nothing."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session")
+def made_once(request, tmp_path_factory):
+    """Gives a folder that `make` has filled, once for all workers. A module's fixture runs again on each of them."""
+    base = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        base = base.parent
+
+    def made_once(name, make):
+        with open(base / f"{name}.made", "a+") as record:
+            fcntl.flock(record, fcntl.LOCK_EX)
+            record.seek(0)
+            if not (folder := record.read()):
+                make(folder := tmp_path_factory.mktemp(name))
+                record.write(str(folder))
+        return Path(folder)
+
+    return made_once
+
+
 @pytest.fixture(autouse=True, scope="session")
 def children_hear_ctrl_c():
     """A suite that was started in the background ignores SIGINT, and its children would inherit that."""
@@ -24,6 +55,13 @@ def children_hear_ctrl_c():
 @pytest.fixture(autouse=True, scope="session")
 def inner_runs_get_no_options_of_the_outer_one():
     os.environ.pop("PYTEST_ADDOPTS", None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def inner_runs_write_no_bytecode():
+    """Python would miss an edit that keeps a file's size and falls in the same second."""
+    sys.dont_write_bytecode = True
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
 
 
 @pytest.fixture(autouse=True, scope="session")

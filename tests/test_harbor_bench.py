@@ -16,9 +16,8 @@ SECRET = "a value that no filter would take for a key"
 RUNNABLE = ("allowed", "multistep", "plain", "separate", "server")
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder, plain = tmp_path_factory.mktemp("harbor"), test_image("plain")
+def check_tasks(folder):
+    plain = test_image("plain")
     tasks = {
         "plain": toml_tasks.plain(test_image("no-git")),
         "multistep": toml_tasks.multistep(plain),
@@ -40,9 +39,15 @@ def run(tmp_path_factory):
     )
     text = ran.stdout + ran.stderr
     assert ran.returncode == 0, text
+    (folder / "printed.txt").write_text(text)
+
+
+@pytest.fixture(scope="module")
+def run(made_once):
+    folder = made_once("harbor", check_tasks)
     [trials] = {file.parent.parent.parent for file in (folder / "runs").rglob("result.json")}
     results = {(result["task"], result["agent"]): result for result in stored_results(trials)}
-    return SimpleNamespace(folder=folder, text=text, results=results)
+    return SimpleNamespace(folder=folder, text=(folder / "printed.txt").read_text(), results=results)
 
 
 def test_the_oracle_scores_1_and_nop_0(run):

@@ -70,14 +70,16 @@ def serve():
 
 
 @pytest.fixture(scope="session")
-def made_runs(tmp_path_factory):
+def made_runs(made_once):
     """One miniswen trial of each of TASKS. Copy it before changing it."""
-    root = tmp_path_factory.mktemp("viewed")
+    return made_once("viewed", run_tasks) / "runs"
+
+
+def run_tasks(root):
     provider = shared_provider()
     model = provider.script(bash("echo hello > greeting.txt", reasoning_content="One file will do."), submit()).model
     write_bench(root, TASKS, agent={"name": "miniswen", "model": model, "prices": {model: PRICES}})
-    command = [Path(sys.executable).with_name("lemans"), "run"]
+    command = [Path(sys.executable).with_name("lemans"), "run", "-c2"]
     run = subprocess.run(command, cwd=root, env=os.environ | provider.environment, capture_output=True, text=True)
     rewards = {result["task"]: result.get("reward") for result in stored_results(root / "runs")}
     assert rewards == {"solved": 1, "unsolved": 0, "invalid": None, "multistep": 1}, run.stdout + run.stderr
-    return root / "runs"

@@ -2,7 +2,7 @@ import itertools
 from statistics import fmean
 
 import pytest
-from scipy import stats
+import scipy  # It loads scipy.stats on first use, and so in one worker only.
 
 from pytest_lemans.reports.statistics.estimates import mean_over_tasks, pass_all_k, pass_at_k
 from tests.reports.statistics.simulation import rate_coverage
@@ -12,7 +12,7 @@ from tests.reports.statistics.simulation import rate_coverage
 def test_all_or_nothing_tasks_give_scipys_wilson_interval(tasks):
     for solved in range(tasks + 1):
         estimate = mean_over_tasks([1] * solved + [0] * (tasks - solved))
-        expected = stats.binomtest(solved, tasks).proportion_ci(method="wilson")
+        expected = scipy.stats.binomtest(solved, tasks).proportion_ci(method="wilson")
         assert (estimate.low, estimate.high) == pytest.approx(tuple(expected))
         assert 0 <= estimate.low <= estimate.value <= estimate.high <= 1
         assert estimate.low < estimate.high
@@ -21,7 +21,7 @@ def test_all_or_nothing_tasks_give_scipys_wilson_interval(tasks):
 def test_many_tasks_approach_scipys_t_interval():
     scores = [0.2, 0.4, 0.6, 1.0] * 200
     estimate = mean_over_tasks(scores)
-    expected = stats.ttest_1samp(scores, 0).confidence_interval()
+    expected = scipy.stats.ttest_1samp(scores, 0).confidence_interval()
     assert (estimate.low, estimate.high) == pytest.approx(tuple(expected), abs=5e-4)
 
 

@@ -3,7 +3,7 @@ from statistics import fmean
 
 import numpy
 import pytest
-from scipy import stats
+import scipy  # It loads scipy.stats on first use, and so in one worker only.
 
 from pytest_lemans.reports.statistics import paired
 from pytest_lemans.reports.statistics.paired import paired_difference
@@ -14,7 +14,7 @@ from tests.reports.statistics.simulation import difference_coverage
 def test_single_attempts_give_the_exact_mcnemar_test(gains, losses):
     found = paired_difference([1] * gains + [-1] * losses + [0] * 40)
     assert found.exact
-    assert found.p_value == pytest.approx(stats.binomtest(gains, gains + losses).pvalue)
+    assert found.p_value == pytest.approx(scipy.stats.binomtest(gains, gains + losses).pvalue)
 
 
 def test_fractions_give_scipys_permutation_test():
@@ -22,7 +22,7 @@ def test_fractions_give_scipys_permutation_test():
     for _ in range(10):
         changes = [draw.randint(0, 3) / 3 - draw.randint(0, 3) / 5 for _ in range(9)]
         fifteenths = numpy.round(numpy.array(changes) * 15)
-        expected = stats.permutation_test((fifteenths,), numpy.sum, permutation_type="samples")
+        expected = scipy.stats.permutation_test((fifteenths,), numpy.sum, permutation_type="samples")
         assert paired_difference(changes).p_value == pytest.approx(expected.pvalue)
 
 
@@ -34,7 +34,7 @@ def test_the_interval_ends_where_the_score_statistic_of_scipys_likeliest_fit_is_
     for end in (found.low, found.high):
 
         def misfit(lost, end=end):
-            return -stats.multinomial.logpmf([gains, losses, ties], 44, [lost + end, lost, 1 - 2 * lost - end])
+            return -scipy.stats.multinomial.logpmf([gains, losses, ties], 44, [lost + end, lost, 1 - 2 * lost - end])
 
         lost = minimize_scalar(misfit, bounds=(0, (1 - end) / 2), options={"xatol": 1e-9}).x
         assert abs(found.value - end) / ((2 * lost + end - end**2) / 44) ** 0.5 == pytest.approx(1.95996, abs=1e-4)
@@ -63,7 +63,7 @@ def test_too_many_sums_give_an_approximation_that_says_so():
     changes = [draw.randint(-90, 100) / 100 for _ in range(600)]
     found = paired_difference(changes)
     assert not found.exact
-    assert found.p_value == pytest.approx(stats.ttest_1samp(changes, 0).pvalue, abs=0.005)
+    assert found.p_value == pytest.approx(scipy.stats.ttest_1samp(changes, 0).pvalue, abs=0.005)
 
 
 @pytest.mark.parametrize(("tasks", "most"), [(5, 1), (20, 0.99)])
