@@ -71,10 +71,10 @@ def test_the_example_gives_the_same_rewards_on_docker_as_on_local(pytester):
     write_files(contacts, {"solve.sh": "python3 /solution/reference && echo x@example.com,X, >> /app/contacts.csv"})
 
     rewards = {}
-    for backend in ("local", "docker"):
+    for backend, workers in (("local", "-n0"), ("docker", "-n2")):
         runs = pytester.path / backend
         options = (f"--lemans-bench={bench}", f"--lemans-backend={backend}", f"--lemans-runs-dir={runs}")
-        pytester.runpytest_subprocess(*options, "--lemans-agent=oracle", "-n", "4")
+        pytester.runpytest_subprocess(*options, "--lemans-agent=oracle", workers)
         results = stored_results(runs)
         assert {result["settings"]["environment"]["backend"] for result in results} == {backend}
         rewards[backend] = {result["task"]: (result.get("reward"), result.get("credit")) for result in results}
