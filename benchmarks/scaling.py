@@ -268,7 +268,7 @@ def measure(name: str, scratch: Path, rounds: int, share: float) -> bool:
     start, usual, large = costs
     wall, cpu = growth(start.wall, usual.wall, large.wall), growth(start.cpu, usual.cpu, large.cpu)
     holds = max(wall, cpu) <= ABOUT_TEN
-    verdict = "holds" if holds else "GROWS FASTER"
+    verdict = "holds" if holds else "GROWS FASTER" if cpu > ABOUT_TEN else "WAITS LONGER (is the machine busy?)"
     print(f"  {large.wall / usual.wall:.1f} x in all; without the start {wall:.1f} x, CPU {cpu:.1f} x: {verdict}")
     if large.sent:
         explain_bytes(start, usual, large, folder / LAST_MESSAGES)
