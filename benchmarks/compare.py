@@ -88,12 +88,14 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     rows = [ROWS[name] for name in options.rows]
-    docker = any(row.on_docker for row in rows)
-    if docker:
+    judged, *others = map(Lemans, dict.fromkeys(options.isolation))
+    inspect = Inspect.install()
+    obstacle = None
+    if any(row.on_docker for row in rows) and (obstacle := inspect.docker_obstacle()):
+        rows = [row for row in rows if not row.on_docker]
+    if any(row.on_docker for row in rows):
         image = options.image or output_of([str(TEST_IMAGES), "plain"]).split()[-1]
         rows = [replace(row, work=replace(row.work, image=image)) if row.on_docker else row for row in rows]
-    judged, *others = map(Lemans, dict.fromkeys(options.isolation))
-    inspect = Inspect.install(docker=docker)
     medians([inspect, judged], Row("Warming up", Work(trials=1, commands=1), 0), 1)
 
     table, missed = [], False
@@ -106,6 +108,8 @@ def main() -> None:
         table.append([row.title, shown(theirs, row), shown(ours, row), *verdict, *beside])
     headers = ["Work", f"Inspect {VERSION}", f"Ours, {judged.name}", "Ratio", "Target", "Verdict"]
     print(text_table([headers + [f"Ours, {side.name}" for side in others], *table]))
+    if obstacle:
+        sys.exit(f"The Docker rows were not measured. Inspect, which needs `docker compose` too, says: {obstacle}")
     sys.exit(missed)
 
 

@@ -14,23 +14,32 @@ from comparison.work import INSTRUCTION, Seconds, Work, output_of, timed
 
 VERSION = "0.3.298"
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pytest-lemans-benchmarks")
+_CHECK_DOCKER = """
+import asyncio
+from inspect_ai.util._sandbox.docker.prereqs import validate_prereqs
+asyncio.run(validate_prereqs())
+"""
 
 
 @dataclass(frozen=True)
 class Inspect:
     program: Path
-    docker_variables: dict[str, str]
     name = "Inspect"
 
     @classmethod
-    def install(cls, *, docker: bool) -> Self:
+    def install(cls) -> Self:
         home = _CACHE / f"inspect-{VERSION}-{sys.implementation.cache_tag}"
         if not (home / "complete").exists():
             print(f"installing Inspect {VERSION} in {home}", file=sys.stderr)
             output_of([sys.executable, "-m", "venv", "--clear", str(home)])
             output_of([str(home / "bin/python"), "-m", "pip", "install", f"inspect-ai=={VERSION}", "openai"])
             (home / "complete").touch()
-        return cls(home / "bin/inspect", _provide_compose() if docker else {})
+        return cls(home / "bin/inspect")
+
+    def docker_obstacle(self) -> str | None:
+        """Why Inspect refuses this machine's Docker, by its own check."""
+        done = subprocess.run([self.program.with_name("python"), "-c", _CHECK_DOCKER], capture_output=True, text=True)
+        return done.stderr.rpartition("ERROR: ")[2].strip().partition("\n")[0] if done.returncode else None
 
     def calls(self, work: Work) -> int:
         return work.trials * (work.commands + 1)
@@ -46,7 +55,7 @@ class Inspect:
         command += [f"--max-{what}={work.at_once}" for what in ("samples", "connections", "sandboxes", "subprocesses")]
         # Inspect keeps traces and buffers of each run there.
         private = {"XDG_DATA_HOME": str(directory / "data")}
-        return timed(command, directory, model.variables | private | self.docker_variables)
+        return timed(command, directory, model.variables | private)
 
     def solved(self, directory: Path) -> int:
         (log,) = directory.glob("logs/*.eval")
@@ -67,20 +76,3 @@ def _service(image: str) -> dict[str, object]:
         "network_mode": "none",
         "stop_grace_period": "1s",
     }
-
-
-def _provide_compose() -> dict[str, str]:
-    """The variables under which `docker compose` works. The user's own Docker settings are never changed."""
-    if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
-        return {}
-    prefix, settings = _CACHE / "compose", _CACHE / "docker-config"
-    plugin = settings / "cli-plugins/docker-compose"
-    if not plugin.exists():
-        if not shutil.which("micromamba"):
-            sys.exit("Inspect's Docker sandbox needs `docker compose`. Install that plugin, or micromamba to fetch it.")
-        print(f"installing docker compose in {prefix}", file=sys.stderr)
-        output_of(["micromamba", "create", "--yes", f"--prefix={prefix}", "--channel=conda-forge", "docker-compose"])
-        plugin.parent.mkdir(parents=True, exist_ok=True)
-        plugin.unlink(missing_ok=True)
-        plugin.symlink_to(prefix / "bin/docker-compose")
-    return {"DOCKER_CONFIG": str(settings)}
