@@ -18,6 +18,8 @@ from pytest_lemans.trial.acting import Acting
 from pytest_lemans.trial.background import in_background
 
 _FOR_EVER = 14 * 24 * 3600
+_FRESH_FOR = 0.1
+"""Seconds for which the gateway's answer is reused, since a turn reads the clock several times."""
 
 
 class AgentClock:
@@ -28,9 +30,14 @@ class AgentClock:
         self._grant = grant
         self._started = time.monotonic()
         self._waited = 0.0
+        self._asked = -math.inf
 
     def elapsed(self) -> float:
-        if self._grant:
+        now = time.monotonic()
+        # Time is never up on an old answer.
+        nearly_up = now - self._started - self._waited > self._limit - 1
+        if self._grant and (nearly_up or now - self._asked > _FRESH_FOR):
+            self._asked = now
             # A gateway that has gone shows in the agent's next call.
             with contextlib.suppress(GatewayError):
                 self._waited = max(self._waited, self._grant.waited())
