@@ -55,10 +55,12 @@ class RecordingSandbox(DockerSandbox):
         timeout: float = DEFAULT_TIMEOUT,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        user: str | None = None,
     ) -> ExecResult:
-        result = super().exec(command, timeout=timeout, env=env, cwd=cwd)
+        result = super().exec(command, timeout=timeout, env=env, cwd=cwd, user=user)
         options = [f"--env={name}={value}" for name, value in (env or {}).items()]
         options += [f"--workdir={cwd}"] if cwd else []
+        options += [f"--user={user}"] if user else []
         self.calls.append(Call(("exec", *options, CONTAINER, "bash", "-c", command), status=result.exit_code))
         return result
 
