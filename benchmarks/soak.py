@@ -7,6 +7,7 @@ which each lands. Needs Linux, bubblewrap and util-linux.
 
 import argparse
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -53,12 +54,12 @@ class Soak:
             done = len({(each["task"], each["model"], each["index"]) for each in checks.scored(self.runs)})
             print(f"{done} of {self.options.trials} scored, {self.landed.total()} faults dealt", flush=True)
             struck = self.landed.total()
-            self._session(calm=done >= self.options.trials * 0.98 and self.landed.keys() == DECK.keys())
+            self._session()
             if struck == self.landed.total() and len(checks.scored(self.runs)) >= self.options.trials:
                 return
         self.crashes.append(f"the grid was not whole after {self.options.minutes:g} minutes")
 
-    def _session(self, *, calm: bool) -> None:
+    def _session(self) -> None:
         self.sessions += 1
         command = [sys.executable, "-m", "pytest", "--lemans-bench=bench", "--lemans-resume", "--lemans-retries=1"]
         command += [f"--lemans-attempts={self.options.trials // CELLS}", f"--lemans-runs-dir={self.runs}"]
@@ -66,12 +67,13 @@ class Soak:
         log = self.folder / f"session-{self.sessions}.log"
         with log.open("wb") as output:
             run = subprocess.Popen(command, cwd=self.folder, env=self.environment, stdout=output, stderr=output)
-        gap = REPLIES_PER_TRIAL * min(self.options.trials * 0.7, LONGEST_ROUND) / sum(DECK.values())
+        gap = REPLIES_PER_TRIAL * min(self.options.trials * 0.5, LONGEST_ROUND) / sum(DECK.values())
+        most = sum(DECK.values()) * math.ceil(self.options.trials / LONGEST_ROUND)
         due = self.provider.billed + gap
         while run.poll() is None and time.monotonic() < self.deadline:
             time.sleep(0.05)
-            if not calm and self.provider.billed >= due:
-                due += gap
+            if self.landed.total() < most and self.provider.billed >= due:
+                due = self.provider.billed + gap
                 if fault := self.faults.strike(run):
                     self.landed[fault] += 1
         run.kill()
