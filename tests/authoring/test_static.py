@@ -232,7 +232,7 @@ def test_open_agent_networks(check, hosts, count):
     ("sections", "key", "severity"),
     [
         ({"agent": {"timeout": "1m", "exec_timeout": "2m"}}, "agent.exec_timeout", "warning"),
-        ({"agent": {"timeout": 0}}, "agent.timeout", "fault"),
+        ({"agent": {"timeout": 0}}, "agent.timeout", "warning"),
         ({"agent": {"exec_timeout": 0}}, "agent.exec_timeout", "fault"),
         ({"agent": {"cost_limit": 0}}, "agent.cost_limit", "fault"),
         ({"agent": {"variants": {"a": {}, "b": {"cost_limit": 0}}}}, "agent.variants.b.cost_limit", "fault"),

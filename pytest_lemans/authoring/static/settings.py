@@ -61,7 +61,8 @@ def _is_open(host: str) -> bool:
 
 def _agent_flaws(agent: AgentSettings) -> Iterator[_Flaw]:
     if agent.timeout == 0:
-        yield "fault", "timeout", "0 leaves the agent no time", "write a time such as 30m"
+        cause = "0 sets no limit, so an agent that is stuck goes on until its sandbox expires, and is then invalid"
+        yield "warning", "timeout", cause, "write a time such as 30m"
     elif agent.exec_timeout > agent.timeout:
         cause = (
             f"{_time(agent.exec_timeout)} is above the agent's timeout of {_time(agent.timeout)}, "
