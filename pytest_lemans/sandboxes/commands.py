@@ -41,7 +41,8 @@ for directory in {shlex.join(directories)}; do
     [[ -r $directory && -w $directory && -x $directory ]] || chmod u+rwx -- "$directory" || exit
     shopt -s dotglob nullglob
     entries=("$directory"/*)
-    if ((${{#entries[@]}})) && ! printf '%s\\0' "${{entries[@]}}" | xargs -0 rm -rf -- 2>/dev/null; then
+    if ((${{#entries[@]}})) && ! rm -rf -- "${{entries[@]}}" 2>/dev/null; then
+        # Some are locked, or there are too many for one command line.
         chmod -R u+rwX -- "$directory"
         entries=("$directory"/*)
         printf '%s\\0' "${{entries[@]}}" | xargs -0 rm -rf -- || exit

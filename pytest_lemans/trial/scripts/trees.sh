@@ -5,7 +5,7 @@ export GIT_DIR=$store/state GIT_WORK_TREE=$PWD GIT_OBJECT_DIRECTORY=$store/objec
 export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1 HOME=/dev/null XDG_CONFIG_HOME=/dev/null
 task_rules=$store/task-rules spared=$store/spared
 
-rm -rf "$GIT_DIR"
+[[ ! -e $GIT_DIR && ! -L $GIT_DIR ]] || rm -rf "$GIT_DIR"
 mkdir -p "$GIT_DIR/refs" "$GIT_DIR/info" "$GIT_OBJECT_DIRECTORY"
 # It holds a copy of files that the agent's user may not be allowed to read.
 chmod 700 "$store"
