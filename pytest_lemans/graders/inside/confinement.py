@@ -31,6 +31,11 @@ class Bubblewrap:
             raise Unavailable("the grader is not root and finds no bwrap. Run the image as root.")
         temporary = {os.path.realpath(path) for path in ("/tmp", "/var/tmp", tempfile.gettempdir())}
         mounts = {path: ["--tmpfs", path] for path in (*temporary, *hidden) if os.path.isdir(path)}
+        # The confined code runs on this Python, which may itself lie in a temporary folder.
+        for python in {os.path.realpath(path) for path in (sys.prefix, sys.base_prefix)} - temporary:
+            covered = any(within(python, folder) for folder in temporary)
+            if covered and not any(within(python, folder) for folder in (workdir, *hidden)):
+                mounts[python] = ["--ro-bind", python, python]
         mounts.update({workdir: ["--bind", workdir, workdir], shown: ["--ro-bind", shown, shown]})
         self._command = [
             *(bwrap, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--as-pid-1", "--cap-drop", "ALL"),
