@@ -34,9 +34,15 @@ ROWS = {
     "hundred": HUNDRED,
     "turn": Row("Each further turn", Work(trials=1, commands=201), 1, per_turn=True),
     "wide": Row("32 at once, 11 calls of 1 s", Work(trials=32, commands=10, at_once=32, call_seconds=1), 1.75),
-    "docker-one": replace(ONE, title=f"Docker: {ONE.title}", on_docker=True),
-    "docker-hundred": replace(HUNDRED, title=f"Docker: {HUNDRED.title}", on_docker=True),
+    "docker-one": replace(ONE, on_docker=True),
+    "docker-hundred": replace(HUNDRED, on_docker=True),
 }
+
+
+def in_containers(row: Row, image: str, most_trials: int) -> Row:
+    trials = min(row.work.trials, most_trials)
+    title = f"Docker: {row.title.replace(str(row.work.trials), str(trials), 1)}"
+    return replace(row, title=title, work=replace(row.work, image=image, trials=trials))
 
 
 def measure(side: Side, row: Row) -> float:
@@ -78,10 +84,16 @@ def parse_options() -> argparse.Namespace:
         default=["fresh", "shared"],
         help="of our grading; the first is held to the targets (default: fresh shared)",
     )
+    parser.add_argument(
+        "--docker-trials",
+        type=int,
+        default=HUNDRED.work.trials,
+        help="of docker-hundred, the slowest row; with fewer, start-up weighs more (default: %(default)s)",
+    )
     parser.add_argument("--image", help="for the Docker rows, with bash and git (default: bin/test-images plain)")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be 1 or more")
+    if min(options.rounds, options.docker_trials) < 1:
+        parser.error("--rounds and --docker-trials must be 1 or more")
     return options
 
 
@@ -95,7 +107,7 @@ def main() -> None:
         rows = [row for row in rows if not row.on_docker]
     if any(row.on_docker for row in rows):
         image = options.image or output_of([str(TEST_IMAGES), "plain"]).split()[-1]
-        rows = [replace(row, work=replace(row.work, image=image)) if row.on_docker else row for row in rows]
+        rows = [in_containers(row, image, options.docker_trials) if row.on_docker else row for row in rows]
     medians([inspect, judged], Row("Warming up", Work(trials=1, commands=1), 0), 1)
 
     table, missed = [], False
