@@ -94,7 +94,7 @@ def _attempt(request: TrialRequest, record: TrialRecord, resources: ExitStack) -
 
 
 def _begin(request: TrialRequest, record: TrialRecord, kit: Kit, workspace: Workspace, stage: Stage) -> str | None:
-    """Returns why a later step cannot begin. That may be the agent's doing, so it neither voids nor spares the trial."""
+    """Returns why a later step cannot begin. That may be the agent's doing, so it must not void the trial."""
     with blame("environment_error"):
         try:
             workspace.begin(stage, request, kit)
