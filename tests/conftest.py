@@ -71,6 +71,13 @@ def own_daytona_settings():
 
 
 @pytest.fixture
+def pytester(pytester, monkeypatch):
+    """Other packages' plugins would take a third of each start. The installation check runs with them."""
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:anyio -p no:hypothesispytest -p no:huggingface_hub")
+    return pytester
+
+
+@pytest.fixture
 def deep_stack():
     """For a test that exhausts the stack. A collection down there would fail the finalizers of other tests' garbage."""
     gc.disable()

@@ -115,7 +115,8 @@ def test_an_interrupt_cancels_running_trials_and_still_reports(project, workers,
     assert (summary["cost_usd"], summary["skipped"]) == (2, 3 - len(running))
 
 
-def test_a_worker_loads_nothing_that_no_trial_uses(project):
+def test_a_worker_loads_nothing_that_no_trial_uses(project, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS")
     project.bench()
     project.write(
         {
