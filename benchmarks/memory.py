@@ -10,8 +10,10 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
+
+from chat import ChatHandler, Choice, bash_call
 
 TARGET_MB = 65
 TURNS = 10
@@ -38,37 +40,17 @@ class Model(ThreadingHTTPServer):
         self.release = threading.Event()
 
 
-class Turn(BaseHTTPRequestHandler):
+class Turn(ChatHandler):
     server: Model
 
-    def do_POST(self) -> None:
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        turn = sum(message["role"] == "assistant" for message in request["messages"])
+    def choose(self, request: bytes) -> Choice:
+        turn = sum(message["role"] == "assistant" for message in json.loads(request)["messages"])
         command = "seq 1000; echo hello > greeting.txt"
         if turn == TURNS:
             self.server.held.append(turn)
             self.server.release.wait()
             command = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-        function = {"name": "bash", "arguments": json.dumps({"command": command})}
-        call = {"id": f"call_{turn}", "type": "function", "function": function}
-        message = {"role": "assistant", "content": "Next.", "tool_calls": [call]}
-        reply = {
-            "id": "reply",
-            "object": "chat.completion",
-            "created": 1,
-            "model": request["model"],
-            "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls"}],
-            "usage": {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100},
-        }
-        body = json.dumps(reply).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *arguments: object) -> None:
-        pass
+        return bash_call(turn, command)
 
 
 def write_bench(bench: Path) -> None:

@@ -15,9 +15,11 @@ import time
 import urllib.request
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import HTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from chat import ChatHandler, Choice, bash_call
 
 ABOUT_TEN = 13
 # Seconds. A smaller difference between two runs is noise, and dividing by it would give any ratio.
@@ -129,38 +131,18 @@ class Model(HTTPServer):
         self.last_messages: list[dict[str, Any]] = []
 
 
-class Turn(BaseHTTPRequestHandler):
+class Turn(ChatHandler):
     server: Model
 
-    def do_POST(self) -> None:
+    def choose(self, request: bytes) -> Choice:
         model = self.server
-        request = self.rfile.read(int(self.headers["Content-Length"]))
         model.received += len(request)
         model.answered += 1
         command = f"echo {model.answered} | tee -a turns.txt; seq 50"
         if model.answered >= model.turns:
             model.last_messages = json.loads(request)["messages"]
             command = f"echo {model.answered} >>turns.txt; echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-        function = {"name": "bash", "arguments": json.dumps({"command": command})}
-        call = {"id": f"call_{model.answered}", "type": "function", "function": function}
-        message = {"role": "assistant", "content": f"This is turn {model.answered}.", "tool_calls": [call]}
-        reply = {
-            "id": "reply",
-            "object": "chat.completion",
-            "created": 1,
-            "model": "scripted",
-            "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls"}],
-            "usage": {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100},
-        }
-        body = json.dumps(reply).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *arguments: object) -> None:
-        pass
+        return bash_call(model.answered, command, f"This is turn {model.answered}.")
 
 
 def converse(folder: Path, turns: int) -> Cost:

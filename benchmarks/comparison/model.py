@@ -5,8 +5,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from typing import Any
+
+from chat import ChatHandler, Choice, bash_call
 
 from comparison.work import COMMAND, Work
 from miniswen.prompts import SUBMIT_MARKER
@@ -36,7 +38,7 @@ class Model(ThreadingHTTPServer):
         direct = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
         return direct | {"OPENAI_BASE_URL": self.url, "OPENAI_API_BASE": self.url, "OPENAI_API_KEY": "for-loopback"}
 
-    def answer(self, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    def answer(self, messages: list[dict[str, Any]]) -> Choice:
         turn = sum(message["role"] == "assistant" for message in messages)
         last = turn >= self.work.commands
         with self._lock:
@@ -47,12 +49,7 @@ class Model(ThreadingHTTPServer):
         time.sleep(self.work.call_seconds)
         if last and SUBMIT_MARKER not in json.dumps(messages[:2]):
             return {"message": {"role": "assistant", "content": "Done."}, "finish_reason": "stop"}
-        arguments = json.dumps({"command": f"echo {SUBMIT_MARKER}" if last else COMMAND})
-        call = {"id": f"call_{turn}", "type": "function", "function": {"name": "bash", "arguments": arguments}}
-        return {
-            "message": {"role": "assistant", "content": "Next.", "tool_calls": [call]},
-            "finish_reason": "tool_calls",
-        }
+        return bash_call(turn, f"echo {SUBMIT_MARKER}" if last else COMMAND)
 
 
 @contextmanager
@@ -65,28 +62,11 @@ def serving(work: Work) -> Iterator[Model]:
             model.shutdown()
 
 
-class _Call(BaseHTTPRequestHandler):
+class _Call(ChatHandler):
     server: Model
     protocol_version = "HTTP/1.1"
     # Otherwise each reply on a kept connection waits 40 ms for an acknowledgement.
     disable_nagle_algorithm = True
 
-    def do_POST(self) -> None:
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        reply = {
-            "id": "reply",
-            "object": "chat.completion",
-            "created": 1,
-            "model": request["model"],
-            "choices": [{"index": 0, **self.server.answer(request["messages"])}],
-            "usage": {"prompt_tokens": 1000, "completion_tokens": 100, "total_tokens": 1100},
-        }
-        body = json.dumps(reply).encode()
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *arguments: object) -> None:
-        pass
+    def choose(self, request: bytes) -> Choice:
+        return self.server.answer(json.loads(request)["messages"])
