@@ -12,7 +12,7 @@ from pytest_lemans.results.charsets import as_utf8, utf8_text
 from pytest_lemans.results.encoding import in_utc, json_text, plain, timestamp
 from pytest_lemans.results.rounding import half_up
 
-FORMAT = 1
+FORMAT = 2
 
 OutcomeName = Literal[
     "completed",
@@ -93,8 +93,21 @@ class Usage(Record):
     steps: int | None = None
     """Model turns."""
     cost_usd: float | None = None
-    """None means unknown, never free."""
+    """The whole cost. None means that some of it is unknown, never that it was free."""
+    known_cost_usd: float | None = None
+    """Only where `cost_usd` is None: what the calls of known cost came to."""
+    unknown_calls: int | None = None
+    """Only where `cost_usd` is None: how many calls have no known cost, if they were counted."""
     cost_source: CostSource | None = None
+
+    @property
+    def known_cost(self) -> float:
+        return self.cost_usd or self.known_cost_usd or 0.0
+
+    @property
+    def calls_of_unknown_cost(self) -> int:
+        """Where nobody counted them, there was at least one."""
+        return 0 if self.cost_usd is not None else self.unknown_calls or 1
 
     @classmethod
     def zero(cls) -> Self:
@@ -102,17 +115,20 @@ class Usage(Record):
 
     @classmethod
     def total(cls, usages: Iterable["Usage | None"]) -> Self | None:
-        """The sum, with the latest cost source. It has no cost if any part has none."""
+        """The sum, with the latest cost source. A part of unknown cost never erases what the others are known to cost."""
         parts = [usage for usage in usages if usage is not None]
         if not parts:
             return None
-        costs = [part.cost_usd for part in parts if part.cost_usd is not None]
+        known = math.fsum(part.known_cost for part in parts)
+        unknown = sum(part.calls_of_unknown_cost for part in parts)
         return cls(
             input_tokens=_sum_known(part.input_tokens for part in parts),
             output_tokens=_sum_known(part.output_tokens for part in parts),
             cached_tokens=_sum_known(part.cached_tokens for part in parts),
             steps=_sum_known(part.steps for part in parts),
-            cost_usd=math.fsum(costs) if len(costs) == len(parts) else None,
+            cost_usd=None if unknown else known,
+            known_cost_usd=known if unknown else None,
+            unknown_calls=unknown or None,
             cost_source=next((part.cost_source for part in reversed(parts) if part.cost_source), None),
         )
 
@@ -187,6 +203,14 @@ class Result(Record):
     backend: str | None = None
     isolation: str | None = None
     image_id: str | None = None
+    endpoint: str | None = None
+    """The host that served the model, without its port."""
+    granted: dict[str, float | Literal["not enforced"]] | None = None
+    """The `cpus`, `memory` and `storage` that the sandbox really had, where `settings` say what was asked for."""
+    memory_kills: int | None = None
+    """How many processes were killed for want of memory."""
+    incomplete_work: str | None = None
+    """Why the stored patches are not all that the agent left, or not exact. Such a trial is never graded again."""
     settings: dict[str, Any] | None = None
     agent_notes: dict[str, str] | None = None
     """What the agent says of itself, such as its program's version."""
