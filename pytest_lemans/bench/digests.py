@@ -34,6 +34,8 @@ class Tree:
     """The very bytes that were hashed, for the files that the host parses."""
     links: list[str] = field(default_factory=list)
     """Links to a folder or to nothing, which are neither hashed nor uploaded."""
+    files_digest: str = ""
+    """What `digest` would be without a bench file at the top."""
 
     def below(self, folder: str) -> dict[str, TaskFile]:
         prefix = folder + "/"
@@ -81,8 +83,12 @@ class Hasher:
     def _scan(self, directory: Path) -> Tree:
         tree, whole = Tree(), hashlib.sha256()
         parts: dict[str, hashlib._Hash] = {}
-        for name in self._walk(str(directory), "", tree.links):
+        names = list(self._walk(str(directory), "", tree.links))
+        without_settings = hashlib.sha256() if any(name in BENCH_FILES for name in names) else None
+        for name in names:
             source, hashes = directory / name, [(whole, name)]
+            if without_settings and name not in BENCH_FILES:
+                hashes.append((without_settings, name))
             folder, _, rest = name.partition("/")
             if rest and folder in _HASHED_APART:
                 hashes.append((parts.setdefault(folder, hashlib.sha256()), rest))
@@ -99,7 +105,7 @@ class Hasher:
                 tree.contents[name] = b"".join(chunks or ())
             elif chunks:
                 report_saving_faults(source, b"".join(chunks), self._problems)
-        tree.digest = whole.hexdigest()
+        tree.digest, tree.files_digest = whole.hexdigest(), (without_settings or whole).hexdigest()
         for folder, part in parts.items():
             links = [link.partition("/")[2] for link in tree.links if link.startswith(folder + "/")]
             self._trees.setdefault(directory / folder, Tree(part.hexdigest(), tree.below(folder), links=links))

@@ -67,6 +67,7 @@ class TaskReader:
             agent=settings.agent(),
             verifier=settings.verifier(),
             task_digest=tree.digest[:DIGEST_LENGTH],
+            files_digest=tree.files_digest[:DIGEST_LENGTH],
             profile_digest=config.digest,
             description=frontmatter.description,
             difficulty=frontmatter.difficulty,

@@ -220,6 +220,8 @@ class Task:
     agent: AgentSettings
     verifier: VerifierSettings
     task_digest: str
+    files_digest: str
+    """What `task_digest` would be without the task's own bench file, which counts through the settings."""
     profile_digest: str
     description: str = ""
     difficulty: str = "easy"

@@ -34,6 +34,14 @@ def test_an_images_digest_orders_by_component_and_follows_only_links_to_files(ta
     assert task({"environment/Dockerfile": "FROM b"}).environment.image.digest == image.digest
 
 
+def test_the_digest_of_a_tasks_files_leaves_out_its_own_bench_file(task):
+    plain = task()
+    assert plain.files_digest == plain.task_digest
+    commented = task({"tasks/t/bench.yml": "# a note\n"})
+    assert commented.task_digest != plain.task_digest == commented.files_digest
+    assert task({"tasks/t/tests/bench.yml": "data"}).files_digest != plain.files_digest
+
+
 def test_other_images(task):
     assert task({"bench.yml": "environment: {image: a:1}"}).environment.image.digest == sha256(b"a:1")
     first = task({"bench.yml": "environment: {dockerfile: d/One}", "d/One": "", "d/Two": ""})

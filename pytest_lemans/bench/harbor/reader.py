@@ -46,6 +46,7 @@ def read_task(
         agent=settings.agent(),
         verifier=settings.verifier(),
         task_digest=folder.digest,
+        files_digest=folder.digest,
         profile_digest=config.digest,
         description=toml.task.description if toml.task else "",
         difficulty=str(toml.metadata.get("difficulty", "unknown")),
