@@ -52,7 +52,7 @@ class Inspect:
             (directory / "compose.yaml").write_text(json.dumps({"services": {"default": _service(work.image)}}))
         command = [str(self.program), "eval", "task.py", f"--model=openai/{NAME}", "-M", "responses_api=false"]
         command += ["--display=none", "--log-dir=logs"]
-        command += [f"--max-{what}={work.at_once}" for what in ("samples", "connections", "sandboxes", "subprocesses")]
+        command += [f"--max-{what}={work.at_once}" for what in ("samples", "connections")]
         # Inspect keeps traces and buffers of each run there.
         private = {"XDG_DATA_HOME": str(directory / "data")}
         return timed(command, directory, model.variables | private)
