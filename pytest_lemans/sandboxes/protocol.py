@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Final, Literal, Protocol
 
 from miniswen import output
 from pytest_lemans.bench.task import EnvironmentSettings, Network
@@ -15,6 +15,10 @@ from pytest_lemans.bench.task import EnvironmentSettings, Network
 OUTPUT_LIMIT = output.OUTPUT_LIMIT
 TIMEOUT_EXIT_CODE = 124
 DEFAULT_TIMEOUT = 60.0
+NOT_ENFORCED: Final = "not enforced"
+
+Granted = dict[str, float | Literal["not enforced"]]
+"""By the names of `Resources`, and in its units: cores and megabytes."""
 
 HARNESS_DIRECTORIES = ("/tests", "/solution", "/logs", "/lemans", "/var/lib/lemans")
 """Folders that commands and uploads can always write. A backend may allow them to be emptied but not removed."""
@@ -131,3 +135,24 @@ class Backend(Protocol):
 
     def leftovers(self) -> list[Leftover]:
         """All that exists of this backend's sandboxes, running ones included, with their labels."""
+
+
+# What a backend or a sandbox may add, as a method of the same name. One that lacks it gets the default.
+
+
+def fingerprint(backend: Backend, spec: SandboxSpec) -> str:
+    """Changes when what a sandbox of `spec` would run on changes. It starts no sandbox, but may build an image."""
+    ask = getattr(backend, "fingerprint", None)
+    return str(ask(spec)) if ask else ""
+
+
+def granted(backend: Backend, spec: SandboxSpec) -> Granted:
+    """What a sandbox really gets of each resource that `spec` asks for. It starts no sandbox."""
+    ask = getattr(backend, "granted", None)
+    return dict(ask(spec)) if ask else {}
+
+
+def memory_kills(sandbox: Sandbox) -> int:
+    """How many of its processes were killed for want of memory. Works after `stop`."""
+    ask = getattr(sandbox, "memory_kills", None)
+    return int(ask()) if ask else 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from pytest_lemans.bench.task import Network
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, Sandbox
+from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, Sandbox, memory_kills
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class Acting:
 
     def refused_hosts(self) -> list[str]:
         return self.sandbox.refused_hosts()
+
+    def memory_kills(self) -> int:
+        return memory_kills(self.sandbox)
 
     def listen(self, serve: Callable[[socket.socket], None]) -> int:
         return self.sandbox.listen(serve)

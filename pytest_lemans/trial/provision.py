@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Step, Task
 from pytest_lemans.sandboxes.commands import APPLY_PATCH, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.labels import sandbox_labels
-from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, granted
 from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.acting import Acting
@@ -65,6 +65,7 @@ def provisioned(
     sandbox = request.backend.start(spec)
     try:
         record.watch(sandbox)
+        record.result.granted = record.result.granted or granted(request.backend, spec) or None
         workdir = workdir_of(sandbox, environment)
         open_logs(sandbox, request.task)
         kit.parcels[environment.files].deliver(sandbox, workdir)
