@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,19 +19,26 @@ INTERRUPTED = 130
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Exits 1, as the gem does, where argparse would exit 2."""
+        """Exits as any other error does, where argparse would exit 2."""
         raise ConfigError(f"{message}\nSee `{self.prog} --help`.")
 
 
 def execute(
-    program: str, description: str, declare: Callable[[argparse.ArgumentParser], None], arguments: Sequence[str] | None
+    program: str,
+    description: str,
+    declare: Callable[[argparse.ArgumentParser], None],
+    arguments: Sequence[str] | None,
+    *,
+    error_status: int = 1,
 ) -> int:
+    words = _with_args_joined(sys.argv[1:] if arguments is None else arguments)
+    status = 0
     try:
         epilog = f"`{program} COMMAND --help` explains each command."
         parser = _Parser(prog=program, description=description, epilog=epilog, allow_abbrev=False)
         parser.add_argument("-v", "--version", action="version", version=__version__)
         declare(parser)
-        options = parser.parse_args(_with_args_joined(sys.argv[1:] if arguments is None else arguments))
+        options = parser.parse_args([*words[1:], "--help"] if words[:1] == ["help"] else words)
         if "run" not in options:
             parser.print_help()
             return 0
@@ -43,13 +51,19 @@ def execute(
         if os.environ.get("LEMANS_DEBUG") == "1":
             print(printable(traceback.format_exc()), file=sys.stderr)
         print(f"{program}: {printable(str(error))}", file=sys.stderr)
-        return 1
+        return error_status
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return status
+
+
+def print_verdict(text: str) -> None:
+    """For a gate, whose exit code must stand even if nobody reads on."""
+    with suppress(BrokenPipeError):
+        print(text)
 
 
 def _with_args_joined(arguments: Iterable[str]) -> list[str]:

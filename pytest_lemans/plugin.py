@@ -22,6 +22,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     namespace = early_config.known_args_namespace
+    if namespace.lemans_bench is not None or namespace.lemans_shard is not None:
+        options.announce(early_config, namespace)
     given = namespace.file_or_dir
     namespace.file_or_dir = arguments.conftest_anchors(early_config)
     try:

@@ -21,62 +21,48 @@ _LEFT_OUT: dict[str, type] = {
 
 
 def stored_settings(task: Task, model: str | None) -> dict[str, Any]:
-    """Every effective setting that can change a grade, as plain JSON values that are the same on any machine."""
-    return _settings(task, model, with_defaults=True)
+    """Every effective setting that can change a grade, as plain JSON values that are the same on any machine.
+
+    Trials are compared by these values. A new key needs the value that older results imply, in `results.identity`.
+    """
+    # The local backend runs no image.
+    image = task.environment.image if task.environment.backend != "local" else None
+    prices = task.agent.prices_of(model) if model else None
+    return {
+        "environment": _plain(task.environment) | {"image": image.digest if image else None},
+        "agent": _plain(task.agent) | {"model": model, "prices": _plain(prices)},
+        "verifier": _plain(task.verifier) | {"shared_tests": _shared_tests(task)},
+    }
 
 
 def settings_digest(task: Task, model: str | None) -> str:
-    """Covers only what differs from the defaults, so that a setting added by an upgrade does not defeat a resume.
-
-    A default must therefore never change.
-    """
-    return _digest(_settings(task, model, with_defaults=False))
+    return digest_of(stored_settings(task, model))
 
 
 def instruction_digest(task: Task) -> str:
     """Of what the agent is told. Unlike the task's digest, it outlives a change to the tests."""
-    return _digest([step.instruction for step in task.steps])
-
-
-def _settings(task: Task, model: str | None, *, with_defaults: bool) -> dict[str, Any]:
-    # The local backend runs no image.
-    image = task.environment.image if task.environment.backend != "local" else None
-    derived: dict[str, tuple[object, dict[str, object]]] = {
-        "environment": (task.environment, {"image": image.digest if image else None}),
-        "agent": (task.agent, {"model": model, "prices": task.agent.prices_of(model) if model else None}),
-        "verifier": (task.verifier, {"shared_tests": _shared_tests(task)}),
-    }
-    return {
-        name: _plain(section, with_defaults)
-        | {key: _plain(value, with_defaults) for key, value in extra.items() if with_defaults or value is not None}
-        for name, (section, extra) in derived.items()
-    }
+    return digest_of([step.instruction for step in task.steps])
 
 
 def _shared_tests(task: Task) -> str | None:
     """The task digest misses tests from outside the task's folder, such as those behind a linked `tests`."""
     files = [file for step in task.steps for file in step.tests if not file.source.is_relative_to(task.directory)]
-    return _digest([(file.name, file.sha256) for file in files]) if files else None
+    return digest_of([(file.name, file.sha256) for file in files]) if files else None
 
 
-def _plain(value: Any, with_defaults: bool) -> Any:
+def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {
-            field.name: _plain(getattr(value, field.name), with_defaults)
+            field.name: _plain(getattr(value, field.name))
             for field in dataclasses.fields(value)
             if not isinstance(value, _LEFT_OUT.get(field.name, ()))
-            and (with_defaults or getattr(value, field.name) != _default(field))
         }
     if isinstance(value, Mapping):
-        return {key: _plain(item, with_defaults) for key, item in value.items()}
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
-        return [_plain(item, with_defaults) for item in value]
+        return [_plain(item) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _default(field: "dataclasses.Field[Any]") -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-
-
-def _digest(value: Any) -> str:
+def digest_of(value: Any) -> str:
     return short_digest([json.dumps(value, sort_keys=True, separators=(",", ":"))])

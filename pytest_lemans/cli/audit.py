@@ -1,9 +1,9 @@
 """Look for signs of cheating in stored trials."""
 
 import argparse
-import sys
 
 from pytest_lemans.cli.flags import add_filters, add_runs_directories, runs_directories
+from pytest_lemans.commandline import print_verdict
 from pytest_lemans.errors import ConfigError
 
 _EPILOG = """\
@@ -42,5 +42,5 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigError("\n".join([problem, *unreadable_lines(unreadable)]))
 
     report = AuditReport.of(trials, unreadable)
-    sys.stdout.write({"table": report.table, "json": report.json, "markdown": report.markdown}[options.format]())
+    print_verdict({"table": report.table, "json": report.json, "markdown": report.markdown}[options.format]().rstrip())
     return 1 if options.fail_on and not report.is_clean(only_solved=options.fail_on == "solved") else 0

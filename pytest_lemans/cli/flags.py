@@ -32,6 +32,12 @@ def runs_directories(options: argparse.Namespace) -> list[Path]:
     return [*options.runs, *options.runs_dir] or [DEFAULT_RUNS]
 
 
+def add_all_versions(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--all-versions", action="store_true", help="also show trials of older files or settings, as rows of their own"
+    )
+
+
 def add_filters(parser: argparse.ArgumentParser) -> None:
     for flag, metavar, meaning in (
         ("--task", "NAME", "only this task"),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_lemans.session.controller import Controller
     from pytest_lemans.session.grid import CellSpec
 
-SESSION_OPTIONS = ("runs_dir", "backend", "max_output_tokens", "agent", "env")
+SESSION_OPTIONS = ("runs_dir", "backend", "max_output_tokens", "agent", "env", "no_proof")
 _SHORT_FLAGS = {"attempts": ["-k"]}
 _INTERRUPTED = 130
 
@@ -102,7 +102,7 @@ def _failed(controller: Controller, pytest_status: int) -> bool:
     if controller.plan.options.fail_under is not None:
         return pytest_status != 0
     outcome = controller.outcome
-    return bool(outcome.missing) or any(word == "INVALID" for word, _ in outcome.trials)
+    return bool(outcome.missing or outcome.broken or outcome.invalid or (controller.selected and not outcome.trials))
 
 
 def _print_report(runs: Path) -> None:
@@ -110,6 +110,6 @@ def _print_report(runs: Path) -> None:
     from pytest_lemans.reports.summary import summary_lines
     from pytest_lemans.reports.table import trial_table
 
-    rows, unreadable = read_rows([runs] if runs.is_dir() else [])
+    rows, unreadable, left_out = read_rows([runs] if runs.is_dir() else [])
     if rows:
-        print("", trial_table(rows), "", *summary_lines(rows, len(unreadable)), sep="\n", flush=True)
+        print("", trial_table(rows), "", *summary_lines(rows, len(unreadable), left_out), sep="\n", flush=True)

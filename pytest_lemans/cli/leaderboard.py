@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from pytest_lemans.cli.flags import add_filters, add_runs_directories, runs_directories
+from pytest_lemans.cli.flags import add_all_versions, add_filters, add_runs_directories, runs_directories
 from pytest_lemans.errors import ConfigError
 
 _EPILOG = """\
@@ -18,6 +18,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EPILOG
     add_runs_directories(parser)
     add_filters(parser)
+    add_all_versions(parser)
     parser.add_argument("--by", choices=("model", "task"), default="model", help="what a row is (default: model)")
     parser.add_argument("-k", type=int, help="the k of pass@k and pass^k (default: the usual number of attempts)")
     parser.add_argument(
@@ -26,6 +27,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from pytest_lemans.reports.run_files import broken_task_lines
     from pytest_lemans.reports.selection import Filters
     from pytest_lemans.reports.statistics import pages
     from pytest_lemans.reports.statistics.cautions import cautions
@@ -38,12 +40,14 @@ def run(options: argparse.Namespace) -> int:
     if options.k and options.by == "task":
         raise ConfigError("--by task shows no pass@k; leave out -k")
     directories = runs_directories(options)
-    trials, unreadable = read_trials(directories, Filters(options.task, options.tag, options.model, options.metadata))
+    filters = Filters(options.task, options.tag, options.model, options.metadata)
+    trials, unreadable = read_trials(directories, filters, all_versions=options.all_versions)
     if not trials:
         filtered = options.task or options.tag or options.model or options.metadata
         problem = f"no {'matching ' if filtered else ''}results in {', '.join(map(str, directories))}"
         raise ConfigError("; ".join([problem, *cautions({}, (), unreadable)]))
     board = task_board(trials, unreadable) if options.by == "task" else leaderboard(trials, unreadable, options.k)
+    board.warnings.extend(broken_task_lines(directories, filters.tasks))
     if options.format == "json":
         print(pages.as_json(board))
     elif options.format == "csv":

@@ -154,5 +154,5 @@ def _print_report(runs: Path, names: list[str]) -> None:
     from pytest_lemans.reports.summary import summary_lines
     from pytest_lemans.reports.table import trial_table
 
-    rows, unreadable = read_rows([runs], Filters(tasks=names))
-    print("", trial_table(rows), "", *summary_lines(rows, len(unreadable)), sep="\n")
+    rows, unreadable, left_out = read_rows([runs], Filters(tasks=names))
+    print("", trial_table(rows), "", *summary_lines(rows, len(unreadable), left_out), sep="\n")

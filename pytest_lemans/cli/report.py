@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from pytest_lemans.cli.flags import add_filters, add_runs_directories, runs_directories
+from pytest_lemans.cli.flags import add_all_versions, add_filters, add_runs_directories, runs_directories
 from pytest_lemans.errors import ConfigError
 
 _EXAMPLES = """\
@@ -20,6 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EXAMPLES
     add_runs_directories(parser)
     add_filters(parser)
+    add_all_versions(parser)
     parser.add_argument("--skip-invalid", action="store_true", help="leave out invalid trials, and their spend")
     parser.add_argument(
         "--format", choices=("table", "csv", "json", "markdown"), default="table", help="(default: table)"
@@ -50,39 +51,40 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from pytest_lemans.reports.aggregate import aggregate_view, parse_keys, pooling_warnings
+    from pytest_lemans.reports.aggregate import aggregate_view, parse_keys
     from pytest_lemans.reports.formats import Report, unreadable_lines
+    from pytest_lemans.reports.run_files import broken_task_lines
     from pytest_lemans.reports.selection import Filters, read_rows
     from pytest_lemans.reports.table import trial_view
+    from pytest_lemans.reports.versions import left_out_lines
     from pytest_lemans.reports.view import View
 
     keys = None if options.aggregate is None else parse_keys(options.aggregate)
     directories = runs_directories(options)
     filters = Filters(options.task, options.tag, options.model, options.metadata)
-    rows, unreadable = read_rows(directories, filters, skip_invalid=options.skip_invalid)
+    rows, unreadable, left_out = read_rows(
+        directories, filters, skip_invalid=options.skip_invalid, all_versions=options.all_versions
+    )
     if not rows:
         filtered = options.skip_invalid or options.task or options.tag or options.model or options.metadata
         problem = f"no {'matching ' if filtered else ''}results in {', '.join(map(str, directories))}"
-        raise ConfigError("\n".join([problem, *unreadable_lines(unreadable)]))
+        raise ConfigError("\n".join([problem, *unreadable_lines(unreadable), *broken_task_lines(directories)]))
 
-    view: View[Any]
-    if keys:
-        view = aggregate_view(rows, keys, options.show_features)
-        warnings = pooling_warnings(view.lines)
-    else:
-        view, warnings = trial_view(rows, options.show_features), []
+    view: View[Any] = (
+        aggregate_view(rows, keys, options.show_features) if keys else trial_view(rows, options.show_features)
+    )
     if options.sort:
         view = view.sorted_by(options.sort)
     if options.hide_columns:
         view = view.hiding(options.hide_columns)
-    report = Report(view, rows, unreadable, warnings)
+    report = Report(view, rows, unreadable, left_out, broken_task_lines(directories, filters.tasks))
 
     if options.format == "table":
         sys.stdout.write(report.table(_wants_colour()))
     elif options.format == "markdown":
         sys.stdout.write(report.markdown())
     else:
-        sys.stderr.writelines(f"lemans: {note}\n" for note in report.notes())
+        sys.stderr.writelines(f"lemans: {note}\n" for note in [*left_out_lines(left_out), *report.notes()])
         sys.stdout.write(report.csv() if options.format == "csv" else report.json())
 
 

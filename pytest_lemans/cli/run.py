@@ -11,7 +11,7 @@ _OTHER_OPTIONS = [name for name, *_ in DECLARED if name not in ("bench", "requir
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         f"{__doc__}\n\nIt runs one trial for each task, model and attempt, in a random order.\n"
-        "It exits 0 whatever the rewards, 1 after an error or an invalid trial, and 130 when interrupted."
+        "It exits 0 whatever the rewards; 1 for an error, an invalid trial or a broken task; 130 when interrupted."
     )
     parser.epilog = (
         "examples:\n"

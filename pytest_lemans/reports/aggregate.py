@@ -10,10 +10,9 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports import figures
 from pytest_lemans.reports.layout import CsvValue
 from pytest_lemans.reports.rows import Row, common_features, has_partial_credit
-from pytest_lemans.reports.tally import grouped, mean_of_task_means, task_means
+from pytest_lemans.reports.tally import grouped, mean_of_task_means, task_means, version_name
 from pytest_lemans.reports.view import Column, View, figure_column, name_column
 from pytest_lemans.results.model import short_model
-from pytest_lemans.text import one_line
 
 _KEYS = ("task", "agent", "model", "variant")
 
@@ -36,10 +35,12 @@ class Group:
     key: Mapping[str, str | None]
     rows: Sequence[Row]
     score: Share
+    """Of the scored trials."""
     credit: float | None
     features: Share | None
     duration: float | None
-    cost_usd: float | None
+    known_cost_usd: float | None
+    unknown_calls: int
     steps: float | None
     tokens: float | None
 
@@ -47,21 +48,32 @@ class Group:
     def of(cls, keys: Sequence[str], rows: Sequence[Row]) -> Self:
         durations = task_means(rows, attrgetter("duration"))
         return cls(
-            key={key: getattr(rows[0], key) for key in keys},
+            key={key: _name(rows[0], key) for key in keys},
             rows=rows,
-            score=Share(sum(row.solved for row in rows), len(rows)),
+            score=Share(sum(row.solved for row in rows), sum(row.scored for row in rows)),
             credit=mean_of_task_means(rows, attrgetter("credit")),
             features=Share.of(passed for row in rows if row.features for passed in row.features.values()),
             duration=statistics.median(durations) if durations else None,
-            cost_usd=mean_of_task_means(rows, attrgetter("cost_usd")),
+            known_cost_usd=mean_of_task_means(
+                rows, lambda row: row.known_cost_usd if row.unknown_calls else row.cost_usd
+            ),
+            unknown_calls=sum(row.unknown_calls for row in rows),
             steps=mean_of_task_means(rows, attrgetter("steps")),
             tokens=mean_of_task_means(rows, attrgetter("tokens")),
         )
 
+    @property
+    def cost_usd(self) -> float | None:
+        return None if self.unknown_calls else self.known_cost_usd
+
+    @property
+    def invalid(self) -> int:
+        return len(self.rows) - self.score.total
+
 
 _FIELDS: dict[str, Callable[[Group], CsvValue]] = {
     "solved": lambda group: group.score.passed,
-    "attempts": lambda group: group.score.total,
+    "attempts": lambda group: len(group.rows),
     "credit": lambda group: group.credit,
     "features_passed": lambda group: group.features.passed if group.features else None,
     "features_total": lambda group: group.features.total if group.features else None,
@@ -83,36 +95,53 @@ def parse_keys(spec: str) -> list[str]:
 
 
 def aggregate_view(rows: Sequence[Row], keys: Sequence[str], show_features: bool = False) -> View[Group]:
-    groups = [Group.of(keys, members) for members in grouped(rows, attrgetter(*keys)).values()]
+    keys = _kept_apart(rows, keys)
+    groups = [Group.of(keys, members) for members in _lines(rows, keys)]
+    some_invalid = any(group.invalid for group in groups)
     groups.sort(key=lambda group: [value or "" for value in group.key.values()])
     features = {f"feat:{name}": _feature_share(name) for name in common_features(rows)}
     columns: list[Column[Group]] = [
         *map(_key_column, keys),
-        Column("score", lambda group: str(group.score), lambda group: (_ratio(group.score), group.score.total)),
+        Column("score", lambda group: str(group.score), _score_rank),
+        figure_column("invalid", lambda group: group.invalid, figures.number, some_invalid),
         figure_column("credit", lambda group: group.credit, _decimals(2), has_partial_credit(rows)),
         _share_column("features", lambda group: group.features, any(row.features for row in rows)),
         figure_column("time", lambda group: group.duration, figures.duration),
-        Column("cost", _cost, lambda group: group.cost_usd),
+        Column(
+            "cost", lambda group: figures.cost_cell(group.known_cost_usd, group.unknown_calls), attrgetter("cost_usd")
+        ),
         figure_column("steps", lambda group: group.steps, _decimals(1)),
         figure_column("tokens", lambda group: group.tokens, figures.token_count),
         *(_share_column(name, share, show_features) for name, share in features.items()),
     ]
     fields = {key: _key_field(key) for key in keys} | _FIELDS
     fields |= {name: _share_field(share) for name, share in features.items() if show_features}
+    if some_invalid:
+        fields["invalid"] = attrgetter("invalid")
+    if any(group.unknown_calls for group in groups):
+        fields |= {name: attrgetter(name) for name in ("known_cost_usd", "unknown_calls")}
     return View(groups, columns, fields)
 
 
-def pooling_warnings(groups: Sequence[Group]) -> list[str]:
-    """A line that averages two agents, or two variants, describes neither."""
-    warnings = []
-    for key in ("agent", "variant"):
-        mixed = [names for group in groups if len(names := set(map(attrgetter(key), group.rows))) > 1]
-        if mixed:
-            listed = one_line(", ".join(sorted(name or "(none)" for name in set().union(*mixed))))
-            spec = "-".join([*groups[0].key, key])
-            lines = figures.counted(len(mixed), "line pools", "lines pool")
-            warnings.append(f"warning: {lines} different {key}s ({listed}); -A {spec} keeps them apart")
-    return warnings
+def _kept_apart(rows: Sequence[Row], keys: Sequence[str]) -> list[str]:
+    """With the further keys that it takes: a line that averages two agents, variants or versions describes neither."""
+    keys = list(keys)
+    for key in ("agent", "variant", "version"):
+        if len(_lines(rows, [*keys, key])) > len(_lines(rows, keys)):
+            keys.append(key)
+    return keys
+
+
+def _lines(rows: Sequence[Row], keys: Sequence[str]) -> list[list[Row]]:
+    return list(grouped(rows, attrgetter(*("older" if key == "version" else key for key in keys))).values())
+
+
+def _name(row: Row, key: str) -> str | None:
+    return version_name(row.older) if key == "version" else getattr(row, key)
+
+
+def _score_rank(group: Group) -> tuple[float, int] | None:
+    return (group.score.passed / group.score.total, group.score.total) if group.score.total else None
 
 
 def _key_field(key: str) -> Callable[[Group], CsvValue]:
@@ -125,11 +154,6 @@ def _key_column(key: str) -> Column[Group]:
 
 def _decimals(decimals: int) -> Callable[[float | None], str]:
     return lambda value: figures.number(value, decimals)
-
-
-def _cost(group: Group) -> str:
-    unknown = group.cost_usd is None and any(row.cost_unknown for row in group.rows)
-    return "?" if unknown else figures.dollars(group.cost_usd)
 
 
 def _feature_share(name: str) -> Callable[[Group], Share | None]:

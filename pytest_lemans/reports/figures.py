@@ -27,6 +27,16 @@ def dollars(value: float | None) -> str:
     return MISSING if value is None else f"${number(value)}"
 
 
+def spent(known: str, unknown_calls: int) -> str:
+    """`known` is an amount, with its sign."""
+    return f"at least {known}, and {counted(unknown_calls, 'call')} of unknown cost" if unknown_calls else known
+
+
+def cost_cell(known: float | None, unknown_calls: int) -> str:
+    """The same for a table."""
+    return dollars(known) if not unknown_calls else f"{dollars(known)}+?" if known else "?"
+
+
 def percent(part: int, whole: int) -> str:
     # In integers: 29 / 200 * 100 is just under 14.5 as a float.
     return f"{(200 * part + whole) // (2 * whole)}%"

@@ -7,8 +7,9 @@ from typing import Any
 
 from pytest_lemans.reports.layout import csv_table, markdown_block, markdown_table, text_table
 from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.summary import caveats, summary_lines
+from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.tally import Tally, tally_by_entrant
+from pytest_lemans.reports.versions import left_out_lines
 from pytest_lemans.reports.view import View
 from pytest_lemans.results.model import FORMAT
 from pytest_lemans.results.store import Unreadable
@@ -20,16 +21,17 @@ class Report:
     view: View[Any]
     rows: Sequence[Row]
     unreadable: Sequence[Unreadable]
-    warnings: Sequence[str]
+    left_out: Sequence[Row]
+    warnings: Sequence[str] = ()
 
     def table(self, colour: bool) -> str:
-        lines = summary_lines(self.rows, len(self.unreadable))
+        lines = summary_lines(self.rows, len(self.unreadable), self.left_out)
         if colour and not all(row.scored for row in self.rows):
             lines = [f"\x1b[31m{line}\x1b[0m" for line in lines]
         return "\n".join([text_table(self.view.cells()), "", *lines, *self.notes(), ""])
 
     def markdown(self) -> str:
-        lines = [*summary_lines(self.rows, len(self.unreadable)), *self.notes()]
+        lines = [*summary_lines(self.rows, len(self.unreadable), self.left_out), *self.notes()]
         return f"{markdown_table(self.view.cells())}\n\n{markdown_block(lines)}\n"
 
     def csv(self) -> str:
@@ -37,11 +39,12 @@ class Report:
 
     def json(self) -> str:
         fields = self.view.fields.items()
-        groups = [entrant._asdict() | tally.figures() for entrant, tally in tally_by_entrant(self.rows).items()]
+        tallies = tally_by_entrant(self.rows, self.left_out)
+        groups = [entrant.names() | tally.figures() for entrant, tally in tallies.items()]
         document = {
             "format": FORMAT,
-            "summary": Tally.of(self.rows).figures() | {"groups": groups},
-            "warnings": [*caveats(self.rows), *self.warnings],
+            "summary": Tally.total(self.rows, self.left_out).figures() | {"groups": groups},
+            "warnings": [*left_out_lines(self.left_out), *self.warnings],
             "unreadable": [{"path": str(found.path), "reason": found.reason} for found in self.unreadable],
             "rows": [{name: value(line) for name, value in fields} for line in self.view.lines],
         }

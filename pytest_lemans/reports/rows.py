@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import NamedTuple, Self
 
+from pytest_lemans.results.identity import Identity
 from pytest_lemans.results.model import Result, Usage
 from pytest_lemans.results.reference import REFERENCE_AGENTS
 
@@ -39,7 +40,9 @@ class Row:
     """None for a task of one step."""
     total_steps: int | None
     cost_usd: float | None
-    cost_unknown: bool
+    """None unless all of it is known."""
+    known_cost_usd: float
+    unknown_calls: int
     """Tells spend that nobody priced from a trial that ended before it could spend."""
     inheritance: Inheritance | None = None
     steps: int | None
@@ -48,9 +51,14 @@ class Row:
     duration: float | None
     started_at: datetime | None
     tags: tuple[str, ...]
-    profile_digest: str | None
-    task_digest: str | None
-    settings_digest: str | None
+    attempt: int | None
+    identity: Identity
+    regraded: float | None
+    """When today's tests were last run on its stored work, as a timestamp."""
+    differs: tuple[str, ...] = ()
+    """What differs in the newest trials of its task and entrant."""
+    older: int = 0
+    """Where all versions are shown: how many are newer than this one."""
 
     @classmethod
     def from_result(cls, result: Result) -> Self:
@@ -72,17 +80,27 @@ class Row:
             completed_steps=len(result.steps or ()) if result.steps is not None or result.total_steps else None,
             total_steps=result.total_steps,
             cost_usd=usage.cost_usd,
-            cost_unknown=usage.cost_usd is None and _may_have_spent(result),
+            known_cost_usd=usage.known_cost,
+            unknown_calls=usage.calls_of_unknown_cost if usage.cost_usd is None and _may_have_spent(result) else 0,
             inheritance=_inheritance(result),
             steps=usage.steps,
             tokens=(usage.input_tokens or 0) + (usage.output_tokens or 0) if counted_tokens else None,
             duration=result.elapsed,
             started_at=result.started_at,
             tags=tuple(result.tags),
-            profile_digest=result.profile_digest,
-            task_digest=result.task_digest,
-            settings_digest=result.settings_digest,
+            attempt=result.index,
+            identity=Identity.of(result),
+            regraded=_regraded(result) if result.previous_grades else None,
         )
+
+    @property
+    def left_out(self) -> bool:
+        """Of every figure but the spend, for a newer version."""
+        return bool(self.differs) and not self.older
+
+    @property
+    def start(self) -> float:
+        return self.started_at.timestamp() if self.started_at else 0
 
     @property
     def scored(self) -> bool:
@@ -99,6 +117,12 @@ class Row:
         return self.reward is not None and self.reward >= 1
 
 
+def _regraded(result: Result) -> float | None:
+    digests = result.task_digest, result.settings_digest
+    others = (old for old in result.previous_grades or () if (old.task_digest, old.settings_digest) != digests)
+    return max((old.replaced_at.timestamp() for old in others if old.replaced_at), default=None)
+
+
 def _may_have_spent(result: Result) -> bool:
     if result.agent in REFERENCE_AGENTS:
         return False
@@ -113,7 +137,7 @@ def _inheritance(result: Result) -> Inheritance | None:
     if origin is None or origin.trial is None:
         return None
     if result.inherited_usage is not None:
-        return Inheritance(origin.trial, result.inherited_usage.cost_usd or 0)
+        return Inheritance(origin.trial, result.inherited_usage.known_cost)
     # The gem does not state it. It copies the steps before the one it starts at, and that one too to reverify it.
     copied: list[Usage | None]
     if result.steps:
@@ -121,7 +145,7 @@ def _inheritance(result: Result) -> Inheritance | None:
         copied = [step.usage for step in result.steps[:count]]
     else:
         copied = [result.usage] if origin.mode == "reverify" else []
-    cost = math.fsum(usage.cost_usd or 0 for usage in copied if usage)
+    cost = math.fsum(usage.known_cost for usage in copied if usage)
     return Inheritance(origin.trial, cost, all_of_source=origin.mode == "recover")
 
 

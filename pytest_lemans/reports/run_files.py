@@ -1,9 +1,13 @@
 """The files that sum up one run, at the top of the runs directory. The next run replaces them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+from pydantic import AwareDatetime, BaseModel
 
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.layout import markdown_block
@@ -11,67 +15,117 @@ from pytest_lemans.reports.rows import Row, in_default_order
 from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.table import trial_csv, trial_markdown
 from pytest_lemans.reports.tally import Tally, tally_by_entrant
-from pytest_lemans.reports.unsupported import Unsupported, unsupported_lines
-from pytest_lemans.results.encoding import json_text
+from pytest_lemans.reports.untried import Untried, broken_lines, unsupported_lines
+from pytest_lemans.results.encoding import json_text, timestamp
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.model import FORMAT
 from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.results.store import read_result_file
+from pytest_lemans.results.unfinished import SUMMARY, clear_mark
 
 
-def write_run_files(
-    runs_directory: Path,
-    run_id: str,
-    rows: Sequence[Row],
-    superseded: Sequence[Row] = (),
-    skipped: int = 0,
-    budget_cut: str | None = None,
-    facts: Mapping[str, Any] | None = None,
-    unsupported: Unsupported | None = None,
-) -> None:
-    """Write summary.json, summary.md and report.csv. `skipped` counts the trials that were not run.
+@dataclass(frozen=True, kw_only=True)
+class RunFiles:
+    run_id: str
+    rows: Sequence[Row]
+    superseded: Sequence[Row] = ()
+    skipped: int = 0
+    """Trials that were not run, for another reason than these two:"""
+    unsupported: Untried = field(default_factory=dict)
+    broken: Untried = field(default_factory=dict)
+    budget_cut: str | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Further keys for summary.json."""
 
-    Those in `unsupported` are added to it. `facts` are further keys for summary.json.
-    """
-    redactor = Redactor.from_environment()
-    rows = [_filtered(row, redactor) for row in rows]
-    unsupported = unsupported or {}
-    skipped += sum(unsupported.values())
-    runs_directory.mkdir(parents=True, exist_ok=True)
-    summary = _summary(run_id, rows, superseded, skipped) | ({"budget_cut": budget_cut} if budget_cut else {})
-    if unsupported:
-        summary["unsupported"] = [
-            {"task": task, "reason": reason, "trials": trials} for (task, reason), trials in sorted(unsupported.items())
-        ]
-    write_atomically(runs_directory / "summary.json", json_text(summary | dict(facts or {})))
-    write_atomically(runs_directory / "summary.md", _page(rows, superseded, skipped, budget_cut, unsupported))
-    write_atomically(runs_directory / "report.csv", trial_csv(rows))
+    def write(self, folder: Path) -> None:
+        """summary.md, report.csv and, since gates go by it, last of all summary.json."""
+        redactor = Redactor.from_environment()
+        rows = [_filtered(row, redactor) for row in self.rows]
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / "summary.md", self._page(rows))
+        write_atomically(folder / "report.csv", trial_csv(rows))
+        write_atomically(folder / SUMMARY, json_text(self._summary()))
+        clear_mark(folder)
+
+    @property
+    def _all_skipped(self) -> int:
+        return self.skipped + sum(self.unsupported.values())
+
+    def _summary(self) -> dict[str, Any]:
+        tallies = tally_by_entrant(self.rows, self.superseded)
+        where_any = {
+            "budget_cut": self.budget_cut,
+            "unsupported": _listed(self.unsupported),
+            "broken": _listed(self.broken),
+        }
+        return {
+            "format": FORMAT,
+            "run_id": self.run_id,
+            "finished_at": timestamp(datetime.now(UTC)),
+            **Tally.of(self.rows, self.superseded).figures(),
+            "skipped": self._all_skipped,
+            "groups": [entrant.names() | tally.figures() for entrant, tally in tallies.items()],
+            "trial_ids": [row.trial for row in in_default_order(self.rows)],
+            "superseded_trial_ids": [row.trial for row in in_default_order(self.superseded)],
+            **{key: value for key, value in where_any.items() if value},
+            **self.facts,
+        }
+
+    def _page(self, rows: Sequence[Row]) -> str:
+        lines = summary_lines(rows, uncounted=self.superseded)
+        if self._all_skipped:
+            lines.append(f"{counted(self._all_skipped, 'trial')} skipped")
+        lines += broken_lines(self.broken, most=None) + unsupported_lines(self.unsupported, most=None)
+        if self.budget_cut:
+            lines.append(self.budget_cut)
+        return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"
 
 
 def _filtered(row: Row, redactor: Redactor) -> Row:
     return replace(row, detail=row.detail and redactor.text(row.detail), tags=tuple(map(redactor.text, row.tags)))
 
 
-def _summary(run_id: str, rows: Sequence[Row], superseded: Sequence[Row], skipped: int) -> dict[str, Any]:
-    return {
-        "format": FORMAT,
-        "run_id": run_id,
-        **Tally.of(rows, superseded).figures(),
-        "skipped": skipped,
-        "groups": [
-            {**entrant._asdict(), **tally.figures()} for entrant, tally in tally_by_entrant(rows, superseded).items()
-        ],
-        "trial_ids": [row.trial for row in in_default_order(rows)],
-        "superseded_trial_ids": [row.trial for row in in_default_order(superseded)],
-    }
+def _listed(untried: Untried) -> list[dict[str, Any]]:
+    return [{"task": task, "reason": reason, "trials": trials} for (task, reason), trials in sorted(untried.items())]
 
 
-def _page(
-    rows: Sequence[Row], superseded: Sequence[Row], skipped: int, budget_cut: str | None, unsupported: Unsupported
-) -> str:
-    lines = summary_lines(rows, superseded=superseded)
-    if skipped:
-        lines.append(f"{counted(skipped, 'trial')} skipped")
-    lines += unsupported_lines(unsupported, most=None)
-    if budget_cut:
-        lines.append(budget_cut)
-    return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"
+class UntriedTask(BaseModel, defer_build=True):
+    task: str
+    reason: str
+    trials: int
+
+
+class Summary(BaseModel, defer_build=True):
+    """What is read back from summary.json."""
+
+    run_id: str = ""
+    finished_at: AwareDatetime | None = None
+    trial_ids: list[str]
+    superseded_trial_ids: list[str]
+    skipped: int
+    budget_cut: str | None = None
+    unsupported: list[UntriedTask] = []
+    broken: list[UntriedTask] = []
+    shard_runs: list[str] = []
+    """From `lemans gate`: the runs of the shards, if together they were a whole run."""
+
+
+def read_summary(folder: Path) -> Summary | None:
+    try:
+        return Summary.model_validate_json(read_result_file(folder / SUMMARY))
+    except (OSError, ValueError):
+        return None
+
+
+def untried(tasks: Iterable[UntriedTask], only: Collection[str] = ()) -> Counter[tuple[str, str]]:
+    found = Counter[tuple[str, str]]()
+    for each in tasks:
+        if not only or each.task in only:
+            found[each.task, each.reason] += each.trials
+    return found
+
+
+def broken_task_lines(directories: Iterable[Path], only: Collection[str] = ()) -> list[str]:
+    """A task that was never tried has no result, so only the latest run's summary can tell a report of it."""
+    summaries = filter(None, map(read_summary, directories))
+    return broken_lines(untried((task for summary in summaries for task in summary.broken), only))

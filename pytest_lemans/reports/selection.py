@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Row, in_default_order, with_total_steps
+from pytest_lemans.reports.versions import versioned
 from pytest_lemans.results.model import Result, short_model
 from pytest_lemans.results.store import Store, StoredTrial, Unreadable
 
@@ -52,6 +53,8 @@ def _holds(metadata: dict[str, Any], pair: str) -> bool:
 class Selection(NamedTuple):
     rows: list[Row]
     unreadable: list[Unreadable]
+    left_out: list[Row]
+    """Trials of older versions, whose spend still counts."""
 
 
 _EVERYTHING = Filters()
@@ -60,7 +63,7 @@ _EVERYTHING = Filters()
 class Copy(NamedTuple, Generic[_Kept]):
     """What a reader keeps of one stored copy of a trial."""
 
-    identity: tuple[str, str, str | None, str | None]
+    name: tuple[str, str, str | None, str | None]
     progress: tuple[bool, int]
     """A copy may have been taken while the trial ran, or before it was regraded."""
     kept: _Kept
@@ -75,8 +78,8 @@ def furthest(copies: Iterable[Copy[_Kept]]) -> list[_Kept]:
     """A trial that is stored twice counts once. Its furthest copy wins, and among equals the first."""
     best: dict[object, Copy[_Kept]] = {}
     for copy in copies:
-        if copy.progress > best.setdefault(copy.identity, copy).progress:
-            best[copy.identity] = copy
+        if copy.progress > best.setdefault(copy.name, copy).progress:
+            best[copy.name] = copy
     return [copy.kept for copy in best.values()]
 
 
@@ -97,8 +100,15 @@ def select(
     return furthest(copies), [*unreadable.values()]
 
 
-def read_rows(directories: Sequence[Path], filters: Filters = _EVERYTHING, *, skip_invalid: bool = False) -> Selection:
+def read_rows(
+    directories: Sequence[Path],
+    filters: Filters = _EVERYTHING,
+    *,
+    skip_invalid: bool = False,
+    all_versions: bool = False,
+) -> Selection:
     """The rows in their default order."""
     rows, unreadable = select(directories, filters, lambda found: Row.from_result(found.result))
-    shown = (row for row in with_total_steps(rows) if row.scored or not skip_invalid)
-    return Selection(in_default_order(shown), unreadable)
+    rows = [row for row in versioned(rows, all_versions=all_versions) if row.scored or not skip_invalid]
+    shown = in_default_order(with_total_steps(row for row in rows if not row.left_out))
+    return Selection(shown, unreadable, [row for row in rows if row.left_out])

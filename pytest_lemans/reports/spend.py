@@ -9,11 +9,11 @@ from pytest_lemans.reports.rows import Row
 def known_spend(rows: Sequence[Row]) -> float:
     """What each trial paid itself, and what was inherited from a source that is not here to state it."""
     sources = {row.inheritance.source for row in rows if row.inheritance}
-    stated = {row.trial: row.cost_usd or 0 for row in rows if row.trial in sources} if sources else {}
+    stated = {row.trial: row.known_cost_usd for row in rows if row.trial in sources} if sources else {}
     paid = []
     inherited_from: dict[str, float] = {}
     for row in rows:
-        cost = row.cost_usd or 0
+        cost = row.known_cost_usd
         if inheritance := row.inheritance:
             source, inherited = inheritance.source, inheritance.cost_usd
             if inheritance.all_of_source:

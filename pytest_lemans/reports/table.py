@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pytest_lemans.reports import figures
 from pytest_lemans.reports.layout import CsvValue, csv_table, markdown_table, text_table
 from pytest_lemans.reports.rows import Row, common_features, has_partial_credit, in_default_order, with_total_steps
+from pytest_lemans.reports.tally import version_name
 from pytest_lemans.reports.view import Column, View, figure_column, name_column
 from pytest_lemans.results.encoding import timestamp
 from pytest_lemans.results.model import short_model
@@ -50,12 +51,14 @@ def _default_view(rows: Iterable[Row]) -> View[Row]:
 
 def trial_view(rows: Sequence[Row], show_features: bool = False) -> View[Row]:
     has_variants = any(row.variant for row in rows)
+    has_older = any(row.older for row in rows)
     features = [_feature_column(name, show_features) for name in common_features(rows)]
     columns: list[Column[Row]] = [
         name_column("task", lambda row: row.task),
         name_column("agent", lambda row: row.agent),
         name_column("model", lambda row: short_model(row.model)),
         name_column("variant", lambda row: row.variant, has_variants),
+        name_column("version", lambda row: version_name(row.older), has_older),
         figure_column("reward", lambda row: row.reward, figures.number),
         figure_column("credit", lambda row: row.credit, figures.number, has_partial_credit(rows)),
         Column("progress", _progress, _share_of_steps, any(row.completed_steps is not None for row in rows)),
@@ -70,11 +73,17 @@ def trial_view(rows: Sequence[Row], show_features: bool = False) -> View[Row]:
     ]
     fields = _FIELDS | {column.name: column.rank for column in features if show_features}
     # The gem's header stays as it is for a bench that the gem could run.
-    return View(rows, columns, fields | ({"variant": lambda row: row.variant} if has_variants else {}))
+    if has_variants:
+        fields["variant"] = lambda row: row.variant
+    if has_older:
+        fields["version"] = lambda row: version_name(row.older)
+    if any(row.unknown_calls for row in rows):
+        fields |= {"known_cost_usd": lambda row: row.known_cost_usd, "unknown_calls": lambda row: row.unknown_calls}
+    return View(rows, columns, fields)
 
 
 def _cost(row: Row) -> str:
-    return "?" if row.cost_unknown else figures.dollars(row.cost_usd)
+    return figures.cost_cell(row.known_cost_usd if row.unknown_calls else row.cost_usd, row.unknown_calls)
 
 
 def _progress(row: Row) -> str:

@@ -20,10 +20,16 @@ class Entrant(NamedTuple):
     agent: str
     model: str | None
     variant: str | None = None
+    older: int = 0
+    """Where all versions are shown, each older one is an entrant of its own."""
 
     @classmethod
     def of(cls, row: Row) -> "Entrant":
-        return cls(row.agent, row.model, row.variant)
+        return cls(row.agent, row.model, row.variant, row.older)
+
+    def names(self) -> dict[str, Any]:
+        """As JSON gives them."""
+        return {name: value for name, value in self._asdict().items() if name != "older" or value}
 
 
 # Plain tuples, which are much quicker to make than an Entrant.
@@ -46,13 +52,18 @@ class Tally:
     solved: int
     credit: float | None
     cost_usd: float
-    """What is known to be spent, superseded tries included."""
+    """What is known to be spent, by replaced tries and older trials too."""
     unknown_costs: int
+    unknown_calls: int
+    replaced: int
+    older_trials: int
     pass_at_k: PassAtK | None
 
     @classmethod
-    def of(cls, rows: Sequence[Row], superseded: Sequence[Row] = ()) -> Self:
-        paid = [*rows, *superseded]
+    def of(cls, rows: Sequence[Row], uncounted: Sequence[Row] = ()) -> Self:
+        """`uncounted` are replaced tries and the trials that were left out. Only their spend counts."""
+        paid = [*rows, *uncounted]
+        older = sum(bool(row.differs) for row in uncounted)
         scored = [row for row in rows if row.scored]
         solved = [row for row in scored if row.solved]
         return cls(
@@ -61,9 +72,17 @@ class Tally:
             solved=len(solved),
             credit=mean_of_task_means(scored, attrgetter("credit")),
             cost_usd=known_spend(paid),
-            unknown_costs=sum(row.cost_unknown for row in paid),
+            unknown_costs=sum(bool(row.unknown_calls) for row in paid),
+            unknown_calls=sum(row.unknown_calls for row in paid),
+            replaced=sum(not row.scored and not row.differs for row in uncounted),
+            older_trials=older,
             pass_at_k=_pass_at_k(scored, solved),
         )
+
+    @classmethod
+    def total(cls, rows: Sequence[Row], uncounted: Sequence[Row] = ()) -> Self:
+        """Over all entrants. Older versions are in no rate of it, even where they are shown."""
+        return cls.of([row for row in rows if not row.older], [*uncounted, *(row for row in rows if row.older)])
 
     @property
     def invalid(self) -> int:
@@ -82,29 +101,41 @@ class Tally:
             "cost_usd": None if self.unknown_costs else self.cost_usd,
             "known_cost_usd": self.cost_usd,
             "unknown_costs": self.unknown_costs,
+            "unknown_calls": self.unknown_calls,
+            "replaced_invalid": self.replaced,
+            "older_trials": self.older_trials,
         }
 
 
 def entrant_labels(entrants: Collection[Entrant]) -> list[str]:
     """The least that tells the entrants apart."""
-    agents, models, variants = ({entrant[part] for entrant in entrants} for part in range(3))
+    agents, models, variants = (set(map(attrgetter(part), entrants)) for part in ("agent", "model", "variant"))
     uses = Counter(map(short_model, models))
 
-    def label(agent: str, model: str | None, variant: str | None) -> str:
+    def label(agent: str, model: str | None, variant: str | None, older: int) -> str:
         name = model if model and uses[short_model(model)] > 1 else short_model(model)
         shown = [
             agent if len(agents) > 1 else None,
             name if len(models) > 1 and (model or len(agents) == 1) else None,
             variant if len(variants) > 1 else None,
         ]
-        return " ".join(filter(None, shown)) or (name if model else agent)
+        who = " ".join(filter(None, shown)) or (name if model else agent)
+        return f"{who} ({version_name(older)})" if older else who
 
     return [label(*entrant) for entrant in entrants]
 
 
-def tally_by_entrant(rows: Sequence[Row], superseded: Sequence[Row] = ()) -> dict[Entrant, Tally]:
-    current, replaced = (grouped(part, _entrant) for part in (rows, superseded))
-    entrants = sorted(map(Entrant._make, {*current, *replaced}), key=lambda entrant: [part or "" for part in entrant])
+def version_name(older: int) -> str:
+    return f"older {older}" if older else "newest"
+
+
+def in_order(entrants: Iterable[Entrant]) -> list[Entrant]:
+    return sorted(entrants, key=lambda each: (each.agent, each.model or "", each.variant or "", each.older))
+
+
+def tally_by_entrant(rows: Sequence[Row], uncounted: Sequence[Row] = ()) -> dict[Entrant, Tally]:
+    current, replaced = (grouped(part, _entrant) for part in (rows, uncounted))
+    entrants = in_order(map(Entrant._make, {*current, *replaced}))
     return {entrant: Tally.of(current.get(entrant, ()), replaced.get(entrant, ())) for entrant in entrants}
 
 

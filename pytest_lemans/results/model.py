@@ -115,7 +115,7 @@ class Usage(Record):
 
     @classmethod
     def total(cls, usages: Iterable["Usage | None"]) -> Self | None:
-        """The sum, with the latest cost source. A part of unknown cost never erases what the others are known to cost."""
+        """The sum, with the latest cost source. A part of unknown cost never erases what is known."""
         parts = [usage for usage in usages if usage is not None]
         if not parts:
             return None
@@ -194,6 +194,8 @@ class Result(Record):
     index: int | None = None
     profile_digest: str | None = None
     task_digest: str | None = None
+    files_digest: str | None = None
+    """As `task_digest`, without the task's own bench file, whose meaning is in `settings`."""
     settings_digest: str | None = None
     instruction_digest: str | None = None
     revision: Revision | None = None

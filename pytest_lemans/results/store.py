@@ -36,7 +36,7 @@ CUT_SHORT = frozenset({"pending", "cancelled", "harness_crash", "agent_error", "
 _UNFILTERED = frozenset(
     {"trial", "task", "agent", "model", "variant", "run_id", "restarted_from", "revision", "lemans_version"}
     | {"profile_digest", "task_digest", "settings_digest", "instruction_digest", "backend", "isolation", "image_id"}
-    | {"endpoint", "granted"}
+    | {"files_digest", "endpoint", "granted"}
     | {"phases", "started_at", "finished_at", "replaced_at", "inherited_usage", "usage", "name"}
 )
 

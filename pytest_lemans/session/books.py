@@ -40,7 +40,7 @@ class Books:
         plan = self._plan
         if cell.nodeid in self._reported:
             return False
-        if plan.unsupported(cell):
+        if plan.unsupported(cell) or plan.journal.breakage(cell):
             self._report_not_run(cell)
             return False
         self._crashes[cell.nodeid] += 1
@@ -73,7 +73,7 @@ class Books:
                     _count_late_spend(directory)
             if cell.nodeid in self._reported or (interrupted and not self._plan.journal.tries(cell)):
                 continue
-            if not self._plan.tries(cell):
+            if not self._plan.tries(cell) or self._plan.journal.breakage(cell):
                 self._report_not_run(cell)
             elif trial := self._settled(cell, "cancelled", "the run was interrupted"):
                 self._report(cell, Status.of(trial), trial.result.duration)
@@ -91,7 +91,10 @@ class Books:
                     outcome.unreadable += 1
             outcome.superseded += resumption.invalid.get(cell.nodeid, [])
             outcome.superseded += map(Row.from_result, results[:-1])
-            if results:
+            if breakage := self._plan.journal.breakage(cell):
+                outcome.broken[cell.task.name, breakage[0]] += 1
+                outcome.superseded += map(Row.from_result, results[-1:])
+            elif results:
                 outcome.trials.append((word_of(results[-1]), Row.from_result(results[-1])))
                 outcome.agent_notes.update(
                     (results[-1].agent, *note) for note in (results[-1].agent_notes or {}).items()
@@ -127,6 +130,9 @@ class Books:
         self._log(cell, report)
 
     def _report_not_run(self, cell: Cell) -> None:
+        if breakage := self._plan.journal.breakage(cell):
+            self._report(cell, Status.broken(*breakage), None)
+            return
         report = _blank_report(cell, "setup")
         report.outcome = "skipped"
         report.longrepr = (

@@ -72,7 +72,7 @@ class Budget:
                     rows.append(Row.from_result(directory.load()))
                 for row in rows:
                     paid.append(row)
-                    _learn(state, cell, row, known=0)
+                    _learn(state, cell, row, known=row.known_cost_usd)
         self.purse.add(known_spend(paid))
 
     def reserve(self, cell: Cell) -> None:
@@ -188,7 +188,7 @@ def _entrant(cell: Cell) -> str:
 
 
 def _learn(state: _State, cell: Cell, row: Row, known: float) -> None:
-    if row.cost_unknown:
+    if row.unknown_calls:
         state.unpriced.append((cell.nodeid, row.trial, known))
     elif row.scored:
         count, dearest = state.scored.get(_entrant(cell), (0, 0))

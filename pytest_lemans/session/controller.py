@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection, Generator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from typing import TYPE_CHECKING
 
 import pytest
@@ -11,7 +12,6 @@ import pytest
 from pytest_lemans.bench.revision import bench_revision
 from pytest_lemans.errors import GatewayError, LemansError
 from pytest_lemans.gateway.client import GatewayClient
-from pytest_lemans.reports.run_files import write_run_files
 from pytest_lemans.results.files import remove_unfinished_writes
 from pytest_lemans.session import display, readiness
 from pytest_lemans.session.books import Books
@@ -19,7 +19,8 @@ from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.interrupts import Interrupts
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.resume import Resumption
+from pytest_lemans.session.proofs import Proofs
+from pytest_lemans.session.resume import CellLocks, Resumption
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.session.status import FATAL, WORD
 from pytest_lemans.session.workers import Workers
@@ -46,9 +47,11 @@ class Controller:
         self._workers: Workers | None = None
         self._gateway: GatewayProcess | None = None
         self._resumption = Resumption()
+        self._locks = CellLocks(plan.options.runs_directory)
         self._books = Books(config, plan, runner)
         self._fatal: str | None = None
         self._others_failed = False
+        self._header_shown = False
         self._started = time.time()
         self.closing_lines: list[str] = []
         options = config.option
@@ -60,6 +63,8 @@ class Controller:
         plan = self.plan
         if self._runs_trials:
             plan.revision = bench_revision(plan.bench.directory)
+            if plan.options.resume:
+                self._locks.take(list(plan.cells.values()), cache(self._say_waiting))
         self._resumption = plan.resume()
         if distributor := self._config.pluginmanager.get_plugin("dsession"):
             self._workers = Workers(self._config, distributor, plan, self)
@@ -69,7 +74,9 @@ class Controller:
                 self._start_gateway()
 
     def pytest_report_header(self) -> list[str]:
-        return display.header(self.plan) + display.warnings(self.plan, self._resumption)
+        self._header_shown = True
+        resources = display.resource_lines(self.plan, self._runner) if self._runs_trials else []
+        return display.header(self.plan, self._resumption) + resources + display.warnings(self.plan, self._resumption)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -121,6 +128,12 @@ class Controller:
                 readiness.check_models(self._needing_a_model(to_run), GatewayClient(plan.gateway_address))
             if to_run:
                 readiness.check_runs_directory(plan.options.runs_directory)
+            if to_run and not plan.options.resume:
+                self._locks.share(to_run)
+            if not self._header_shown and (line := display.not_reused(self._resumption)):
+                self._runner.progress(line)
+            if not plan.options.no_proof:
+                self._prove(selected, to_run)
         except LemansError as error:
             raise pytest.UsageError(printable(str(error))) from None
         if self._gateway:
@@ -128,6 +141,16 @@ class Controller:
         if self._runner.budget:
             self._runner.budget.count_resumed(selected, self._resumption)
         self.selected = selected
+
+    def _prove(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> None:
+        # With no workers, the two halves of a proof still run side by side.
+        at_once = max(len(getattr(self._config.option, "tx", ())), 2)
+        for nodeid, breakage in Proofs(self.plan, self._runner, at_once).broken(selected, to_run).items():
+            self.plan.journal.mark_broken(self.plan.cells[nodeid], breakage.reason, breakage.evidence)
+
+    def _say_waiting(self) -> None:
+        runs = self.plan.options.runs_directory
+        self._runner.progress(f"another run is working on these trials in {runs}; waiting for it to end")
 
     def throttled(self, models: Collection[str]) -> Collection[str]:
         # A gateway that has gone shows in the trials.
@@ -171,7 +194,7 @@ class Controller:
         )
         if idle_shard:
             session.exitstatus = pytest.ExitCode.OK
-        if outcome.trials or outcome.unsupported or outcome.budget_cut or idle_shard:
+        if self.selected or idle_shard:
             self._write_files()
         if not self._runs_trials or idle_shard or session.exitstatus not in _GATED_EXIT_CODES:
             return
@@ -181,7 +204,10 @@ class Controller:
             self.closing_lines.append(f"--lemans-fail-under {options.fail_under:g} is {verdict}: {reason}")
             failed = self._others_failed or not passed
             session.exitstatus = pytest.ExitCode.TESTS_FAILED if failed else pytest.ExitCode.OK
-        elif outcome.missing:
+        elif self.selected and not outcome.trials and not outcome.broken:
+            self.closing_lines.append("no trial was run, so nothing was measured")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif outcome.missing or outcome.broken:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -195,6 +221,7 @@ class Controller:
 
     def pytest_unconfigure(self) -> None:
         self._stop_gateway()
+        self._locks.release()
 
     def _turn_away_waiting_trials(self) -> None:
         if self._runner.budget and (self.stopping or self._session.shouldfail):
@@ -233,18 +260,7 @@ class Controller:
         outcome, runs, shard = self.outcome, self.plan.options.runs_directory, self.plan.shard
         folder = shard.folder(runs) if shard else runs
         try:
-            skipped = outcome.skipped + outcome.missing
-            facts = {"shard": asdict(shard)} if shard else {}
-            write_run_files(
-                folder,
-                self.plan.run_id,
-                outcome.rows,
-                outcome.superseded,
-                skipped,
-                outcome.budget_cut,
-                facts,
-                outcome.unsupported,
-            )
+            outcome.files(self.plan.run_id, **({"shard": asdict(shard)} if shard else {})).write(folder)
         except OSError as error:
             self.closing_lines.append(f"warning: the summary could not be written to {folder}: {error.strerror}")
         else:

@@ -1,15 +1,23 @@
 """The lines that the plugin adds to pytest's header and summary."""
 
+from contextlib import suppress
+
+from pytest_lemans.errors import LemansError
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.table import trial_table
-from pytest_lemans.reports.unsupported import unsupported_lines
+from pytest_lemans.reports.untried import broken_lines, unsupported_lines
+from pytest_lemans.reports.versions import what_differs
+from pytest_lemans.results.reference import REFERENCE_AGENTS
+from pytest_lemans.sandboxes.protocol import granted
 from pytest_lemans.session.grid import listed
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.resume import Resumption
+from pytest_lemans.session.runner import Runner
 from pytest_lemans.session.status import PASSING
 from pytest_lemans.text import one_line, printable
+from pytest_lemans.trial.provision import sandbox_spec
 
 _MOST_ROWS = 30
 _MOST_WARNINGS = 20
@@ -20,7 +28,7 @@ _FAULTY_TASKS = {
 }
 
 
-def header(plan: Plan) -> list[str]:
+def header(plan: Plan, resumption: Resumption) -> list[str]:
     grid = [*plan.cells.values(), *plan.elsewhere]
     tasks = {(cell.task.name, cell.task.variant): cell.task for cell in grid}.values()
     settings = [f"agent {listed(task.agent.name for task in tasks)}"]
@@ -30,6 +38,8 @@ def header(plan: Plan) -> list[str]:
         settings.append(f"variant {listed(plan.bench.variants)}")
     settings.append(f"backend {listed(task.environment.backend for task in tasks)}")
     settings.append(f"isolation {listed(task.verifier.isolation for task in tasks)}")
+    if limits := {task.agent.cost_limit for task in tasks if task.agent.name not in REFERENCE_AGENTS}:
+        settings.append(f"cost limit {listed('off' if limit is None else f'${limit:g}' for limit in limits)}")
     size = f"{counted(len({task.name for task in tasks}), 'task')}, {counted(plan.options.attempts, 'attempt')}"
     lines = [f"lemans: bench {printable(str(plan.bench.directory))} ({size})", f"lemans: {'; '.join(settings)}"]
     if shard := plan.shard:
@@ -38,7 +48,34 @@ def header(plan: Plan) -> list[str]:
         )
     if plan.options.resume:
         lines.append(f"lemans: resuming, with {len(plan.reused)} of {counted(len(plan.cells), 'trial')} already scored")
+    if line := not_reused(resumption):
+        lines.append(f"lemans: {line}")
     return lines
+
+
+def not_reused(resumption: Resumption) -> str | None:
+    if not resumption.others:
+        return None
+    trials = counted(len(resumption.others), "stored trial")
+    return f"{trials} will not be reused. What differs: {what_differs(resumption.others)}"
+
+
+def resource_lines(plan: Plan, runner: Runner) -> list[str]:
+    """Where tasks do not get what they ask for."""
+    kinds = {(cell.task.environment.backend, cell.task.environment.resources): cell for cell in plan.cells.values()}
+    found: dict[str, dict[str, None]] = {}
+    for (backend, resources), cell in kinds.items():
+        # The checks before the first trial report what is wrong.
+        with suppress(LemansError):
+            request = runner.request(cell)
+            for name, given in granted(request.backend, sandbox_spec(request, "header")).items():
+                if given != (asked := getattr(resources, name)):
+                    unit = "" if name == "cpus" else " MB"
+                    shown = (
+                        given if isinstance(given, str) else f"{given:g}{unit} granted, of {asked:g}{unit} asked for"
+                    )
+                    found.setdefault(backend, {})[f"{name} {shown}"] = None
+    return [f"lemans: on {one_line(backend)}: {one_line('; '.join(notes), 300)}" for backend, notes in found.items()]
 
 
 def warnings(plan: Plan, resumption: Resumption) -> list[str]:
@@ -64,7 +101,7 @@ def notes(outcome: RunOutcome) -> list[str]:
     for word, description in _FAULTY_TASKS.items():
         if tasks := [row.task for found, row in outcome.trials if found == word]:
             lines.append(f"{description}: {listed(tasks)}")
-    lines += unsupported_lines(outcome.unsupported)
+    lines += broken_lines(outcome.broken) + unsupported_lines(outcome.unsupported)
     if outcome.missing:
         lines.append(f"{counted(outcome.missing, 'trial')} not run; --lemans-resume runs what is left")
     return lines

@@ -14,7 +14,7 @@ from pytest_lemans.reports.forecast import Forecast
 from pytest_lemans.reports.layout import text_table
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.tally import Entrant, entrant_labels
-from pytest_lemans.reports.unsupported import unsupported_lines
+from pytest_lemans.reports.untried import unsupported_lines
 from pytest_lemans.results.store import Store, StoredTrial
 from pytest_lemans.session import display, readiness
 from pytest_lemans.session.grid import Cell
@@ -45,7 +45,7 @@ class DryRun:
         config.option.dist, config.option.tx = "no", []
 
     def pytest_report_header(self) -> list[str]:
-        return display.header(self._plan) + display.warnings(self._plan, self._resumption)
+        return display.header(self._plan, self._resumption) + display.warnings(self._plan, self._resumption)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:

@@ -66,7 +66,7 @@ class Trial(pytest.Item):
     def runtest(self) -> None:
         self.status = self._run()
         self.user_properties.extend(self.status.properties)
-        if self.status.word == "INVALID":
+        if self.status.is_error:
             raise InvalidTrial(self.status.text)
         if self.status.word not in PASSING:
             raise AssertionError(self.status.text)
@@ -79,6 +79,8 @@ class Trial(pytest.Item):
 
     def _run(self) -> Status:
         folder = self.parent.parent
+        if breakage := folder.plan.journal.breakage(self.cell):
+            return Status.broken(*breakage)
         try:
             return Status.of(folder.runner.run(self.cell))
         except (NotLaunched, UnsupportedError) as reason:

@@ -40,5 +40,16 @@ class Journal:
         except FileNotFoundError:
             return None
 
+    def mark_broken(self, cell: Cell, reason: str, evidence: str) -> None:
+        (self.folder / f"{cell.number}.broken").write_text(json.dumps([reason, evidence]))
+
+    def breakage(self, cell: Cell) -> tuple[str, str] | None:
+        """Why the cell's task failed its proof, and the evidence."""
+        try:
+            reason, evidence = json.loads((self.folder / f"{cell.number}.broken").read_text())
+        except FileNotFoundError:
+            return None
+        return reason, evidence
+
     def discard(self) -> None:
         discard_folder(self.folder)

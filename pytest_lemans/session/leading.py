@@ -40,6 +40,7 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
             raise ConfigError(f"{bench.directory} has no tasks: add one as tasks/NAME/instruction.md")
         # Other tools have a bench.yml too.
         return None
+    options.announce(config, config.option)
     front = config.stash.get(FRONT, None)
     grid = cells_from(front.cells(bench), config) if front and front.cells else cells_of(bench, chosen, config)
     shard = Shard.of(*chosen.shard, grid) if chosen.shard else None

@@ -2,64 +2,77 @@
 
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.reports.run_files import Summary, read_summary, untried
 from pytest_lemans.results.store import Store, StoredTrial
+from pytest_lemans.results.unfinished import SHARDS, SUMMARY, marked_since
 from pytest_lemans.session.budget import BudgetReport
 from pytest_lemans.session.outcome import RunOutcome
-from pytest_lemans.session.shards import FOLDER, Shard
+from pytest_lemans.session.shards import Shard
 from pytest_lemans.session.status import word_of
 
 
-class _Unsupported(BaseModel, defer_build=True):
-    task: str
-    reason: str
-    trials: int
-
-
-class _Summary(BaseModel, defer_build=True):
+class ShardSummary(Summary, defer_build=True):
     shard: Shard
-    trial_ids: list[str]
-    superseded_trial_ids: list[str]
-    skipped: int
-    budget_cut: str | None = None
-    unsupported: list[_Unsupported] = []
 
 
-def merge_shards(runs: Path) -> tuple[RunOutcome, str]:
-    """What all the shards came to, and their grid's digest. Raises `ConfigError` unless each is there, whole."""
-    summaries = [_read(file) for file in sorted((runs / FOLDER).glob("*/summary.json"))]
+def read_shards(runs: Path) -> list[ShardSummary]:
+    """Raises `ConfigError` unless each shard of one run is there, and none is left over from an earlier one."""
+    summaries = [_read(file) for file in sorted((runs / SHARDS).glob(f"*/{SUMMARY}"))]
     if not summaries:
         raise ConfigError(f"{runs} holds no shard; copy the runs directory of each --lemans-shard run into it")
     first = summaries[0].shard
     if {(summary.shard.count, summary.shard.grid) for summary in summaries} != {(first.count, first.grid)}:
         raise ConfigError(
-            f"the shards in {runs / FOLDER} are not of one run: their bench, flags or number differ. "
+            f"the shards in {runs / SHARDS} are not of one run: their bench, flags or number differ. "
             "Remove those of earlier runs, and give every shard the same flags."
         )
     if missing := sorted(set(range(1, first.count + 1)) - {summary.shard.number for summary in summaries}):
         names = ", ".join(f"{number}/{first.count}" for number in missing)
         raise ConfigError(f"missing from {runs}: shard {names}. Run it, and copy its runs directory here.")
+    if stale := _stale(summaries, runs):
+        names = ", ".join(f"{summary.shard.number}/{first.count}" for summary in stale)
+        raise ConfigError(
+            f"left over from an earlier run in {runs}: shard {names}. The latest run did not finish it. "
+            "Run it again, and copy its runs directory here."
+        )
+    return summaries
 
+
+def _stale(summaries: list[ShardSummary], runs: Path) -> list[ShardSummary]:
+    """A shard that began has left a mark. One that never began shows beside others that have run again."""
+    marked = [
+        summary
+        for summary in summaries
+        if any(marked_since(folder, summary.finished_at) for folder in (runs, summary.shard.folder(runs)))
+    ]
+    gated = read_summary(runs)
+    used = [summary for summary in summaries if gated and summary.run_id in gated.shard_runs]
+    return marked or (used if len(used) < len(summaries) else [])
+
+
+def merge_shards(runs: Path, summaries: list[ShardSummary]) -> RunOutcome:
+    """Raises `ConfigError` if a trial has been lost."""
     stored = {found.result.trial: found.result for found in Store(runs).scan() if isinstance(found, StoredTrial)}
     outcome = RunOutcome()
     for summary in summaries:
-        if lost := [trial for trial in summary.trial_ids if trial not in stored]:
+        if lost := [trial for trial in (*summary.trial_ids, *summary.superseded_trial_ids) if trial not in stored]:
             raise ConfigError(f"{runs} lacks a readable {lost[0]} of shard {summary.shard.number}; copy all its files")
         outcome.trials += [(word_of(stored[trial]), Row.from_result(stored[trial])) for trial in summary.trial_ids]
-        outcome.superseded += [Row.from_result(stored[each]) for each in summary.superseded_trial_ids if each in stored]
-        outcome.missing += summary.skipped - sum(each.trials for each in summary.unsupported)
-        for each in summary.unsupported:
-            outcome.unsupported[each.task, each.reason] += each.trials
+        outcome.superseded += [Row.from_result(stored[trial]) for trial in summary.superseded_trial_ids]
+        outcome.missing += summary.skipped - untried(summary.unsupported).total()
+        outcome.unsupported += untried(summary.unsupported)
+        outcome.broken += untried(summary.broken)
         if summary.budget_cut:
             outcome.budget = BudgetReport(summary.budget_cut, cut_the_grid=True)
-    return outcome, first.grid
+    return outcome
 
 
-def _read(file: Path) -> _Summary:
+def _read(file: Path) -> ShardSummary:
     try:
-        return _Summary.model_validate_json(file.read_bytes())
+        return ShardSummary.model_validate_json(file.read_bytes())
     except (OSError, ValidationError) as error:
         raise ConfigError(f"{file} is not a shard's summary; run that shard again, or remove its folder") from error

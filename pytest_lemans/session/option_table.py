@@ -27,6 +27,7 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("fail_under", "float", "RATE", "Exit 0 when at least this share (0 to 1) of the scored trials passed."),
     ("max_invalid", "float", "RATE", "The share of invalid trials that --lemans-fail-under allows. Default: 0."),
     ("shard", "string", "I/N", "Run only share I of N of the grid, with that share of the budget. I starts at 1."),
+    ("no_proof", "bool", None, "Do not first prove that each task's solution scores and doing nothing does not."),
     ("dry_run", "bool", None, "Show the trials that would run and their likely cost. Run nothing."),
     ("require", "args", "FILE", "Load this extension: a Python file that registers agents or backends. Repeatable."),
     ("host_path", "args", "DIR", "Let tasks on the local backend read this host folder. Repeatable."),

@@ -1,15 +1,20 @@
 """The plugin's options. Each is also an ini key, which its flag overrides."""
 
+import argparse
 import math
 import os
-import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pytest
 
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.results.unfinished import mark_unfinished, parse_shard
 from pytest_lemans.session.option_table import DECLARED, flag, flag_settings, variable_names
+
+_NUMBERS = {"int": int, "float": float}
+_KINDS = {name: kind for name, kind, *_ in DECLARED}
 
 
 class Options(NamedTuple):
@@ -28,6 +33,7 @@ class Options(NamedTuple):
     fail_under: float | None
     max_invalid: float
     shard: tuple[int, int] | None
+    no_proof: bool
     dry_run: bool
     host_paths: tuple[Path, ...]
     host_variables: tuple[str, ...]
@@ -36,9 +42,23 @@ class Options(NamedTuple):
 def declare(parser: pytest.Parser) -> None:
     group = parser.getgroup("lemans", "benchmarking coding agents")
     for name, kind, metavar, description in DECLARED:
-        settings = flag_settings(kind, metavar)
+        # Numbers are read later: pytest would refuse a bad one before `announce` could run.
+        settings = flag_settings("string" if kind in _NUMBERS else kind, metavar)
         group.addoption(flag(name), dest=f"lemans_{name}", default=None, help=description, **settings)
         parser.addini(f"lemans_{name}", description, type=kind, default=None)
+
+
+def announce(config: pytest.Config, given: argparse.Namespace) -> None:
+    """Marks the runs directory before anything can refuse the run. `given` are the flags, as far as they are known."""
+    idle = ("help", "version", "collectonly", "setuponly", "setupplan", "showfixtures", "markers", "lemans_dry_run")
+    with suppress(ConfigError):
+        if any(getattr(given, name, None) for name in idle) or ini_value(config, "dry_run"):
+            return
+        runs, base = given.lemans_runs_dir, config.invocation_params.dir
+        if not runs and (runs := ini_value(config, "runs_dir")):
+            base = ini_directory(config)
+        shard = ini_value(config, "shard") or None if given.lemans_shard is None else given.lemans_shard
+        mark_unfinished(absolute(base, runs or "runs"), shard)
 
 
 def read(config: pytest.Config) -> Options:
@@ -62,6 +82,7 @@ def read(config: pytest.Config) -> Options:
         fail_under=given("fail_under").rate(),
         max_invalid=given("max_invalid").rate() or 0,
         shard=given("shard").share(),
+        no_proof=bool(given("no_proof").value),
         dry_run=bool(given("dry_run").value),
         host_paths=given("host_path").folders(),
         host_variables=given("env").variables(),
@@ -124,10 +145,9 @@ class _Given(NamedTuple):
     def share(self) -> tuple[int, int] | None:
         if self.value is None:
             return None
-        match = re.fullmatch(r"\s*(\d{1,7})\s*/\s*(\d{1,7})\s*", self.value, re.ASCII)
-        if not match or not 1 <= int(match[1]) <= int(match[2]):
+        if not (shard := parse_shard(self.value)):
             raise ConfigError(f"{self.source} must be I/N with I from 1 to N, such as 2/4, not {self.value!r}")
-        return int(match[1]), int(match[2])
+        return shard
 
     def folders(self) -> tuple[Path, ...]:
         folders = tuple(absolute(self.base, name) for name in self.names())
@@ -141,6 +161,11 @@ def _given(config: pytest.Config, name: str) -> _Given:
     value = config.getoption(f"lemans_{name}")
     if value == "":
         raise ConfigError(f"{flag(name)} is empty: give it a value, or leave it out")
+    if value is not None and (number := _NUMBERS.get(_KINDS[name])):
+        try:
+            value = number(value)
+        except ValueError:
+            raise ConfigError(f"{flag(name)} must be a {'whole ' * (number is int)}number, not {value!r}") from None
     if value is not None:
         return _Given(value, flag(name), config.invocation_params.dir)
     value = ini_value(config, name)

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.reports.run_files import RunFiles
 from pytest_lemans.session.budget import BudgetReport
+from pytest_lemans.session.grid import listed
 from pytest_lemans.session.status import PASSING, Word
 
 
@@ -18,6 +20,8 @@ class RunOutcome:
     """Cells that a marker or the budget kept from running."""
     unsupported: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many cells of each task cannot run here, for each reason. They are in no rate."""
+    broken: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Likewise for the tasks that failed their proof."""
     missing: int = 0
     """Cells that should have a result and have none."""
     unreadable: int = 0
@@ -34,18 +38,42 @@ class RunOutcome:
         """How the budget cut the grid, if it did."""
         return self.budget.line if self.budget and self.budget.cut_the_grid else None
 
+    @property
+    def invalid(self) -> int:
+        return sum(word == "INVALID" for word, _ in self.trials)
+
+    def gap(self) -> str | None:
+        """Why the trials are not those of the whole grid, if they are not."""
+        if self.budget_cut:
+            return "the budget cut the grid"
+        for tasks, fault in ((self.broken, "broken"), (self.unsupported, "skipped as unsupported")):
+            if names := {task for task, _ in tasks}:
+                return f"{counted(len(names), 'task')} {fault}: {listed(names)}"
+        if self.missing:
+            return f"no result for {counted(self.missing, 'trial')}"
+        return f"{counted(self.skipped, 'trial')} skipped" if self.skipped else None
+
     def gate(self, fail_under: float, max_invalid: float) -> tuple[bool, str]:
         """Whether the run passes `--lemans-fail-under`, and why."""
-        invalid = sum(word == "INVALID" for word, _ in self.trials)
+        invalid = self.invalid
         passed = sum(word in PASSING for word, _ in self.trials)
         scored = len(self.trials) - invalid
-        if self.budget_cut:
-            return False, "the budget cut the grid"
+        if gap := self.gap():
+            return False, gap
         if not scored:
             return False, "no trial was scored"
-        if self.missing:
-            return False, f"no result for {counted(self.missing, 'trial')}"
         if invalid / len(self.trials) > max_invalid:
             return False, f"{invalid} of {len(self.trials)} trials invalid, above --lemans-max-invalid {max_invalid:g}"
-        aside = f", with {self.unsupported.total()} more skipped as unsupported" if self.unsupported else ""
-        return passed / scored >= fail_under, f"{passed} of {counted(scored, 'scored trial')} passed{aside}"
+        return passed / scored >= fail_under, f"{passed} of {counted(scored, 'scored trial')} passed"
+
+    def files(self, run_id: str, **facts: object) -> RunFiles:
+        return RunFiles(
+            run_id=run_id,
+            rows=self.rows,
+            superseded=self.superseded,
+            skipped=self.skipped + self.missing,
+            unsupported=self.unsupported,
+            broken=self.broken,
+            budget_cut=self.budget_cut,
+            facts=facts,
+        )

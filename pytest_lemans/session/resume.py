@@ -1,15 +1,24 @@
-"""Assigns stored trials to the cells of a grid."""
+"""Assigns stored trials to the cells of a grid, and keeps two runs from paying for one cell."""
 
+import fcntl
+import hashlib
+import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from pytest_lemans.bench.settings import settings_digest
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.reports.selection import copy_of, furthest
+from pytest_lemans.results.identity import Identity
+from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import Store, StoredTrial, TrialDirectory, Unreadable
 from pytest_lemans.session.grid import Cell
+from pytest_lemans.trial.record import identity_of
 
-_Identity = tuple[str, str | None, str, str | None, str | None, str | None]
+_Place = tuple[str, str, str | None, str | None]
+_LOCKS = ".locks"
 
 
 @dataclass
@@ -18,45 +27,47 @@ class Resumption:
     """By node id."""
     invalid: dict[str, list[Row]] = field(default_factory=dict)
     """Each cell's earlier invalid tries, whose spend belongs to the grid."""
+    others: list[list[str]] = field(default_factory=list)
+    """What differs in each scored trial that measured something else."""
     unreadable: list[Unreadable] = field(default_factory=list)
 
 
 def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
-    attempts: dict[_Identity, dict[int, Cell]] = defaultdict(dict)
-    identity: _Identity
+    attempts: dict[_Place, dict[int, Cell]] = defaultdict(dict)
     for cell in cells:
-        task = cell.task
-        identity = (task.name, cell.model, task.agent.name, task.variant, task.profile_digest, task.task_digest)
-        attempts[identity][cell.attempt] = cell
+        attempts[_place(cell)][cell.attempt] = cell
 
     resumption = Resumption()
-    stored: dict[_Identity, list[StoredTrial]] = defaultdict(list)
+    copies = defaultdict(list)
     for found in store.scan():
         if isinstance(found, Unreadable):
             resumption.unreadable.append(found)
-            continue
-        result = found.result
-        identity = (result.task, result.model, result.agent, result.variant, result.profile_digest, result.task_digest)
-        if identity in attempts:
-            stored[identity].append(found)
+        elif (place := (found.result.task, found.result.agent, found.result.model, found.result.variant)) in attempts:
+            copies[place].append(copy_of(found.result, found))
 
-    for identity, trials in stored.items():
-        _assign(trials, attempts[identity], resumption)
+    redactor = Redactor.from_environment()
+    for place, stored in copies.items():
+        cell = attempts[place][1]
+        today, same = identity_of(cell.task, cell.model, redactor), []
+        for trial in furthest(stored):
+            if not (differences := today.differences(Identity.of(trial.result))):
+                same.append(trial)
+            elif trial.result.scored:
+                resumption.others.append(differences)
+        _assign(same, attempts[place], resumption)
     return resumption
+
+
+def _place(cell: Cell) -> _Place:
+    return cell.task.name, cell.task.agent.name, cell.model, cell.task.variant
 
 
 def _assign(trials: list[StoredTrial], attempts: dict[int, Cell], resumption: Resumption) -> None:
     """By index first, then the oldest into the gaps."""
-    digest = settings_digest(attempts[1].task, attempts[1].model)
     gaps = dict(attempts)
     spare = []
-    seen = set()
     for trial in sorted(trials, key=_start):
         result = trial.result
-        # A trial that was copied within the store is still one trial.
-        if result.settings_digest not in (None, digest) or result.trial in seen:
-            continue
-        seen.add(result.trial)
         if not result.scored:
             if cell := attempts.get(result.index or 1):
                 resumption.invalid.setdefault(cell.nodeid, []).append(Row.from_result(result))
@@ -70,3 +81,49 @@ def _assign(trials: list[StoredTrial], attempts: dict[int, Cell], resumption: Re
 
 def _start(trial: StoredTrial) -> float:
     return min((phase.started_at.timestamp() for phase in trial.result.phases if phase.started_at), default=0)
+
+
+class CellLocks:
+    """One byte of one file for each cell, so that shards and other models do not wait for each other.
+
+    The system frees them when their process ends, however it does. A file system without locks must not fail the run.
+    """
+
+    def __init__(self, runs: Path) -> None:
+        self._runs = runs
+        self._descriptor: int | None = None
+
+    def take(self, cells: Sequence[Cell], waiting: Callable[[], None]) -> None:
+        """For a resume, which must not read the store until no other run is working on these cells."""
+        with suppress(OSError):
+            self._runs.mkdir(parents=True, exist_ok=True)
+            # In one order, so that no two runs wait for each other.
+            for byte in sorted(map(_byte, cells)):
+                if not self._lock(byte, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    waiting()
+                    self._lock(byte, fcntl.LOCK_EX)
+
+    def share(self, cells: Sequence[Cell]) -> None:
+        """For a run that reuses nothing, and so waits for nobody."""
+        with suppress(OSError):
+            for byte in sorted(map(_byte, cells)):
+                self._lock(byte, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
+
+    def _lock(self, byte: int, how: int) -> bool:
+        if self._descriptor is None:
+            self._descriptor = os.open(self._runs / _LOCKS, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.lockf(self._descriptor, how, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+
+def _byte(cell: Cell) -> int:
+    """A task's attempts lie side by side, where the system holds them as one lock."""
+    return (int.from_bytes(hashlib.sha256(ascii(_place(cell)).encode()).digest()[:5]) << 20) + cell.attempt

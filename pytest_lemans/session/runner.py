@@ -28,7 +28,7 @@ class Runner:
     def __init__(self, config: pytest.Config, plan: Plan, progress: Callable[[str], None]) -> None:
         self._hook = config.hook
         self._plan = plan
-        self._progress = progress
+        self.progress = progress
         self._built_backends: dict[str, Backend] = {}
         self.budget = None if plan.options.max_cost is None else Budget(plan, plan.options.max_cost)
 
@@ -73,7 +73,7 @@ class Runner:
             return labels.get(RUN) == self._plan.run_id and trial in (None, labels.get(TRIAL))
 
         failures = []
-        for name, backend in self._built_backends.items():
+        for name, backend in list(self._built_backends.items()):
             try:
                 failures += sweep(backend, chosen).failures
             except LemansError as error:
@@ -111,7 +111,7 @@ class Runner:
             host_paths=plan.options.host_paths,
             hidden_paths=(*plan.bench.source_directories, runs),
             host_variables=plan.options.host_variables,
-            progress=self._progress,
+            progress=self.progress,
             purse=budget.purse if budget else None,
         )
         return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context, cell.restart)

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from pytest_lemans.bench.digests import short_digest
 from pytest_lemans.bench.settings import settings_digest
+from pytest_lemans.results.unfinished import shard_folder
 from pytest_lemans.session.grid import Cell
-
-FOLDER = "shards"
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Shard:
     @classmethod
     def of(cls, number: int, count: int, grid: Sequence[Cell]) -> "Shard":
         cells = [
-            [cell.name, cell.task.task_digest, cell.task.profile_digest, settings_digest(cell.task, cell.model)]
+            [cell.name, cell.task.files_digest, settings_digest(cell.task, cell.model)]
             for cell in grid
             if cell.attempt == 1
         ]
@@ -33,5 +32,4 @@ class Shard:
         return (cell.number + cell.number // self.count) % self.count == self.number - 1
 
     def folder(self, runs: Path) -> Path:
-        """Each shard's summary has a place of its own, so that runs directories merge by copying."""
-        return runs / FOLDER / f"{self.number}-of-{self.count}"
+        return shard_folder(runs, self.number, self.count)

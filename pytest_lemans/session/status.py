@@ -1,17 +1,14 @@
 """How a trial reads as a pytest report."""
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal, Self
 
 import pytest
 
-from pytest_lemans.graders.checks import CHECKS, failed_checks
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.text import one_line, printable, tail
-from pytest_lemans.trial.stage import last_grading_name
+from pytest_lemans.text import one_line, printable
+from pytest_lemans.trial.evidence import grading_lines, quoted
 
 Word = Literal["SOLVED", "PARTIAL", "UNSOLVED", "INVALID", "BROKEN", "REJECTED", "UNEARNED"]
 PASSING = frozenset({"SOLVED", "REJECTED"})
@@ -20,9 +17,6 @@ PASSING = frozenset({"SOLVED", "REJECTED"})
 WORD = "lemans_word"
 FATAL = "lemans_fatal"
 
-_MOST_CHECKS = 20
-_MOST_LINES = 30
-_LOG_BYTES = 16_000
 _EXPLANATIONS = {
     "BROKEN": "the task is broken: its own solution scores 0",
     "UNEARNED": "the task is broken: it gives a reward for doing nothing",
@@ -48,6 +42,17 @@ class Status:
     properties: tuple[tuple[str, object], ...] = ()
     fatal: str | None = None
     """The message of a config error, which stops the run."""
+    untried: bool = False
+
+    @property
+    def is_error(self) -> bool:
+        """It says nothing of the agent."""
+        return self.word == "INVALID" or self.untried
+
+    @classmethod
+    def broken(cls, reason: str, evidence: str) -> Self:
+        advice = "No model was called. Mend the task or this machine; --lemans-no-proof tries it all the same."
+        return cls("BROKEN", "\n".join(filter(None, [f"the task is broken: {reason}", evidence, advice])), untried=True)
 
     @classmethod
     def of(cls, trial: StoredTrial) -> Self:
@@ -74,7 +79,7 @@ class Status:
         """Make the report of an item's call say this."""
         report.outcome = "passed" if self.word in PASSING else "failed"
         report.longrepr = self.text or None
-        if self.word == "INVALID":
+        if self.is_error:
             # JUnit and the terminal know an error from a failure only by its phase.
             report.when = "setup"
         setattr(report, WORD, self.word)
@@ -87,7 +92,7 @@ def terminal_status(report: pytest.TestReport) -> tuple[str, str, str] | None:
     word = getattr(report, WORD, None)
     if word is None:
         return None
-    if word == "INVALID":
+    if report.when == "setup":
         return "error", "E", word
     return ("passed", ".", word) if word in PASSING else ("failed", "F", word)
 
@@ -105,6 +110,8 @@ def _properties(result: Result) -> tuple[tuple[str, object], ...]:
         "credit": result.credit,
         "outcome": result.outcome.name,
         "cost_usd": usage and usage.cost_usd,
+        "known_cost_usd": usage and usage.known_cost_usd,
+        "unknown_calls": usage and usage.unknown_calls,
         "steps": usage and usage.steps,
         "tokens": sum(counted) if counted else None,
         "profile_digest": result.profile_digest,
@@ -130,31 +137,3 @@ def _failure_text(trial: StoredTrial, word: Word) -> str:
         if result.outcome.name != "completed" or detail:
             lines.append(": ".join(filter(None, [result.outcome.name, one_line(detail, 500)])))
     return "\n".join([*lines, *grading_lines(trial), f"trial: {printable(str(trial.directory.path))}"])
-
-
-def grading_lines(trial: StoredTrial) -> list[str]:
-    """What the trial's last grading said."""
-    result, directory = trial.result, trial.directory.path
-    lines = [f"grade: {one_line(result.grade_detail, 500)}"] if result.grade_detail else []
-    checks_file, log_file = (last_grading_name(result, name) for name in (CHECKS, "verifier.log"))
-    if checks := failed_checks(directory / checks_file):
-        lines += ["failed checks:", *(f"  - {one_line(check)}" for check in checks[:_MOST_CHECKS])]
-        if len(checks) > _MOST_CHECKS:
-            lines.append(f"  and {len(checks) - _MOST_CHECKS} more")
-    if log := end_of(directory / log_file):
-        lines += [f"end of {log_file}:", *quoted(log)]
-    return lines
-
-
-def quoted(text: str) -> list[str]:
-    """Behind a bar, no line can pass for pytest's own, or for a command to a CI service."""
-    return [f"  | {line}".rstrip() for line in tail(printable(text), 3000).splitlines()[-_MOST_LINES:]]
-
-
-def end_of(log: Path) -> str:
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-            return file.read(_LOG_BYTES).decode(errors="replace").strip()
-    except OSError:
-        return ""

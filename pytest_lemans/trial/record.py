@@ -6,11 +6,17 @@ from datetime import UTC, datetime
 
 from pytest_lemans import __version__
 from pytest_lemans.bench.settings import instruction_digest, settings_digest, stored_settings
+from pytest_lemans.bench.task import Task
+from pytest_lemans.gateway.hosts import endpoint_host
 from pytest_lemans.graders.verdict import Grade
+from pytest_lemans.results.encoding import plain
+from pytest_lemans.results.identity import Identity, settings_text
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import FORMAT, Outcome, OutcomeName, Phase, Result, StepResult, Usage
+from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import Store
-from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.sandboxes.protocol import Sandbox, memory_kills
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.request import TrialRequest
@@ -19,6 +25,22 @@ from pytest_lemans.trial.stage import Stage
 REFUSED_HOSTS = "refused_hosts.txt"
 GRADING_REFUSED_HOSTS = "verifier.refused_hosts.txt"
 _MAX_WARNINGS = 20
+
+
+def identity_of(task: Task, model: str | None, redactor: Redactor) -> Identity:
+    """As it would be read back from the stored result of such a trial."""
+    settings = settings_text(plain(stored_settings(task, model), redactor.text))
+    return Identity(task.task_digest, task.files_digest, task.profile_digest, settings, _endpoint(task, model))
+
+
+def _endpoint(task: Task, model: str | None) -> str | None:
+    return endpoint_host(task.agent, model) if model and task.agent.name not in REFERENCE_AGENTS else None
+
+
+def _endpoint_of(request: TrialRequest) -> str | None:
+    if request.restart and not request.restart.needs_agent(request.task):
+        return request.restart.source.result.endpoint
+    return _endpoint(request.task, request.model)
 
 
 class TrialRecord:
@@ -37,6 +59,7 @@ class TrialRecord:
             index=request.attempt,
             profile_digest=task.profile_digest,
             task_digest=task.task_digest,
+            files_digest=task.files_digest,
             settings_digest=settings_digest(task, request.model),
             instruction_digest=instruction_digest(task),
             revision=request.run.revision,
@@ -44,6 +67,7 @@ class TrialRecord:
             run_id=request.run.run_id,
             backend=task.environment.backend,
             isolation=task.verifier.isolation,
+            endpoint=_endpoint_of(request),
             settings=stored_settings(task, request.model),
             tags=list(task.tags),
             metadata=dict(task.metadata),
@@ -107,6 +131,7 @@ class TrialRecord:
         self._store_hosts(REFUSED_HOSTS, (host for sandbox in self._sandboxes for host in sandbox.refused_hosts()))
         self.result.outcome = outcome
         self.result.usage = self.usage()
+        self.result.memory_kills = sum(map(memory_kills, self._sandboxes)) or None
         if grade:
             self.result.reward, self.result.credit = grade.reward, grade.credit
             self.result.rewards = dict(grade.rewards) or None

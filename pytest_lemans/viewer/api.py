@@ -15,13 +15,13 @@ from pytest_lemans.viewer.catalogue import Entry, Listing
 def runs_json(listing: Listing) -> str:
     """What `lemans report --format json` prints, with the summary's lines and each row's `id` in the other routes."""
     rows = in_default_order(with_total_steps(entry.row for entry in listing.entries))
-    document = json.loads(Report(trial_view(rows, False), rows, listing.unreadable, []).json())
+    document = json.loads(Report(trial_view(rows, False), rows, listing.unreadable, listing.left_out).json())
     keys = {
         (entry.row.trial, entry.row.agent, entry.row.model, entry.row.variant): entry.key for entry in listing.entries
     }
     for shown, row in zip(document["rows"], rows, strict=True):
         shown["id"] = keys[row.trial, row.agent, row.model, row.variant]
-    return json.dumps(document | {"summary_lines": summary_lines(rows, len(listing.unreadable))})
+    return json.dumps(document | {"summary_lines": summary_lines(rows, len(listing.unreadable), listing.left_out)})
 
 
 def run_json(entry: Entry) -> str:

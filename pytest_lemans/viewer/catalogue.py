@@ -13,7 +13,7 @@ from pathlib import Path
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.selection import Copy, copy_of, furthest
-from pytest_lemans.reports.statistics.trials import Trial, TrialMaker
+from pytest_lemans.reports.statistics.trials import Trial, with_versions
 from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.store import RESULT, StoredTrial, Unreadable, trial_at, walk
 
@@ -36,9 +36,13 @@ class Entry:
 class Listing:
     entries: list[Entry]
     trials: list[Trial]
-    """In the order of `entries`."""
+    """Those of `entries`, and those that are left out."""
     unreadable: list[Unreadable]
     version: str
+
+    @property
+    def left_out(self) -> list[Row]:
+        return [trial.row for trial in self.trials if trial.row.left_out]
 
     @cached_property
     def by_key(self) -> dict[str, Entry]:
@@ -52,15 +56,15 @@ class _Reading:
 
 
 class Catalogue:
-    def __init__(self, runs: Path) -> None:
+    def __init__(self, runs: Path, *, all_versions: bool = False) -> None:
         if not os.path.isdir(runs):
             raise ConfigError(f"no results: {runs} is not a folder; name the runs directory with --runs-dir")
         self.runs = Path(runs).resolve()
         self._lock = threading.Lock()
-        self._maker = TrialMaker()
+        self._all_versions = all_versions
         self._readings: dict[str, _Reading] = {}
         self._found: list[_Found] = []
-        self._listing = _listing([], {})
+        self._listing = _listing([], {}, all_versions)
 
     def current(self) -> Listing:
         readings: dict[str, _Reading] = {}
@@ -75,7 +79,11 @@ class Catalogue:
         with self._lock:
             found = list(walk(self.runs, look))
             if (found, readings) != (self._found, self._readings):
-                self._found, self._readings, self._listing = found, readings, _listing(found, readings)
+                self._found, self._readings, self._listing = (
+                    found,
+                    readings,
+                    _listing(found, readings, self._all_versions),
+                )
             return self._listing
 
     def _read(self, folder: str, stamp: _Stamp) -> _Found | None:
@@ -83,7 +91,7 @@ class Catalogue:
             return Unreadable(Path(folder, RESULT), f"it or {LEDGER} is a link; put the file in its place")
         found = trial_at(folder)
         if isinstance(found, StoredTrial):
-            return copy_of(found.result, (self._maker.make(found), found.directory.path))
+            return copy_of(found.result, (Trial.of(found), found.directory.path))
         return found
 
 
@@ -100,20 +108,25 @@ def _file_stamp(path: str) -> tuple[int, ...]:
     return status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def _listing(found: list[_Found], readings: dict[str, _Reading]) -> Listing:
+def _listing(found: list[_Found], readings: dict[str, _Reading], all_versions: bool) -> Listing:
     chosen = furthest(each for each in found if not isinstance(each, Unreadable))
+    trials = with_versions([trial for trial, _ in chosen], all_versions=all_versions)
     # Some file systems ignore case.
-    uses = Counter(trial.row.trial.lower() for trial, _ in chosen)
-    entries = [Entry(_key(trial, uses[trial.row.trial.lower()] > 1), trial.row, path) for trial, path in chosen]
+    uses = Counter(trial.row.trial.lower() for trial in trials)
+    entries = [
+        Entry(_key(trial, uses[trial.row.trial.lower()] > 1), trial.row, path)
+        for trial, (_, path) in zip(trials, chosen, strict=True)
+        if not trial.row.left_out
+    ]
     unreadable = [each for each in found if isinstance(each, Unreadable)]
     version = _digest((unreadable, [(folder, reading.stamp) for folder, reading in readings.items()]))
-    return Listing(entries, [trial for trial, _ in chosen], unreadable, version)
+    return Listing(entries, trials, unreadable, version)
 
 
 def _key(trial: Trial, shared: bool) -> str:
     name = trial.row.trial
     safe = _UNSAFE.sub("-", name)[:_LONGEST_KEY]
-    return name if name and safe == name and not shared else f"{safe}~{_digest((name, trial.entrant))}"
+    return name if name and safe == name and not shared else f"{safe}~{_digest((name, trial.entrant[:3]))}"
 
 
 def _digest(value: object) -> str:

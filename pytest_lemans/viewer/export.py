@@ -21,9 +21,9 @@ from pytest_lemans.viewer.trial_list import trials_page
 _MANIFEST = ".lemans-export"
 
 
-def export(runs: Path, target: Path, *, scores_only: bool = False) -> Listing:
+def export(runs: Path, target: Path, *, scores_only: bool = False, all_versions: bool = False) -> Listing:
     """An earlier export is replaced whole, so nothing of a full one stays behind in one of scores only."""
-    catalogue = Catalogue(runs)
+    catalogue = Catalogue(runs, all_versions=all_versions)
     folder = target.resolve()
     if folder.is_relative_to(catalogue.runs):
         raise ConfigError(f"cannot export to {target}: it is inside the runs directory; name a folder outside it")

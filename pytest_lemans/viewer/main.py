@@ -26,6 +26,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=int, default=8089, help="the port to listen on, or 0 for any free one (default: %(default)s)")
     add("--export", type=Path, metavar="DIR", help="write the pages as static files, and start no server")
+    add("--all-versions", action="store_true", help="also show trials of older files or settings, as rows of their own")
     add("--scores-only", action="store_true", help="with --export: leave out whatever gives a task away")
 
 
@@ -41,10 +42,15 @@ def run(options: argparse.Namespace) -> int:
 
 def _export(options: argparse.Namespace) -> None:
     from pytest_lemans.reports.formats import unreadable_lines
+    from pytest_lemans.reports.versions import left_out_lines
     from pytest_lemans.viewer.export import export
 
-    listing = export(options.runs_dir, options.export, scores_only=options.scores_only)
-    sys.stderr.writelines(f"{line}\n" for line in unreadable_lines(listing.unreadable))
+    listing = export(
+        options.runs_dir, options.export, scores_only=options.scores_only, all_versions=options.all_versions
+    )
+    sys.stderr.writelines(
+        f"{line}\n" for line in [*unreadable_lines(listing.unreadable), *left_out_lines(listing.left_out)]
+    )
     count = len(listing.entries)
     print(f"Exported {count} trial{'' if count == 1 else 's'} to {options.export / 'index.html'}")
 
@@ -52,7 +58,7 @@ def _export(options: argparse.Namespace) -> None:
 def _serve(options: argparse.Namespace) -> None:
     from pytest_lemans.viewer.server import ViewerServer
 
-    with ViewerServer(options.runs_dir, options.host, options.port) as server:
+    with ViewerServer(options.runs_dir, options.host, options.port, all_versions=options.all_versions) as server:
         if not server.on_loopback:
             print("Anyone who can reach this address can read every trial: there is no password.", file=sys.stderr)
         # Reading starts while the browser is still being opened.

@@ -27,7 +27,7 @@ class Cell:
 def overview_page(listing: Listing, site: Site) -> str:
     board = leaderboard(listing.trials)
     header, *lines = leaderboard_page(board).tables[0]
-    entrants = [Entrant(each.agent, each.model, each.variant) for each in board.standings]
+    entrants = [Entrant(each.agent, each.model, each.variant, each.older) for each in board.standings]
     return render(
         "overview.html",
         site,
@@ -35,12 +35,16 @@ def overview_page(listing: Listing, site: Site) -> str:
         board=board,
         header=header,
         lines=lines,
-        links=[list_link(**entrant._asdict()) for entrant in entrants],
+        links=[_trials_of(entrant) for entrant in entrants],
         plot=score_against_cost(board.standings),
         grid=_grid(listing, entrants),
         list_link=list_link,
         unreadable=listing.unreadable,
     )
+
+
+def _trials_of(entrant: Entrant, **more: str) -> str:
+    return list_link(**more, agent=entrant.agent, model=entrant.model, variant=entrant.variant)
 
 
 def _grid(listing: Listing, entrants: Sequence[Entrant]) -> dict[str, list[Cell | None]]:
@@ -53,7 +57,7 @@ def _grid(listing: Listing, entrants: Sequence[Entrant]) -> dict[str, list[Cell 
     for column, entrant in enumerate(entrants):
         for task, rows in grouped(Attempts.of(trials[entrant]).rows, lambda row: row.task).items():
             first, *others = keys[entrant, task]
-            link = list_link(task=task, **entrant._asdict()) if others else trial_page(first)
+            link = _trials_of(entrant, task=task) if others else trial_page(first)
             grid[task][column] = _cell(link, rows)
     return grid
 

@@ -99,4 +99,4 @@ def _even_steps(highest: float) -> list[float]:
 
 
 def _why_left_out(standing: Standing) -> str:
-    return "cost unknown" if standing.cost_usd is None else "nothing solved"
+    return "cost unknown" if standing.solved else "nothing solved"

@@ -39,8 +39,8 @@ _LIVE = Site()
 class ViewerServer(ThreadingHTTPServer):
     request_queue_size = 64
 
-    def __init__(self, runs: Path, host: str, port: int) -> None:
-        self.catalogue = Catalogue(runs)
+    def __init__(self, runs: Path, host: str, port: int, *, all_versions: bool = False) -> None:
+        self.catalogue = Catalogue(runs, all_versions=all_versions)
         self.flagger = Flagger()
         self.host = host
         self._rendering = threading.Lock()

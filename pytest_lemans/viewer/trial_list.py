@@ -34,14 +34,12 @@ def trials_page(listing: Listing, site: Site) -> str:
         # A server works them out only when the page asks, and scores alone have none.
         "flags": None if site.live or site.scores_only else Flagger().flags(listing),
     }
-    lines = summary_lines(rows, len(listing.unreadable)) if rows else []
     return render(
         "trials.html",
         site,
         page="trials",
         table=table,
-        summary=[line for line in lines if not line.startswith("warning: ")],
-        warnings=[line.removeprefix("warning: ") for line in lines if line.startswith("warning: ")],
+        summary=summary_lines(rows, len(listing.unreadable), listing.left_out) if rows else [],
         unreadable=listing.unreadable,
     )
 

@@ -1,12 +1,19 @@
 import json
+import os
 import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from pytest_lemans.cli.main import main
+from pytest_lemans.reports.run_files import RunFiles
+from pytest_lemans.reports.selection import read_rows
 from tests.reports.statistics.stores import store, sweep
 
 GATE = "--fail-on-regression"
+TEN = "1111111111 "
 
 
 @pytest.fixture
@@ -29,16 +36,29 @@ def compare(tmp_path, monkeypatch, capsys):
         ("0 " * 6, "1 " * 6, [GATE], 0, "is better than"),
         ("1 " * 10, "0 " * 7 + "1 " * 3, [GATE, "--margin", "0.7"], 0, "the fall is within 0.7"),
         ("1 " * 10, "0 " * 7 + "1 " * 3, [GATE, "--margin", "0.69"], 1, "beyond the margin"),
-        ("11111 " * 5, "00000 " * 5, [GATE], 0, "too few tasks to tell"),
+        ("11111 " * 5, "00000 " * 5, [GATE], 1, "a regression (one-sided p < 0.0001 on these 5 tasks)"),
+        ("11111 " * 5, "00000 " * 5, [], 0, "too few tasks to tell"),
+        ("1 " * 6, "0 " * 5 + "1", [GATE], 1, "p = 0.0312"),
+        (TEN * 30, "0000000000 " * 5 + TEN * 25, [GATE], 1, "a regression"),
+        (TEN * 30, "0--------- " * 5 + "1--------- " * 25, [GATE], 3, "270 of B's 300 trials invalid or unreadable"),
+        ("11 " * 6, "1- " + "11 " * 5, [GATE], 3, "1 of B's 12 trials invalid"),
+        ("1- " + "11 " * 5, "11 " * 6, [GATE], 3, "1 of A's 12 trials invalid"),
+        ("11 " * 6, "1- " + "11 " * 5, [GATE, "--max-invalid=0.1"], 0, "gate passed"),
+        ("11 " * 6, "0- " + "00 " * 5, [GATE], 1, "a regression"),
+        ("1 " * 4, "0 " * 4, [GATE], 3, "to show even a total collapse"),
+        ("1 " * 4, "1 " * 4, [GATE], 3, "to show even a total collapse"),
+        ("1 " * 3 + "0 " * 27, "0 " * 30, [GATE], 3, "to show even a total collapse"),
+        ("1", "1", [GATE, "--no-such-flag"], 2, "unrecognized arguments"),
+        ("1", "1", [GATE, "--margin=x"], 2, "invalid float value"),
         ("1 " * 6, "0 " + "1 " * 5, [GATE], 0, "no clear difference: 1 of 6 common tasks flipped"),
         ("1 1", "1 -", [GATE], 3, "B has only invalid trials of 1 task: t1"),
         ("1", "1 1", [GATE], 3, "A did not face 1 task of 2: t1"),
         ("1 1", "1", [], 0, "B did not face"),
         ("1 " * 7, "0 " * 6, [GATE], 1, "a regression"),
-        ("1", "", [GATE], 3, "coverage is missing"),
-        ("1", "", [], 1, "no matching results in b"),
-        ("1", "1", [GATE, "--margin", "5"], 1, "write 0.05"),
-        ("1", "1", ["--margin", "0.1"], 1, "add --fail-on-regression"),
+        ("1", "", [GATE], 3, "B has no scored trial of 1 task"),
+        ("1", "", [], 2, "no matching results in b"),
+        ("1", "1", [GATE, "--margin", "5"], 2, "write 0.05"),
+        ("1", "1", ["--margin", "0.1"], 2, "add --fail-on-regression"),
     ],
 )
 def test_verdicts_and_exit_codes(tmp_path, compare, before, after, flags, status, words):
@@ -48,6 +68,64 @@ def test_verdicts_and_exit_codes(tmp_path, compare, before, after, flags, status
     found, output = compare("a", "b", *flags)
     assert words in output
     assert found == status
+
+
+def test_tasks_that_were_edited_between_the_sides_are_no_evidence(tmp_path, compare):
+    sweep(tmp_path / "a", "1 " * 6, task_digest="before")
+    sweep(tmp_path / "b", "1 " * 6, task_digest="after")
+    status, output = compare("a", "b", GATE)
+    assert (status, "6 tasks changed between A and B (the task's files)" in output) == (3, True)
+
+
+def test_a_changed_grading_is_no_evidence_and_a_changed_agent_is_the_point(tmp_path, compare):
+    for name, isolation, limit in (("a", "fresh", 9), ("b", "shared", 9), ("c", "fresh", 5)):
+        sweep(
+            tmp_path / name, "1 " * 6, settings={"verifier": {"isolation": isolation}, "agent": {"step_limit": limit}}
+        )
+    assert [compare("a", other, GATE)[0] for other in "bca"] == [3, 0, 3]
+
+
+def test_an_unreadable_trial_is_missing_evidence_and_a_replaced_one_is_not(tmp_path, compare):
+    def at(second):
+        return {"index": 1, "phases": [{"name": "agent", "started_at": f"2026-01-01T00:00:0{second}Z"}]}
+
+    for name in "ab":
+        sweep(tmp_path / name, "1 " * 6, **at(2))
+    replaced = store(tmp_path / "b", "t0", None, **at(1))
+    assert compare("a", "b", GATE)[0] == 0
+    (replaced.path / "result.json").write_text("{")
+    assert compare("a", "b", GATE)[0] == 3
+
+
+@pytest.mark.parametrize(
+    "gap", [{"skipped": 2}, {"broken": {("t9", "it rotted"): 1}}, {"unsupported": {("t9", "GPU"): 1}}]
+)
+def test_what_the_latest_run_did_not_try_is_missing_evidence(tmp_path, compare, gap):
+    for name in "ab":
+        sweep(tmp_path / name, "1 " * 6)
+    RunFiles(run_id="r", rows=read_rows([tmp_path / "b"]).rows, **gap).write(tmp_path / "b")
+    status, output = compare("a", "b", GATE)
+    assert (status, "B: the latest run in b" in output) == (3, True)
+
+
+def test_an_earlier_run_does_not_pass_for_one_that_died(tmp_path, compare):
+    for name in "ab":
+        sweep(tmp_path / name, "1 " * 6)
+    RunFiles(run_id="r", rows=read_rows([tmp_path / "b"]).rows).write(tmp_path / "b")
+    assert compare("a", "b", GATE)[0] == 0
+    assert main(["run", "--runs-dir=b", "--atempts=3"]) == 1
+    status, output = compare("a", "b", GATE)
+    assert (status, "did not finish" in output) == (3, True)
+
+
+def test_a_reader_that_has_gone_does_not_turn_the_gate_green(tmp_path):
+    sweep(tmp_path / "a", "1 " * 6)
+    sweep(tmp_path / "b", "0 " * 6)
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [Path(sys.executable).with_name("lemans"), "compare", "a", "b", GATE]
+    assert subprocess.run(command, cwd=tmp_path, stdout=writer).returncode == 1
+    os.close(writer)
 
 
 def test_only_common_tasks_are_compared(tmp_path, compare):
@@ -80,7 +158,7 @@ def test_an_ambiguous_side_lists_choices_that_each_work(tmp_path, compare):
         store(tmp_path / "runs", "t", 1, agent=agent, model=model, variant=variant)
     for side in ("runs", "m:8b"):
         status, output = compare(side, "notes")
-        assert status == 1
+        assert status == 2
         assert f"{side} is ambiguous" in output
         sides = [json.loads(compare(name, "notes", "--format=json")[1])["a"] for name in choices(output)]
         assert [(each["agent"], each["model"], each["variant"]) for each in sides] == entrants

@@ -50,3 +50,9 @@ def test_help_imports_no_library():
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
     assert "pytest_lemans.cli.run" in imported
     assert not {"pytest", "pydantic", "yaml", "docker", "litellm", "rich", "scipy"} & set(imported)
+
+
+def test_help_is_a_command_too(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["help", "run"])
+    assert "usage: lemans run" in capsys.readouterr().out

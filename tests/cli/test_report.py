@@ -78,29 +78,55 @@ def test_filters_and_sorting(sweep, report, flags, trials):
 
 def test_aggregates_weigh_tasks_equally(sweep, report):
     assert table(report("runs", "-A", "agent", "--show-features", "--hide-columns", "steps-nope-feat:dark").out) == [
-        ["agent", "score", "features", "time", "cost", "tokens", "feat:dark-mode"],
-        ["miniswen", "2/4", "2/4", "40s", "$4", "-", "1/2"],
+        ["agent", "score", "invalid", "features", "time", "cost", "tokens", "feat:dark-mode"],
+        ["miniswen", "2/3", "1", "2/4", "40s", "$4", "-", "1/2"],
     ]
     assert report("runs", "-A", "-S", "score", "--format", "csv", "--hide-columns", "task").out.splitlines() == [
-        "task,model,solved,attempts,credit,features_passed,features_total,duration,cost_usd,steps,tokens",
-        "c,other/n#max,1,1,1.0,,,40.0,2.0,,",
-        "a,host/m,1,2,0.5,2,4,20.0,2.0,,",
-        "b,host/m,0,1,,,,100.0,8.0,,",
+        "task,model,solved,attempts,credit,features_passed,features_total,duration,cost_usd,steps,tokens,invalid",
+        "c,other/n#max,1,1,1.0,,,40.0,2.0,,,0",
+        "a,host/m,1,2,0.5,2,4,20.0,2.0,,,0",
+        "b,host/m,0,1,,,,100.0,8.0,,,1",
     ]
 
 
 @pytest.mark.parametrize("format", ["table", "markdown", "csv", "json"])
-def test_pooling_and_unreadable_files_are_told_in_every_format(runs, report, format):
+def test_unreadable_files_are_told_in_every_format(runs, report, format):
     store(runs, "a__0000001")
     store(runs, "a__0000002", agent="codex", variant="terse")
     (store(runs, "a__0000003") / "result.json").write_text('{"trial": "a_')
     (store(runs, "a__0000004") / "result.json").write_text('{"lint": "ok"}')
     output = report("runs", "--runs-dir", runs, "-A", "--format", format)
     notes = output.err if format in ("csv", "json") else output.out
-    assert "1 line pools different agents (codex, miniswen)" in notes
-    assert "1 line pools different variants ((none), terse)" in notes
     assert re.findall(r"unreadable: runs/m/(\w+)/result.json", notes) == ["a__0000003", "a__0000004"]
-    assert "pool" not in "".join(report("-A", "task-agent-model-variant", "--format", format))
+
+
+def test_no_line_pools_agents_or_variants(runs, report):
+    store(runs, "a__0000001", 0.0)
+    store(runs, "a__0000002", agent="oracle")
+    store(runs, "a__0000003", variant="terse")
+    assert [line[:5] for line in table(report("-A").out)] == [
+        ["task", "model", "agent", "variant", "score"],
+        ["a", "m", "miniswen", "-", "0/1"],
+        ["a", "m", "miniswen", "terse", "1/1"],
+        ["a", "m", "oracle", "-", "1/1"],
+    ]
+
+
+def test_known_dollars_stay_known_beside_a_call_of_unknown_cost(runs, report, capsys):
+    store(runs, "a__0000001", cost=1.0)
+    # As format 1 stores it: only the ledger has what is known.
+    ledger = store(runs, "a__0000002", None, None, format=1) / "spend.jsonl"
+    ledger.write_text('{"step": 1, "cost_usd": 0.5}\n' * 9 + '{"step": 1, "cost_usd": null}\n')
+    shown = report().out
+    assert "$4.5+?" in shown
+    assert "at least $5.5000, and 1 call of unknown cost" in shown
+    assert "$2.75+?" in report("-A").out
+    [line] = csv.DictReader(io.StringIO(report("-A", "--format=csv").out))
+    assert (line["cost_usd"], line["known_cost_usd"], line["unknown_calls"]) == ("", "2.75", "1")
+    main(["leaderboard"])
+    shown = capsys.readouterr().out
+    assert "$5.5+?" in shown
+    assert "at least $5.5, and 1 call of unknown cost" in shown
 
 
 def test_a_copied_trial_counts_once_as_its_finished_copy(sweep, report, tmp_path):

@@ -35,4 +35,4 @@ CASES = {
 @pytest.mark.parametrize(("rows", "dollars"), CASES.values(), ids=CASES)
 def test_a_restarts_spend_counts_once(rows, dollars):
     assert Tally.of(rows).cost_usd == dollars
-    assert Tally.of(rows[-1:], superseded=rows[:-1]).cost_usd == dollars
+    assert Tally.of(rows[-1:], uncounted=rows[:-1]).cost_usd == dollars

@@ -45,7 +45,7 @@ def test_agents_and_models_of_one_short_name_are_not_pooled():
 
 
 def test_a_superseded_try_costs_money_but_is_not_a_trial():
-    assert summary_lines([row(cost=1)], superseded=[row(reward=None, cost=0.5)]) == [
+    assert summary_lines([row(cost=1)], uncounted=[row(reward=None, cost=0.5)]) == [
         "1 trials: 1 scored, 0 invalid, 1 solved (100%) · $1.5000",
         "the cost includes 1 invalid try since replaced",
     ]
@@ -53,19 +53,7 @@ def test_a_superseded_try_costs_money_but_is_not_a_trial():
 
 def test_unknown_spend_is_never_shown_as_nothing():
     assert summary_lines([row(cost=None)]) == [
-        "1 trials: 1 scored, 0 invalid, 1 solved (100%) · cost unknown",
-        "warning: the spend of 1 trial is unknown, and not in the cost",
+        "1 trials: 1 scored, 0 invalid, 1 solved (100%) · at least $0.0000, and 1 call of unknown cost"
     ]
-    assert summary_lines([row(cost=2)], superseded=[row(reward=None, cost=None)])[0].endswith("$2.0000 + unknown")
-
-
-def test_mixed_digests_are_warned_of():
-    def warnings(*rows):
-        return [line for line in summary_lines(rows) if line.startswith("warning")]
-
-    for digest in ("task_digest", "profile_digest", "settings_digest"):
-        (warning,) = warnings(row("edited", **{digest: "1"}), row("edited", **{digest: "2"}), row("other"))
-        assert digest in warning
-        assert warning.endswith(": edited")
-        assert not warnings(row("a", **{digest: "1"}), row("b", **{digest: "2"}), row("b"))
-    assert not warnings(row(model="a", settings_digest="1"), row(model="b", settings_digest="2"))
+    partly = row(reward=None, usage={"known_cost_usd": 0.5, "unknown_calls": 2})
+    assert summary_lines([row(cost=2)], uncounted=[partly])[0].endswith("at least $2.5000, and 2 calls of unknown cost")

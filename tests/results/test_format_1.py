@@ -23,5 +23,6 @@ def test_every_key_survives_reading_and_writing():
 
 
 def test_the_figures_stay_the_same():
-    tally = Tally.of(read_rows([STORE]).rows)
+    """One of these trials is of an older version of its task."""
+    tally = Tally.of(read_rows([STORE], all_versions=True).rows)
     assert (tally.scored, tally.invalid, tally.solved, tally.cost_usd) == (4, 2, 3, pytest.approx(6.006))

@@ -31,8 +31,9 @@ class Project:
     def bench(self, tasks=None, **sections):
         return write_bench(self.path / "bench", tasks, **sections)
 
-    def scripted_bench(self, tasks, **sections):
-        """`tasks` gives each task's script: see scripted.py."""
+    def scripted_bench(self, tasks, *, proven=False, **sections):
+        """`tasks` gives each task's script: see scripted.py. A proof would triple the sandboxes of a test."""
+        self.write({"pytest.ini": f"[pytest]\nlemans_no_proof = {not proven}\n"})
         self.write({"conftest.py": Path(__file__).with_name("scripted.py").read_text()})
         sections["agent"] = {"name": "scripted", **sections.get("agent", {})}
         return self.bench({name: {**GREETING, "instruction.md": script} for name, script in tasks.items()}, **sections)

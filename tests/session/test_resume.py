@@ -1,6 +1,9 @@
 import json
+from pathlib import Path
 
+from pytest_lemans.cli.main import main
 from tests.session.project import BENCH, words
+from tests.support.provider import wait_until
 
 RESUME = (BENCH, "--lemans-resume")
 
@@ -30,7 +33,9 @@ def test_resume_runs_only_what_is_missing_or_changed_and_deletes_nothing(project
     assert project.junit() == cases
 
     project.write({"bench/tasks/a/tests/test.sh": "exit 0"})
-    project.run(*RESUME, "--lemans-attempts=3").assert_outcomes(passed=3)
+    result = project.run(*RESUME, "--lemans-attempts=3")
+    result.assert_outcomes(passed=3)
+    assert "3 stored trials will not be reused. What differs: the task's files" in result.text
     assert project.count("a") == 6
     assert project.summary()["trials"] == 3
 
@@ -43,9 +48,9 @@ def test_the_gems_results_go_to_their_index_and_then_oldest_first_into_gaps(proj
     project.scripted_bench({"a": "solve"})
     project.run(BENCH, "--lemans-attempts=3")
     oldest, middle, newest = project.results()
-    rewrite(project, oldest, index=None, settings_digest=None)
-    rewrite(project, middle, index=9, settings_digest=None)
-    rewrite(project, newest, index=1, settings_digest=None)
+    rewrite(project, oldest, index=None, settings=None)
+    rewrite(project, middle, index=9, settings=None)
+    rewrite(project, newest, index=1, settings=None)
 
     project.run(*RESUME, "--lemans-attempts=3", "--lemans-max-output-tokens=100")
 
@@ -88,3 +93,71 @@ def test_a_worker_that_crashes_during_a_resumed_run(project):
     project.run(*arguments, "--lemans-attempts=2").assert_outcomes(passed=6)
     assert [project.count(task) for task in "abc"] == [2, 3, 2]
     assert project.summary()["cost_usd"] == 2
+
+
+def test_only_what_really_changed_runs_again(project):
+    def append(name, text):
+        with open(name, "a") as file:
+            file.write(text)
+
+    def runs(*arguments):
+        before = project.count("a")
+        result = project.run(*RESUME, *arguments)
+        return project.count("a") - before, result.text
+
+    variants = {"notes": {"files": [["notes.md", "AGENTS.md"]]}}
+    project.write({"bench/notes.md": "Be brief.", "bench/tasks/a/bench.yml": "verifier: {timeout: 90}\n"})
+    project.scripted_bench({"a": "solve"}, agent={"variants": variants})
+    assert runs()[0] == 1
+
+    append("bench/bench.yml", "# A comment.\n")
+    append("bench/tasks/a/bench.yml", "# Another.\n")
+    assert runs()[0] == 0
+    project.scripted_bench({"a": "solve"}, agent={"variants": variants | {"bare": {}}, "step_limit": 100})
+    assert runs()[0] == 1
+
+    append("bench/notes.md", " Be kind.")
+    count, text = runs()
+    assert (count, "1 stored trial will not be reused. What differs: agent.files" in text) == (1, True)
+
+
+def test_a_mended_grader_is_not_pooled_with_the_lenient_one(project, capsys):
+    project.scripted_bench({"a": "spend:1+idle"})
+    honest = Path("bench/tasks/a/tests/test.sh").read_text()
+    for grader in ("true\n", honest):
+        project.write({"bench/tasks/a/tests/test.sh": grader})
+        project.run(*RESUME)
+    capsys.readouterr()
+    main(["report"])
+    assert "1 trials: 1 scored, 0 invalid, 0 solved (0%) · $2.0000" in capsys.readouterr().out
+
+
+def test_another_host_runs_again_and_another_port_does_not(project, monkeypatch):
+    project.scripted_bench({"a": "solve"}, agent={"model": "openai/m"})
+    monkeypatch.delenv("OPENAI_API_BASE", raising=False)
+    for address in ("127.0.0.1:1", "127.0.0.1:2", "127.0.0.2:2"):
+        monkeypatch.setenv("OPENAI_BASE_URL", f"http://{address}/v1")
+        project.run(*RESUME)
+    assert [result["endpoint"] for result in project.results()] == ["127.0.0.1", "127.0.0.2"]
+
+
+def test_a_resume_waits_for_a_run_that_has_its_trials_and_other_shards_do_not(project):
+    project.scripted_bench({"a": "touch:began+wait:go+solve", "b": "solve"})
+    with project.start(*RESUME, "--lemans-shard=1/2") as first:
+        wait_until(Path("began").exists)
+        project.run(*RESUME, "--lemans-shard=2/2").assert_outcomes(passed=1)
+        with project.start(*RESUME) as second:
+            assert any("waiting for it to end" in line for line in second.stdout)
+            Path("go").touch()
+            outputs = [process.communicate(timeout=120)[0] for process in (first, second)]
+    assert (first.returncode, second.returncode) == (0, 0), outputs
+    assert (project.count("a"), project.count("b")) == (1, 1)
+
+
+def test_the_files_agree_with_the_terminal_on_replaced_tries(project):
+    project.scripted_bench({"a": "fail solve"})
+    project.run(BENCH)
+    result = project.run(*RESUME)
+    assert "1 invalid try since replaced" in result.text
+    assert "1 invalid try since replaced" in Path("runs/summary.md").read_text()
+    assert project.summary()["replaced_invalid"] == 1

@@ -105,7 +105,7 @@ def pytest_runtest_logreport(report):
 
     result = project.run(BENCH, "--lemans-fail-under=1")
 
-    assert result.ret == 0
+    assert (result.ret, "--lemans-fail-under 1 is not met: 1 trial skipped" in result.text) == (1, True)
     assert "saw b[oracle-1]" in result.text
     assert project.outcomes() == [("b", "completed")]
     assert project.summary()["skipped"] == 1

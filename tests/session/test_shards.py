@@ -100,3 +100,48 @@ def test_a_shard_without_trials_passes_and_is_heard_from(project, workers):
 def test_a_share_that_is_not_i_of_n_is_refused(project, share):
     project.bench()
     assert_refused(project.run(BENCH, f"--lemans-shard={share}"), "must be I/N with I from 1 to N")
+
+
+@pytest.fixture
+def yesterdays(project):
+    project.scripted_bench({"a": "solve", "b": "solve"})
+    for number in (1, 2):
+        project.run(BENCH, f"--lemans-shard={number}/2")
+    return project
+
+
+def test_yesterdays_summary_does_not_stand_in_for_a_shard_that_died(yesterdays, capsys):
+    second = "--lemans-shard=2/2"
+    deaths = [
+        lambda: yesterdays.run(BENCH, second, "--lemans-atempts=2"),
+        lambda: yesterdays.run(BENCH, second, "--lemans-attempts=two"),
+        lambda: yesterdays.run("--lemans-bench=nowhere", second),
+        lambda: yesterdays.run(BENCH, "--lemans-shard=/2"),
+        lambda: main(["run", "--bench=bench", "--shard", "2/2", "--atempts=2"]),
+    ]
+    for die in deaths:
+        die()
+        capsys.readouterr()
+        assert main(["gate"]) == 1
+        assert "left over from an earlier run" in capsys.readouterr().err
+        for number in (1, 2):
+            yesterdays.run(BENCH, f"--lemans-shard={number}/2", "--lemans-resume")
+    yesterdays.run(BENCH, second, "--collect-only")
+    yesterdays.run(BENCH, second, "--lemans-dry-run")
+    assert main(["gate"]) == 0
+
+
+def test_nor_for_one_that_never_began(yesterdays):
+    assert [main(["gate"]), main(["gate"])] == [0, 0]
+    yesterdays.run(BENCH, "--lemans-shard=1/2")
+    assert main(["gate"]) == 1
+    assert "left over from an earlier run in runs: shard 2/2" in Path("runs/summary.md").read_text()
+    yesterdays.run(BENCH, "--lemans-shard=2/2")
+    assert main(["gate"]) == 0
+
+
+def test_one_shard_may_be_run_again_to_mend_a_red_gate(project):
+    project.scripted_bench({"a": "solve", "b": "fail solve"})
+    for number, verdict in ((1, 1), (2, 1), (2, 0)):
+        project.run(BENCH, f"--lemans-shard={number}/2")
+        assert main(["gate"]) == verdict

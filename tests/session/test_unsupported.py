@@ -36,7 +36,8 @@ def mixed(project):
 def test_they_are_skipped_with_the_reason_everywhere(mixed, workers):
     result = mixed.run(*PICKED, workers, "--lemans-max-cost=5", "--lemans-fail-under=1")
 
-    assert result.ret == 0, result.text
+    assert result.ret == 1, result.text
+    assert "is not met: 2 tasks skipped as unsupported: gpu, refused" in result.text
     result.assert_outcomes(passed=1, skipped=2)
     assert mixed.outcomes() == [("greeting", "completed")]
     summary = mixed.summary()
@@ -59,12 +60,12 @@ def test_a_dry_run_names_them_and_counts_them_in_no_forecast(mixed):
     assert "refused: it wants a <lathe>" in text
 
 
-def test_the_gate_takes_them_for_skipped_and_not_for_missing(mixed, capsys):
-    for number in (1, 2, 3):
-        assert mixed.run(*PICKED, f"--lemans-shard={number}/3").ret == 0
+def test_a_run_that_skips_everything_is_red_and_so_is_the_gate(mixed, capsys):
+    assert [mixed.run(*PICKED, f"--lemans-shard={number}/3").ret for number in (1, 2, 3)] == [1, 0, 1]
+    assert main(["run", "--bench=bench", "--task=gpu", "--runs-dir=other"]) == 1
     capsys.readouterr()
 
-    assert main(["gate", "runs", "--fail-under=1"]) == 0
+    assert main(["gate", "runs", "--fail-under=1"]) == 1
     assert "refused: it wants a <lathe>" in capsys.readouterr().out
     assert (mixed.summary()["skipped"], len(mixed.summary()["unsupported"])) == (2, 2)
 

@@ -9,7 +9,7 @@ from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import FROM_IMAGE, AgentTerms, Healthcheck, HostVariable, Image, Network, Step
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.results import redaction
-from pytest_lemans.session.status import grading_lines
+from pytest_lemans.trial.evidence import grading_lines
 from pytest_lemans.trial.preflight import preflight
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.provision import sandbox_spec

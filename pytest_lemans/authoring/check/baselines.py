@@ -13,7 +13,7 @@ from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.grid import CellSpec
-from pytest_lemans.session.status import grading_lines
+from pytest_lemans.trial.evidence import grading_lines
 
 _Judge = Callable[[Task, Sequence[StoredTrial]], Answer]
 

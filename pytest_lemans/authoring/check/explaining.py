@@ -6,7 +6,7 @@ from pytest_lemans.authoring.check.refusals import refusal_of
 from pytest_lemans.authoring.findings import Finding
 from pytest_lemans.bench.task import Task
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.session.status import grading_lines, quoted
+from pytest_lemans.trial.evidence import grading_lines, quoted
 
 INVALID = "invalid-trial"
 

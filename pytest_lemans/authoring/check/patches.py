@@ -19,7 +19,7 @@ from pytest_lemans.bench.task import Task
 from pytest_lemans.results.charsets import CharsetError
 from pytest_lemans.results.model import Outcome, Result
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.session.status import grading_lines, quoted
+from pytest_lemans.trial.evidence import grading_lines, quoted
 
 _SOLUTION = "solution.patch"
 _REMAKE = "Make it again with `git diff --binary`, against the task's starting state and not its solution."

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from statistics import fmean
 from typing import Literal
 
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row, has_partial_credit
-from pytest_lemans.reports.statistics.cautions import cautions
+from pytest_lemans.reports.statistics.cautions import cautions, listed
 from pytest_lemans.reports.statistics.estimates import Estimate, mean_over_tasks
 from pytest_lemans.reports.statistics.paired import FEWEST_DECISIVE_TASKS, Difference, paired_difference
 from pytest_lemans.reports.statistics.sides import Side
 from pytest_lemans.reports.statistics.trials import Attempts, Trial, mean_credit, solve_rate
+from pytest_lemans.reports.versions import what_differs
 
 Verdict = Literal["better", "worse", "no_clear_difference", "too_few_tasks"]
 
@@ -31,6 +33,9 @@ class Contender:
     invalid: int
     cost_per_trial_usd: float | None
     """Each task's spend over its scored trials, averaged over tasks. None when any is unknown."""
+    known_cost_per_trial_usd: float | None
+    unknown_calls: int
+    older_trials: int
     missing_tasks: list[str]
     """Tried by either side, and not scored by this one."""
 
@@ -52,6 +57,8 @@ class Comparison:
     a: Contender
     b: Contender
     common_tasks: int
+    changed_tasks: dict[str, list[str]]
+    """Those whose files or grading differ between the sides, with what differs. They are in no figure."""
     solve_rate: Difference | None
     credit: Difference | None
     """None where credit says no more than the reward."""
@@ -60,21 +67,15 @@ class Comparison:
     verdict: Verdict
     warnings: list[str]
 
-    @property
-    def lacks_coverage(self) -> bool:
-        return bool(self.a.missing_tasks or self.b.missing_tasks or not self.common_tasks)
-
-    def regressed(self, margin: float) -> bool:
-        """B is worse beyond chance, and its solve rate fell by more than `margin`."""
-        return self.verdict == "worse" and self.solve_rate is not None and -self.solve_rate.value > margin
-
 
 def compare(a: Side, b: Side) -> Comparison:
     shared = {trial.directory for trial in a.trials} & {trial.directory for trial in b.trials}
     attempts_a, attempts_b = Attempts.of(a.trials), Attempts.of(b.trials)
     before, after = attempts_a.scored_by_task(), attempts_b.scored_by_task()
     tried = {trial.row.task for trial in (*a.trials, *b.trials)}
-    common = [task for task in before if task in after]
+    both = {task: _grading_differences(before[task], after[task]) for task in before if task in after}
+    changed = {task: differences for task, differences in both.items() if differences}
+    common = [task for task in both if task not in changed]
 
     def difference(score: Callable[[Sequence[Row]], float]) -> Difference | None:
         return paired_difference([score(after[task]) - score(before[task]) for task in common])
@@ -86,10 +87,13 @@ def compare(a: Side, b: Side) -> Comparison:
     change = difference(solve_rate)
     unreadable = list({file.path: file for file in (*a.unreadable, *b.unreadable)}.values())
     warnings = cautions({"A": attempts_a, "B": attempts_b}, tried, unreadable)
+    if changed:
+        warnings.append(changed_line(changed))
     return Comparison(
         a=first,
         b=second,
         common_tasks=len(common),
+        changed_tasks=changed,
         solve_rate=change,
         credit=difference(mean_credit) if partial else None,
         cost_change_usd=None if cost_a is None or cost_b is None else cost_b - cost_a,
@@ -97,6 +101,16 @@ def compare(a: Side, b: Side) -> Comparison:
         verdict=_verdict(change, len(common)),
         warnings=[*warnings, f"A and B share {counted(len(shared), 'trial')}"] if shared else warnings,
     )
+
+
+def _grading_differences(before: Sequence[Row], after: Sequence[Row]) -> list[str]:
+    pairs = product({row.identity for row in before}, {row.identity for row in after})
+    return min((one.grading_differences(other) for one, other in pairs), key=lambda names: (len(names), names))
+
+
+def changed_line(changed: Mapping[str, Sequence[str]]) -> str:
+    tasks, what = counted(len(changed), "task"), what_differs(changed.values())
+    return f"{tasks} changed between A and B ({what}), and cannot be compared: {listed(changed)}"
 
 
 def _verdict(change: Difference | None, tasks: int) -> Verdict:
@@ -120,7 +134,7 @@ def _contender(side: Side, scored: Mapping[str, Sequence[Row]], common: Sequence
     attempts = {task: Attempts.of(trials) for task, trials in by_task.items()}
     rows = [row for each in attempts.values() for row in each.rows]
     costs = [each.cost_usd / len(scored[task]) for task, each in attempts.items()]
-    priced = bool(costs) and not any(each.unknown_costs for each in attempts.values())
+    known, unknown_calls = fmean(costs) if costs else None, sum(each.unknown_calls for each in attempts.values())
     entrant = side.trials[0].entrant if side.trials else None
     return Contender(
         name=side.name,
@@ -131,6 +145,9 @@ def _contender(side: Side, scored: Mapping[str, Sequence[Row]], common: Sequence
         credit=mean_over_tasks([mean_credit(scored[task]) for task in common]),
         trials=len(rows),
         invalid=sum(not row.scored for row in rows),
-        cost_per_trial_usd=fmean(costs) if priced else None,
+        cost_per_trial_usd=None if unknown_calls else known,
+        known_cost_per_trial_usd=known,
+        unknown_calls=unknown_calls,
+        older_trials=sum(trial.row.left_out for trial in side.trials),
         missing_tasks=sorted(tried - scored.keys()),
     )

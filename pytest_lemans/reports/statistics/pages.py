@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pytest_lemans.reports.figures import MISSING, counted, dollars, duration, fixed
+from pytest_lemans.reports.figures import MISSING, cost_cell, counted, dollars, duration, fixed
 from pytest_lemans.reports.layout import CsvValue, csv_table, markdown_block, markdown_table, text_table
 from pytest_lemans.reports.statistics.comparison import Comparison, Contender
 from pytest_lemans.reports.statistics.estimates import Estimate
 from pytest_lemans.reports.statistics.leaderboard import Leaderboard, Standing
 from pytest_lemans.reports.statistics.paired import FEWEST_DECISIVE_TASKS, Difference
 from pytest_lemans.reports.statistics.tasks import TaskBoard, TaskStanding
+from pytest_lemans.reports.tally import version_name
 from pytest_lemans.results.model import short_model
 from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.text import one_line
@@ -100,6 +101,7 @@ def leaderboard_page(board: Leaderboard) -> Page:
         ("agent", True, lambda each: each.agent),
         ("model", True, model),
         ("variant", any(each.variant for each in standings), lambda each: each.variant or MISSING),
+        ("version", any(each.older for each in standings), lambda each: version_name(each.older)),
         ("solved (95% CI)", True, lambda each: _ranged(each.solve_rate, _rate)),
         ("credit (95% CI)", True, lambda each: _ranged(each.credit, _credit)),
         (f"pass@{k}", k > 1, lambda each: over_k(each, each.pass_at_k)),
@@ -107,11 +109,16 @@ def leaderboard_page(board: Leaderboard) -> Page:
         ("invalid as 0", True, lambda each: _rate(each.solve_rate_with_invalid)),
         ("tasks", True, lambda each: f"{each.scored_tasks}/{max(board.tasks, each.scored_tasks)}"),
         ("scored", True, lambda each: f"{each.trials - each.invalid}/{each.trials}"),
-        ("cost/solve", True, lambda each: "?" if each.cost_usd is None else dollars(each.cost_per_solve_usd)),
+        ("cost/solve", True, _cost_per_solve),
         ("time/trial", True, lambda each: duration(each.seconds_per_trial)),
     ]
     shown = {name: show for name, wanted, show in columns if wanted}
     return Page([[list(shown), *([show(each) for show in shown.values()] for each in standings)]], board.warnings)
+
+
+def _cost_per_solve(standing: Standing) -> str:
+    exact = standing.cost_per_solve_usd is not None
+    return cost_cell(standing.known_cost_per_solve_usd, 0 if exact else standing.unknown_calls)
 
 
 def task_page(board: TaskBoard) -> Page:
@@ -151,7 +158,7 @@ def comparison_page(comparison: Comparison, closing: Sequence[str] = ()) -> Page
 def _side_cells(side: Contender) -> list[str]:
     used = side.model and side.agent not in REFERENCE_AGENTS
     model = "+".join(filter(None, [short_model(side.model) if used else None, side.variant])) or MISSING
-    cost = "?" if side.trials and side.cost_per_trial_usd is None else dollars(side.cost_per_trial_usd)
+    cost = cost_cell(side.known_cost_per_trial_usd, side.unknown_calls)
     estimates = _ranged(side.solve_rate, _rate), _ranged(side.credit, _credit)
     return [side.name, side.agent or MISSING, model, *estimates, f"{side.trials - side.invalid}/{side.trials}", cost]
 

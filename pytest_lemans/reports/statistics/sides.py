@@ -20,20 +20,26 @@ class Side:
     name: str
     trials: list[Trial]
     unreadable: list[Unreadable]
+    directories: list[Path]
 
 
-def find_side(name: str, runs: Sequence[Path], filters: Filters) -> Side:
-    """`name` is `DIR`, `WHO` or `DIR:WHO`. WHO is a model, a variant or an agent, or several joined by `+`."""
+def find_side(name: str, runs: Sequence[Path], filters: Filters, *, all_versions: bool = False) -> Side:
+    """`name` is `DIR`, `WHO` or `DIR:WHO`. WHO is a model, a variant or an agent, or several joined by `+`.
+
+    With `all_versions`, `WHO~1` is the version before the newest.
+    """
     directory, who = _split(name)
     if directory is None and not all(map(os.path.isdir, runs)):
         missing = next(path for path in runs if not os.path.isdir(path))
         raise ConfigError(f"{name} is not a folder, nor is there a {missing} to find it in; give --runs-dir")
-    trials, unreadable = read_trials([Path(directory)] if directory else runs, filters)
+    directories = [Path(directory)] if directory else list(runs)
+    trials, unreadable = read_trials(directories, filters, all_versions=all_versions)
     entrants = by_entrant(trials)
     if who:
         found = _named(who, entrants)
     else:
-        found = [entrant for entrant in entrants if not is_reference(entrant)] or list(entrants)
+        found = [entrant for entrant in entrants if not is_reference(entrant) and not entrant.older]
+        found = found or list(entrants)
     if len(found) > 1 or (who and not found):
         where = directory or ", ".join(map(str, runs))
         problem = "is ambiguous" if found else f"is no folder, and no model, variant or agent in {where}"
@@ -41,7 +47,7 @@ def find_side(name: str, runs: Sequence[Path], filters: Filters) -> Side:
         choices = [f"\n  {shlex.quote(one_line(prefix + _name(each, entrants), 1000))}" for each in found or entrants]
         advice = f"name one of:{''.join(choices)}" if choices else "no trial there matches the filters"
         raise ConfigError(f"{name} {problem}; {advice}")
-    return Side(name, entrants[found[0]] if found else [], unreadable)
+    return Side(name, entrants[found[0]] if found else [], unreadable, directories)
 
 
 def _split(name: str) -> tuple[str | None, str]:
@@ -58,7 +64,9 @@ def _split(name: str) -> tuple[str | None, str]:
 
 def _spellings(entrant: Entrant) -> list[str]:
     """The shortest first. The last has all three parts, empty ones too, and so fits no other entrant."""
-    agent, model, variant = entrant
+    agent, model, variant, older = entrant
+    if older:
+        return [f"{name}~{older}" for name in _spellings(entrant._replace(older=0))]
     models = [short_model(model), model] if model else []
     parts: list[list[str | None]] = [[name] for name in (*models, variant, agent)]
     parts += [[name, variant] for name in (*models, agent)]

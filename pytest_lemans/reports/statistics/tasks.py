@@ -12,7 +12,7 @@ from pytest_lemans.graders.checks import CHECKS, PASSED, Checks
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.statistics.cautions import cautions, listed
 from pytest_lemans.reports.statistics.trials import Attempts, Trial, by_entrant, is_reference, solve_rate
-from pytest_lemans.reports.tally import entrant_labels
+from pytest_lemans.reports.tally import entrant_labels, version_name
 from pytest_lemans.results.store import Unreadable
 
 _LARGEST_CHECKS = 16 * 1024 * 1024
@@ -50,11 +50,16 @@ def task_board(trials: Sequence[Trial], unreadable: Sequence[Unreadable] = ()) -
     tasks: dict[str, dict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for label, attempts in everyone.items():
         for trial in attempts.counted:
-            tasks[trial.row.task][label].append(trial)
+            older = trial.row.older
+            tasks[f"{trial.row.task} ({version_name(older)})" if older else trial.row.task][label].append(trial)
     damaged: list[str] = []
     standings = [_standing(task, by_label, damaged) for task, by_label in tasks.items()]
     standings.sort(key=lambda each: (each.solve_rate is None, each.solve_rate, each.task))
-    models = {label: own for label, own in everyone.items() if not is_reference(own.counted[0].entrant)}
+    models = {
+        label: own
+        for entrant, (label, own) in zip(entrants, everyone.items(), strict=True)
+        if not is_reference(entrant) and not entrant.older
+    }
     warnings = cautions(models, {row.task for own in models.values() for row in own.rows}, unreadable)
     if damaged:
         warnings.append(f"the checks of {counted(len(damaged), 'trial')} could not be read: {listed(damaged)}")

@@ -1,7 +1,5 @@
 """Stored trials as the statistics need them, and which of them count as attempts."""
 
-import json
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,21 +8,20 @@ from typing import Self
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.selection import Filters, select
 from pytest_lemans.reports.spend import known_spend
-from pytest_lemans.reports.tally import Entrant, grouped
-from pytest_lemans.results.model import Result
+from pytest_lemans.reports.tally import Entrant, grouped, in_order
+from pytest_lemans.reports.versions import versioned
 from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import StoredTrial, Unreadable
-
-# These are what makes one entrant another, so they differ by design.
-_ENTRANT_SETTINGS = frozenset({"name", "model", "prices", "options", "files", "variant", "variants"})
 
 
 @dataclass(frozen=True, slots=True)
 class Trial:
     row: Row
     directory: str
-    conditions: Mapping[str, str]
-    """The digests and settings that should be the same for everyone who takes this task."""
+
+    @classmethod
+    def of(cls, stored: StoredTrial) -> Self:
+        return cls(Row.from_result(stored.result), str(stored.directory.path))
 
     @property
     def source(self) -> str | None:
@@ -41,33 +38,17 @@ def is_reference(entrant: Entrant) -> bool:
     return entrant.agent in REFERENCE_AGENTS
 
 
-def read_trials(directories: Iterable[Path], filters: Filters) -> tuple[list[Trial], list[Unreadable]]:
-    return select(directories, filters, TrialMaker().make)
+def read_trials(
+    directories: Iterable[Path], filters: Filters, *, all_versions: bool = False
+) -> tuple[list[Trial], list[Unreadable]]:
+    """Those that are `left_out` are among them."""
+    trials, unreadable = select(directories, filters, Trial.of)
+    return with_versions(trials, all_versions=all_versions), unreadable
 
 
-class TrialMaker:
-    """Many trials have the same conditions, which are worked out and held once."""
-
-    def __init__(self) -> None:
-        self._conditions: dict[object, dict[str, str]] = {}
-
-    def make(self, stored: StoredTrial) -> Trial:
-        result = stored.result
-        key = result.task_digest, result.profile_digest, result.agent, repr(result.settings)
-        if key not in self._conditions:
-            self._conditions[key] = _conditions(result)
-        return Trial(Row.from_result(result), str(stored.directory.path), self._conditions[key])
-
-
-def _conditions(result: Result) -> dict[str, str]:
-    named = {"task_digest": result.task_digest, "profile_digest": result.profile_digest}
-    conditions = {name: digest for name, digest in named.items() if digest}
-    for section, settings in (result.settings or {}).items():
-        for key, value in settings.items() if isinstance(settings, dict) else ():
-            if section != "agent" or not (key in _ENTRANT_SETTINGS or result.agent in REFERENCE_AGENTS):
-                text = repr(value) if isinstance(value, str) else json.dumps(value, sort_keys=True)
-                conditions[sys.intern(f"{section}.{key}")] = text
-    return conditions
+def with_versions(trials: Sequence[Trial], *, all_versions: bool) -> list[Trial]:
+    rows = versioned([trial.row for trial in trials], all_versions=all_versions)
+    return [trial if trial.row is row else Trial(row, trial.directory) for trial, row in zip(trials, rows, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -76,30 +57,38 @@ class Attempts:
 
     counted: list[Trial]
     replaced: list[Trial]
+    left_out: list[Trial]
     cost_usd: float
-    """The priced spend of both, each dollar once."""
-    unknown_costs: int
+    """The known spend of the counted and the replaced, each dollar once."""
+    unknown_calls: int
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> Self:
         by_id = {trial.row.trial: trial for trial in trials}
+        left_out = [trial for trial in trials if trial.row.left_out]
+        trials = [trial for trial in trials if not trial.row.left_out]
         lineages: dict[str, list[tuple[tuple[bool, int, float, str], Trial]]] = {}
         for trial in trials:
             ancestry = _ancestry(trial, by_id)
-            started = trial.row.started_at.timestamp() if trial.row.started_at else 0
-            rank = trial.row.scored, len(ancestry), started, trial.row.trial
+            rank = trial.row.scored, len(ancestry), trial.row.start, trial.row.trial
             lineages.setdefault(ancestry[-1], []).append((rank, trial))
         ranked = [sorted(lineage, key=lambda pair: pair[0], reverse=True) for lineage in lineages.values()]
         return cls(
             counted=[lineage[0][1] for lineage in ranked],
             replaced=[trial for lineage in ranked for _, trial in lineage[1:]],
+            left_out=left_out,
             cost_usd=known_spend([trial.row for trial in trials]),
-            unknown_costs=sum(trial.row.cost_unknown for trial in trials),
+            unknown_calls=sum(trial.row.unknown_calls for trial in trials),
         )
 
     @property
     def rows(self) -> list[Row]:
         return [trial.row for trial in self.counted]
+
+    @property
+    def paid(self) -> list[Row]:
+        """Every trial, since the spend of each counts."""
+        return [trial.row for trial in (*self.counted, *self.replaced, *self.left_out)]
 
     def scored_by_task(self) -> dict[str, list[Row]]:
         return dict(sorted(grouped((row for row in self.rows if row.scored), lambda row: row.task).items()))
@@ -117,7 +106,7 @@ def by_entrant(trials: Iterable[Trial]) -> dict[Entrant, list[Trial]]:
     groups: dict[Entrant, list[Trial]] = {}
     for trial in trials:
         groups.setdefault(trial.entrant, []).append(trial)
-    return dict(sorted(groups.items(), key=lambda group: [part or "" for part in group[0]]))
+    return {entrant: groups[entrant] for entrant in in_order(groups)}
 
 
 def solve_rate(rows: Sequence[Row]) -> float:

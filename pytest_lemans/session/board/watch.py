@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
-from pytest_lemans.results.ledger import LEDGER, read_spend
+from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
 from pytest_lemans.session.grid import Cell
@@ -48,10 +48,9 @@ class Try:
             return None
         self._versions = versions
         self.phase = result.phases[-1].name if result.phases else self.phase
-        self.turns = sum(spend.turns for spend in spends)
-        self.unpriced = any(spend.cost_usd is None for spend in spends)
-        inherited = result.inherited_usage.cost_usd if result.inherited_usage else None
-        self.dollars = max(0, math.fsum(spend.cost_usd or 0 for spend in spends) - (inherited or 0))
+        usage = usage_of(spends)
+        self.turns, self.unpriced = usage.steps or 0, usage.cost_usd is None
+        self.dollars = max(0, usage.known_cost - (result.inherited_usage.known_cost if result.inherited_usage else 0))
         return result
 
 
@@ -101,6 +100,8 @@ class Watch:
             if tries[-1].mark is Mark.RUNNING:
                 tries[-1].mark = Mark.INVALID
             self.ended[cell.number] = tries[-1].mark
+        elif self._plan.journal.breakage(cell):
+            self.ended[cell.number] = Mark.INVALID
         elif directory := self._plan.reused.get(cell.nodeid):
             result = Try(cell, directory).refresh()
             self.ended[cell.number] = _mark_of(result) if result else Mark.INVALID

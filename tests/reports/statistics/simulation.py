@@ -5,8 +5,9 @@ import random
 from functools import cache
 from statistics import fmean
 
-from pytest_lemans.reports.statistics.estimates import mean_over_tasks
+from pytest_lemans.reports.statistics.estimates import ALPHA, mean_over_tasks
 from pytest_lemans.reports.statistics.paired import paired_difference
+from pytest_lemans.reports.statistics.regression import Counts, chance_of_so_few
 
 ATTEMPTS = ((1,), (5,), (1, 2, 3, 8))
 # The two parameters of a beta distribution of tasks' chances: from alike to nearly all-or-nothing.
@@ -50,7 +51,25 @@ def difference_coverage(tasks, repeats, changes=CHANGES):
     return [fmean(covers(*case) for _ in range(repeats)) for case in cases]
 
 
+def false_alarms(tasks, repeats):
+    """For each scenario, the share of benches with no true change that the regression gate's test fails."""
+    draw = random.Random(tasks)
+
+    def side(chance, attempts):
+        count = draw.choice(attempts)
+        return sum(draw.random() < chance for _ in range(count)), count
+
+    def fails(bench, attempts):
+        chances = [draw.betavariate(*bench) for _ in range(tasks)]
+        return chance_of_so_few(Counts(*side(each, attempts), *side(each, attempts)) for each in chances) < ALPHA
+
+    return [fmean(fails(*case) for _ in range(repeats)) for case in itertools.product(BENCHES, ATTEMPTS)]
+
+
 if __name__ == "__main__":
     for size in (3, 5, 10, 20, 50):
         measured = rate_coverage(size, 2000), difference_coverage(size, 400)
         print(f"| {size} |", *(f"{fmean(shares):.1%} | {min(shares):.1%} |" for shares in measured), flush=True)
+    for size in (6, 30, 100):
+        shares = false_alarms(size, 2000)
+        print(f"| {size} | {fmean(shares):.1%} | {max(shares):.1%} |", flush=True)

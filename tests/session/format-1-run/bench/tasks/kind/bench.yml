@@ -1,0 +1,2 @@
+verifier:
+  timeout: 120

@@ -1,0 +1,1 @@
+grep -qsx hello greeting.txt || exit 1
