@@ -39,10 +39,10 @@ def _archives(service: Service, options: argparse.Namespace) -> int:
         doomed = vault.named(options.run_ids)
         for each in doomed:
             print(each.id if each.pulled else f"{each.id}  (not pulled)")
-        if deleting.agreed(f"Delete {counted(len(doomed), 'run')} from the vault?", options):
-            for each in doomed:
-                vault.delete(each)
-                print(f"deleted {each.id}")
+        deleting.require_consent(f"Delete {counted(len(doomed), 'run')} from the vault?", options)
+        for each in doomed:
+            vault.delete(each)
+            print(f"deleted {each.id}")
     return 0
 
 
@@ -54,8 +54,7 @@ def _stopped(service: Service, options: argparse.Namespace) -> int:
         print("nothing to clobber")
         return 0
     deleting.show(doomed)
-    if not deleting.agreed(f"Delete {counted(len(doomed), 'stopped orchestrator')}?", options):
-        return 0
+    deleting.require_consent(f"Delete {counted(len(doomed), 'stopped orchestrator')}?", options)
     shown = {each.machine.id for each in doomed}
     still_stopped = [each for each in fleet.orchestrators(service) if each.machine.id in shown and not each.live]
     return int(not deleting.delete_orchestrators(still_stopped))
@@ -72,8 +71,7 @@ def _everything(service: Service, options: argparse.Namespace) -> int:
         return 0
     deleting.show(doomed)
     question = f"Delete {counted(len(doomed), 'orchestrator')} and the vault, with every run, pulled or not?"
-    if not deleting.agreed(question, options):
-        return 0
+    deleting.require_consent(question, options)
     # Someone may have launched a run while the question was open.
     _refuse_live(fleet.orchestrators(service))
     if not deleting.delete_orchestrators(doomed):

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 
 from pytest_lemans.commandline import confirm
-from pytest_lemans.errors import SandboxError
+from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.remote.fleet import Orchestrator
 from pytest_lemans.remote.vault import warn
 from pytest_lemans.text import one_line
@@ -14,11 +14,9 @@ def add_force(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--force", action="store_true", help="do not ask")
 
 
-def agreed(question: str, options: argparse.Namespace) -> bool:
-    if options.force or confirm(one_line(question, 1000)):
-        return True
-    print("nothing was deleted")
-    return False
+def require_consent(question: str, options: argparse.Namespace) -> None:
+    if not options.force and not confirm(one_line(question, 1000)):
+        raise ConfigError("nothing was deleted. Answer y, or give --force where nobody can answer")
 
 
 def show(doomed: Iterable[Orchestrator]) -> None:

@@ -21,8 +21,8 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigError(f"{name!r} is not an orchestrators' snapshot. See: lemans-remote snapshots")
     service = Service.connect()
     if all(snapshot.name != name for snapshot in service.snapshots()):
-        print(f"there is no snapshot {one_line(name)}")
-    elif deleting.agreed(f"Delete the snapshot {name}?", options):
-        service.delete_snapshot(name)
-        print(f"deleted {one_line(name)}")
+        raise ConfigError(f"there is no snapshot {one_line(name)}. See: lemans-remote snapshots")
+    deleting.require_consent(f"Delete the snapshot {name}?", options)
+    service.delete_snapshot(name)
+    print(f"deleted {one_line(name)}")
     return 0

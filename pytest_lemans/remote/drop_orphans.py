@@ -40,8 +40,7 @@ def run(options: argparse.Namespace) -> int:
         print("no orphans")
         return 0
     deleting.show(orphans)
-    if not deleting.agreed(f"Delete {counted(len(orphans), 'orphan')}?", options):
-        return 0
+    deleting.require_consent(f"Delete {counted(len(orphans), 'orphan')}?", options)
     # A bench may have arrived while the question was open.
     return int(not deleting.delete_orchestrators(filter(_is_empty, orphans)))
 

@@ -95,12 +95,15 @@ class FanOut:
         if not runs.is_dir():
             raise ConfigError(f"--retry-runs {runs} is not a folder; name a runs directory")
         tasks = {task.name: task for task in self._tasks}
-        invalid: dict[tuple[str, str | None], Path] = {}
+        # The trial that each retry replaces. One of another model replaces none.
+        invalid: dict[tuple[str, str | None], Path | None] = {}
         for found in Store(runs).scan():
             if isinstance(found, StoredTrial) and not found.result.scored and not is_claimed(found.directory.path):
                 result = found.result
-                if result.task in tasks and (not self._models or result.model in self._models):
-                    invalid.setdefault((result.task, result.model), found.directory.path)
+                if result.task in tasks:
+                    for model in self._models or [result.model]:
+                        own = found.directory.path if model == result.model else None
+                        invalid[result.task, model] = invalid.get((result.task, model)) or own
         in_band = self._options.run_in_band or self._options.sync
         assignments = []
         for pairs in filter(None, [list(invalid)] if in_band else [[pair] for pair in invalid]):
@@ -110,7 +113,7 @@ class FanOut:
                 for model, chosen in by_model.items()
             ]
             chosen = [tasks[name] for name in dict.fromkeys(name for name, _ in pairs)]
-            retried = [invalid[pair] for pair in pairs]
+            retried = [trial for pair in pairs if (trial := invalid[pair])]
             assignments.append(Assignment(chosen, list(filter(None, by_model)), commands, retried=retried))
         return assignments
 

@@ -1,12 +1,16 @@
 """Starts an orchestrator for each assignment."""
 
 import argparse
+import io
 import json
 import shlex
 import sys
 import tempfile
-import time
+import threading
+from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,10 +19,11 @@ from pytest_lemans import __version__
 from pytest_lemans.bench.task import Bench, Network, Overrides
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.remote import job, layout, payload
-from pytest_lemans.remote.assignment import Assignment, forwarded_variables, run_id
+from pytest_lemans.remote.assignment import Assignment, run_id
 from pytest_lemans.remote.following import follow
 from pytest_lemans.remote.launch_flags import extensions
 from pytest_lemans.remote.provisioning import require_snapshot
+from pytest_lemans.remote.variables import forwarded_variables
 from pytest_lemans.remote.vault import run_checked, warn
 from pytest_lemans.sandboxes.daytona.service import Machine, Service
 from pytest_lemans.text import one_line, printable
@@ -37,25 +42,14 @@ _AWAIT_START = (
 
 
 def launch_all(
-    options: argparse.Namespace, bench: Bench, overrides: Overrides, assignments: Sequence[Assignment]
+    options: argparse.Namespace, bench: Bench, overrides: Overrides, assignments: Sequence[Assignment], at_once: int = 1
 ) -> int:
-    failures = []
     with tempfile.TemporaryDirectory(prefix="lemans-remote-") as scratch:
         launcher = _Launcher(options, bench, overrides, assignments, Path(scratch))
-        for number, assignment in enumerate(assignments):
-            time.sleep(options.launch_interval if number else 0)
-            now = datetime.now(UTC)
-            name = run_id(bench, assignment, now)
-            try:
-                machine = launcher.launch(name, now, assignment)
-            except SandboxError as error:
-                failures.append(f"{name}: {error}")
-                continue
-            print(f"launched {name} in sandbox {one_line(machine.id)}", flush=True)
-            for trial in assignment.retried:
-                _move_to_trash(trial, options.retry_runs)
-            if options.sync:
-                return follow(machine, name, options)
+        launcher.launch_all(at_once)
+    if options.sync and launcher.launched:
+        return follow(*launcher.launched[0], options)
+    failures = launcher.failures
     if len(failures) < len(assignments):
         print("Watch with `lemans-remote status`, and fetch the trials with `lemans-remote pull-runs`.")
     if failures:
@@ -75,6 +69,10 @@ class _Launcher:
     ) -> None:
         """Everything is packed first: a fault then launches nothing, and a later edit reaches no orchestrator."""
         self._options, self._bench, self._scratch = options, bench, scratch
+        self.launched: list[tuple[Machine, str]] = []
+        self.failures: list[str] = []
+        self._waiting = deque(assignments)
+        self._given_up = threading.Event()
         models = [model for assignment in assignments for model in assignment.models]
         self._variables = forwarded_variables(bench, models, [*options.env, *options.task_env])
         self._extensions = extensions(options)
@@ -91,7 +89,47 @@ class _Launcher:
                 self._benches[names] = file, payload.pack_bench(file, bench, assignment.tasks, runs, overrides)
         self._volume = self._service.volume(layout.VOLUME, create=True)
 
-    def launch(self, name: str, now: datetime, assignment: Assignment) -> Machine:
+    def launch_all(self, at_once: int) -> None:
+        """This thread takes turns too. When it is interrupted, the others discard what they have half launched."""
+        with ThreadPoolExecutor(at_once) as pool:
+            others = [pool.submit(self._take_turns) for _ in range(min(at_once, len(self._waiting)) - 1)]
+            try:
+                self._take_turns()
+                for other in others:
+                    other.result()
+            finally:
+                self._given_up.set()
+
+    def _take_turns(self) -> None:
+        pause = 0.0
+        while assignment := self._next(pause):
+            pause, now = self._options.launch_interval, datetime.now(UTC)
+            name = run_id(self._bench, assignment, now)
+            try:
+                machine = self._launch(name, now, assignment)
+            except SandboxError as error:
+                self.failures.append(f"{name}: {error}")
+                continue
+            self.launched.append((machine, name))
+            print(f"launched {name} in sandbox {one_line(machine.id)}\n", end="", flush=True)
+            for trial in assignment.retried:
+                _move_to_trash(trial, self._options.retry_runs)
+
+    def _next(self, pause: float) -> Assignment | None:
+        if self._waiting and not self._given_up.wait(pause):
+            with suppress(IndexError):
+                return self._waiting.popleft()
+        return None
+
+    def _require_wanted(self) -> None:
+        if self._given_up.is_set():
+            raise SandboxError("the launch was interrupted")
+
+    def _report_wait(self, line: str) -> None:
+        self._require_wanted()
+        warn(line)
+
+    def _launch(self, name: str, now: datetime, assignment: Assignment) -> Machine:
         started_at = f"{now:%Y-%m-%dT%H:%M:%SZ}"
         labels = {layout.RUN_ID_LABEL: name, layout.STATUS_LABEL: layout.RUNNING, layout.STARTED_AT_LABEL: started_at}
         assert self._volume is not None
@@ -103,7 +141,7 @@ class _Launcher:
             ttl=self._options.timeout + _HOUR,
             auto_delete=60 if self._options.sync else 24 * 60,
             volumes={self._volume: layout.VAULT},
-            progress=warn,
+            progress=self._report_wait,
         )
         try:
             self._start(machine, self._order(name, started_at, machine, assignment), assignment)
@@ -142,7 +180,7 @@ class _Launcher:
         if self._extensions:
             archives[layout.REQUIRES] = self._required
         if sources:
-            archives[job.RUNS] = payload.pack_paths(self._scratch / "sources.tar.gz", sources)
+            archives[job.RUNS] = payload.pack_paths(self._scratch / f"{order.manifest['run_id']}.tar.gz", sources)
         archives[layout.BENCH] = self._benches[_task_names(assignment)][0]
         folder = f"{layout.VAULT}/{order.manifest['run_id']}"
         run_checked(machine, f"mkdir -p {job.WORK} {folder}", "make the run's folders")
@@ -151,8 +189,8 @@ class _Launcher:
             machine.put(archive, remote)
             run_checked(machine, f"mkdir -p {target} && tar -xzmof {remote} -C {target}", f"unpack {archive.name}")
         for remote, content in {job.ORDER: asdict(order), f"{folder}/{layout.MANIFEST}": order.manifest}.items():
-            (self._scratch / "upload.json").write_text(json.dumps(content, indent=2))
-            machine.put(self._scratch / "upload.json", remote)
+            machine.put(io.BytesIO(json.dumps(content, indent=2).encode()), remote)
+        self._require_wanted()
         machine.start_detached(_START)
         run_checked(machine, _AWAIT_START, "start the orchestrator")
 

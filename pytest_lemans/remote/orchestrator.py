@@ -137,7 +137,8 @@ def _interrupt(process: subprocess.Popen[bytes]) -> None:
 
 def _pack(folder: Path, name: str, file: Path) -> Path:
     with tarfile.open(file, "w:gz", compresslevel=6) as archive:
-        archive.add(folder, name)
+        # Hidden folders beside the trials hold this machine's proofs and locks.
+        archive.add(folder, name, filter=lambda entry: None if entry.name.startswith("runs/.") else entry)
     return file
 
 

@@ -4,6 +4,7 @@ import argparse
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote.launch_flags import declare_launch, folder
+from pytest_lemans.remote.main import positive
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +13,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("--model", action="append", default=[], metavar="MODEL", help="Use this model. Repeatable.")
     add("--attempts", type=int, default=1, metavar="K", help="Trials for each task and model. Default: 1.")
     add("--args", default="", metavar="TEXT", help='More flags for `lemans run`, as in --args="--retries 2".')
-    add("--retry-runs", type=folder, metavar="DIR", help="Run each task and model that has an invalid trial in DIR.")
-    add("-C", "--concurrency", type=int, metavar="N", help='Has no effect. Use --args="-c N".')
+    add("--retry-runs", type=folder, metavar="DIR", help="Run each task with an invalid trial in DIR again.")
+    add("-C", "--concurrency", type=positive, default=1, metavar="N", help="Launches at a time. Default: 1.")
     declare_launch(parser)
 
 
@@ -33,4 +34,4 @@ def run(options: argparse.Namespace) -> int:
         print("There is no invalid trial to retry.")
         return 0
     fan_out.rehearse()
-    return launch_all(options, fan_out.bench, fan_out.overrides, assignments)
+    return launch_all(options, fan_out.bench, fan_out.overrides, assignments, options.concurrency)

@@ -29,7 +29,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.description = f"{__doc__}\n\nA run is `stale` if its sandbox stopped, or went, before the run ended."
     parser.add_argument("--history", action="store_true", help="add the runs that only the vault still knows")
     parser.add_argument("--running", action="store_true", help="only runs that are going")
-    parser.add_argument("--complete", action="store_true", help="only runs that have ended: success or failed")
+    parser.add_argument("--complete", action="store_true", help="only runs that are not going, stale ones included")
     parser.add_argument(
         "-W", "--watch", nargs="?", const="5s", metavar="INTERVAL", help="refresh until nothing is running (5s)"
     )
@@ -90,10 +90,9 @@ def _gone(run: vault.ArchivedRun) -> _Row:
 def _table(rows: list[_Row], options: argparse.Namespace) -> str:
     from pytest_lemans.reports.layout import text_table
 
-    wanted = [layout.RUNNING] * options.running + [layout.SUCCESS, layout.FAILED] * options.complete
     lines = [
         (row.run, row.status, fleet.shown_time(row.started), row.sandbox, row.id)
         for row in rows
-        if not wanted or row.status in wanted
+        if options.running == options.complete or (row.status == layout.RUNNING) == options.running
     ]
     return text_table([_Row._fields, *lines]) if lines else "no remote runs"

@@ -3,6 +3,7 @@ import json
 import re
 import subprocess
 import tarfile
+import threading
 import time
 from datetime import UTC, datetime
 
@@ -11,9 +12,11 @@ import pytest
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Overrides
 from pytest_lemans.cli.main import main as lemans
-from pytest_lemans.remote import job, layout, main, payload
-from pytest_lemans.remote.assignment import forwarded_variables, run_id
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.remote import job, launch, layout, main, payload
+from pytest_lemans.remote.assignment import run_id
 from pytest_lemans.remote.fan_out import FanOut
+from pytest_lemans.remote.variables import forwarded_variables
 from pytest_lemans.sandboxes.daytona.service import Service
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 from tests.support.stored import store
@@ -66,6 +69,40 @@ def test_retries_in_band_run_only_the_invalid_pairs(bench):
 
 
 @pytest.mark.parametrize(
+    ("models", "launched"),
+    [
+        (["new/x"], [("greeting", "new/x", 0), ("Fix_Cart", "new/x", 0)]),
+        (["host/n"], [("greeting", "host/n", 1), ("Fix_Cart", "host/n", 0)]),
+        (["a/x", "b/y"], [(task, model, 0) for task in ("greeting", "Fix_Cart") for model in ("a/x", "b/y")]),
+    ],
+)
+def test_each_invalid_task_is_retried_once_with_each_named_model(bench, models, launched):
+    store(bench / "runs", "greeting__aaaaaaa", None, folder="a")
+    store(bench / "runs", "greeting__bbbbbbb", None, folder="b", model="host/n")
+    store(bench / "runs", "Fix_Cart__ccccccc", None, folder="c")
+    found = fan_out("--retry-runs=runs", *(f"--model={model}" for model in models)).assignments()
+    assert [(each.tasks[0].name, *each.models, len(each.retried)) for each in found] == launched
+    assert all(f"--model={each.models[0]}" in each.commands[0] for each in found)
+
+
+def test_a_proof_is_no_trial_and_can_be_turned_off(bench):
+    store(bench / "runs", "greeting__bbbbbbb", None, folder=".proofs")
+    assert fan_out("--retry-runs=runs").assignments() == []
+    assert all("--no-proof" in each.commands[0] for each in fan_out("--args=--no-proof").assignments())
+
+
+def test_as_many_are_launched_at_once_as_asked(bench, daytona, monkeypatch, capsys):
+    together = threading.Barrier(3, timeout=60)
+    machine = argparse.Namespace(id="sandbox", delete=lambda: None)
+    monkeypatch.setattr(Service, "create", lambda *_, **__: (together.wait(), machine)[1])
+    monkeypatch.setattr(launch._Launcher, "_start", lambda *_: None)
+    monkeypatch.setattr(FanOut, "rehearse", lambda _: None)
+    assert main.main(["provision"]) == 0
+    assert main.main(["run", "-C", "3", "--attempts=3", "--launch-interval=0"]) == 0
+    assert len(set(re.findall("launched .*", capsys.readouterr().out))) == 6
+
+
+@pytest.mark.parametrize(
     ("arguments", "named"),
     [
         (["run", "--sync", "--attempts=2"], "--sync"),
@@ -75,6 +112,7 @@ def test_retries_in_band_run_only_the_invalid_pairs(bench):
         (["run", "--args", "--fast"], "unrecognized arguments: --fast"),
         (["run", "--args='"], "--args"),
         (["run", "--max-cost=1", "--args=--max-cost 2"], "twice"),
+        (["run", "-C", "0"], "1 or more"),
         (["run", "--timeout=soon"], "duration"),
         (["restart", "greeting__aaaaaaa"], "no such trial"),
         (["run"], "lemans-remote provision"),
@@ -99,6 +137,36 @@ def test_only_providers_keys_and_named_variables_are_forwarded(bench, monkeypatc
         monkeypatch.setenv(name, KEY)
     variables = forwarded_variables(load_bench(bench), ["groq/x"], ["REGION"])
     assert {name for name in variables if variables[name] == KEY} == {"OPENROUTER_API_KEY", "GROQ_API_KEY", "REGION"}
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ("bedrock/x", "AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN AWS_REGION_NAME"),
+        ("bedrock/converse/x", "AWS_BEARER_TOKEN_BEDROCK AWS_REGION"),
+        ("azure/x", "AZURE_API_BASE AZURE_AD_TOKEN AZURE_TENANT_ID"),
+        ("together_ai/x", "TOGETHER_API_KEY TOGETHERAI_API_KEY"),
+        ("ollama_chat/x", "OLLAMA_API_BASE"),
+        ("gemini/x", "GOOGLE_API_KEY"),
+    ],
+)
+def test_what_a_provider_reads_is_forwarded_only_for_its_models(bench, monkeypatch, model, names):
+    for name in (*names.split(), "AWS_PROFILE", "AZURE_STORAGE_KEY"):
+        monkeypatch.setenv(name, KEY)
+    for models, expected in (([model], set(names.split())), (["openai/x"], set())):
+        variables = forwarded_variables(load_bench(bench), models, [])
+        assert {name for name in variables if variables[name] == KEY} == expected
+
+
+def test_a_login_in_a_file_travels_as_text_or_is_refused_before_the_launch(bench, monkeypatch):
+    monkeypatch.setattr("os.environ", {"AWS_PROFILE": "mine"})
+    for model, fix in (("bedrock/x", "export-credentials"), ("vertex_ai/x", "service account")):
+        with pytest.raises(ConfigError, match=fix):
+            forwarded_variables(load_bench(bench), [model], [])
+    write_files(bench.parent, {"key.json": '{"type": "service_account"}'})
+    monkeypatch.setattr("os.environ", {"GOOGLE_APPLICATION_CREDENTIALS": "../key.json", "VERTEXAI_PROJECT": "p"})
+    variables = forwarded_variables(load_bench(bench), ["vertex_ai/x"], [])
+    assert variables == {"VERTEXAI_CREDENTIALS": '{"type": "service_account"}', "VERTEXAI_PROJECT": "p"}
 
 
 def test_a_packed_bench_holds_what_its_tasks_need_and_no_more(bench, tmp_path, capsys):

@@ -116,7 +116,8 @@ def test_status_lists_our_sandboxes_and_the_vault(account):
         ["torn", "unknown", "-", "gone", "-"],
     ]
     assert account.table("status --running")[1:] == [rows[0]]
-    assert account.table("status --complete")[1:] == [rows[2]]
+    assert account.table("status --complete")[1:] == [rows[2], rows[4]]
+    assert account.table("status --complete --history")[1:] == rows[1:]
     assert "--history" in account.run("status -W --history", 1)
     assert "--watch" in account.run("status --watch soon", 1)
 
@@ -182,7 +183,7 @@ def test_drop_orphans_takes_only_old_ones_without_a_bench(account):
     account.orchestrator("done", "success")
     account.stranger()
     everyone = account.ids()
-    assert "Delete 2 orphans?" in account.run("drop-orphans")
+    assert "Delete 2 orphans?" in account.run("drop-orphans", 1)
     assert account.ids() == everyone
     account.run("drop-orphans", answer=Answer(lambda: late.put(io.BytesIO(b"x"), f"{layout.BENCH}/bench.yml")))
     assert account.ids() == everyone - {orphan.id}
@@ -199,8 +200,8 @@ def test_clobber_asks_and_spares_the_live(account):
     assert "still live: going" in account.run("clobber -f done going", 1)
     assert "still live: going" in account.run("clobber -f --all", 1)
     assert "no run .." in account.run("clobber -f done ..", 1)
-    assert "done  (not pulled)" in account.run("clobber done", answer="n\n")
-    assert "nothing was deleted" in account.run("clobber --stopped")
+    assert "done  (not pulled)" in account.run("clobber done", 1, answer="n\n")
+    assert "nothing was deleted" in account.run("clobber --stopped", 1)
     account.run("clobber done", answer="y\n")
     account.run("clobber --stopped -f")
     assert account.ids() == {stranger.id, going.id}
@@ -222,7 +223,8 @@ def test_snapshots_and_deprovision(account):
     assert header == ["snapshot", "state", "shape", "created", "last-used", "note"]
     assert {row[2]: row[5:] for row in rows} == {"3cpu/4GiB/10GiB": [], "2cpu/4GiB/10GiB": ["current"]}
     assert "not an orchestrators' snapshot" in account.run("deprovision -f --name ubuntu", 1)
-    assert "nothing was deleted" in account.run("deprovision")
+    assert "--force" in account.run("deprovision", 1)
+    assert "no snapshot" in account.run("deprovision -f --name lemans-remote-typo", 1)
     account.run("deprovision -f")
     assert [each.name for each in account.service.snapshots()] == [other]
     account.run(f"deprovision --name {other}", answer="y\n")
