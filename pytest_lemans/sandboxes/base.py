@@ -1,12 +1,15 @@
 """What the built-in backends' sandboxes have in common."""
 
+import os
 import posixpath
 import shlex
 import threading
+from functools import cache
+from pathlib import Path
 
-from pytest_lemans.bench.task import Image
+from pytest_lemans.bench.task import Image, Resources
 from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.sandboxes.protocol import ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.protocol import ExecResult, Granted, SandboxSpec
 from pytest_lemans.text import printable, tail
 
 # git refuses to work in a folder that another user owns.
@@ -43,6 +46,22 @@ def prepare_folders(workdir: str, spec: SandboxSpec) -> str:
     return _PREPARE_FOLDERS.format(
         workdir=shlex.quote(workdir), has_users="1" if spec.users else "", writable=shlex.join(spec.writable)
     )
+
+
+def asked_for(resources: Resources, granted: Granted) -> Granted:
+    return {name: amount for name, amount in granted.items() if getattr(resources, name)}
+
+
+def cache_folder(name: str) -> Path:
+    """Made if it is missing. Raises OSError if it cannot be."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pytest-lemans", name)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+@cache
+def shared_script(name: str) -> str:
+    return (Path(__file__).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
 
 
 def failure_reason(result: ExecResult) -> str:

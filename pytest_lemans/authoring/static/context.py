@@ -5,8 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_lemans.authoring.static.contents import file_fingerprint, squeezed, text_of
-from pytest_lemans.authoring.static.dockerfile import Dockerfile, parse_dockerfile
 from pytest_lemans.bench.task import Task
+from pytest_lemans.sandboxes.dockerfile import Dockerfile, parse_dockerfile
 
 
 def runs_image(task: Task) -> bool:

@@ -24,12 +24,12 @@ class Accounts:
         self._run = run
         self._known: dict[str, tuple[str, str]] = {}
 
-    def command_as(self, user: str, command: str, env: Mapping[str, str], cwd: str | None) -> str:
+    def command_as(self, user: str, command: str, env: Mapping[str, str], enter: str) -> str:
         """The variables and the folder take effect after the switch, so they cannot steer what root runs."""
         if user not in self._known:
             self._known[user] = self._look_up(user)
         become, home = self._known[user]
-        order = invocation(command, 0, {"HOME": home, **env}, cwd) + _RUN
+        order = invocation(command, 0, {"HOME": home, **env}, enter) + _RUN
         # The output is root's pipe, which the user could write to but not open as /dev/stdout.
         return (
             "chmod a+w /proc/self/fd/1\n"

@@ -78,7 +78,7 @@ class Archives:
                 raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
 
     def _require(self, command: str, failure: str, **variables: str) -> None:
-        result = self._shell.run(command, TRANSFER_TIMEOUT, variables, None)
+        result = self._shell.run(command, TRANSFER_TIMEOUT, variables)
         if result.exit_code != 0:
             raise TransferError(f"{failure}: {failure_reason(result)}")
 

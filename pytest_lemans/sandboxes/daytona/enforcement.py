@@ -4,10 +4,8 @@ from typing import Any
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.daytona.policies import TIER_ADVICE, network_settings
+from pytest_lemans.sandboxes.daytona.policies import NO_LISTS, TIER_ADVICE, network_settings
 from pytest_lemans.sandboxes.daytona.service import Machine
-
-_LISTS = ("network_allow_list", "domain_allow_list")
 
 
 def confirm_policy(machine: Machine, policy: Network) -> None:
@@ -21,7 +19,7 @@ def confirm_policy(machine: Machine, policy: Network) -> None:
 def _agrees(record: Any, wanted: dict[str, Any]) -> bool:
     if record.network_block_all or wanted["network_block_all"]:
         return bool(record.network_block_all == wanted["network_block_all"])
-    return all(_entries(getattr(record, key)) == _entries(wanted.get(key)) for key in _LISTS)
+    return all(_entries(getattr(record, key)) == _entries(wanted.get(key)) for key in NO_LISTS)
 
 
 def _entries(listed: str | None) -> set[str]:

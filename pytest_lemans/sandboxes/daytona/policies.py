@@ -7,8 +7,11 @@ from typing import Any
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import ConfigError
 
-MOST_DOMAINS = 100
+MOST_DOMAINS = 10
 MOST_ADDRESSES = 10
+NO_LISTS = {"network_allow_list": "", "domain_allow_list": ""}
+"""A change keeps a list that it does not mention. An empty text clears it."""
+_DOMAIN = re.compile(r"(\*\.)?([a-z0-9-]+\.)+[a-z]{2,}", re.IGNORECASE)
 
 TIER_REFUSAL = re.compile(r"\btier|cannot be overridden|network access is restricted", re.IGNORECASE)
 TIER_ADVICE = (
@@ -25,6 +28,8 @@ def network_settings(policy: Network) -> dict[str, Any]:
         return {"network_block_all": True}
     ranges = [found for host in policy.hosts if (found := _address_range(host))]
     if not ranges:
+        if odd := [host for host in policy.hosts if not _DOMAIN.fullmatch(host)]:
+            raise ConfigError(f"Daytona allows only full domain names, such as pypi.org, and not {odd[0]}. Remove it.")
         return _allow("domain_allow_list", list(policy.hosts), MOST_DOMAINS, "domains")
     if len(ranges) < len(policy.hosts):
         raise ConfigError(

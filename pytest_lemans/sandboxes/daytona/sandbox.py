@@ -16,8 +16,10 @@ from pytest_lemans.sandboxes.daytona.enforcement import confirm_policy
 from pytest_lemans.sandboxes.daytona.service import Machine
 from pytest_lemans.sandboxes.daytona.shell import RemoteShell
 from pytest_lemans.sandboxes.daytona.tunnel import Tunnel
-from pytest_lemans.sandboxes.dockerfile import stated_settings
+from pytest_lemans.sandboxes.dockerfile import command_of, stated_settings
+from pytest_lemans.sandboxes.marking import entering
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, HARNESS_DIRECTORIES, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.startup import start_up
 
 # Daytona's clock starts when it accepts the request, some time before the sandbox runs.
 _SHARE_OF_LIFETIME_SEEN = 0.9
@@ -42,7 +44,6 @@ class DaytonaSandbox(BaseSandbox):
         self._policy = environment.network
         self._expiry = time.monotonic() + environment.sandbox_ttl * _SHARE_OF_LIFETIME_SEEN
         self._tunnel: Tunnel | None = None
-        self._default_directory: str | None = None
         try:
             with self._explaining():
                 if any(policy.mode != "public" for policy in (self._policy, *spec.policies)):
@@ -53,12 +54,14 @@ class DaytonaSandbox(BaseSandbox):
                 self._shell = RemoteShell(machine, self._require_sound)
             self._archives = Archives(machine, self._shell)
             self._accounts = Accounts(self.exec)
-            stated = stated_settings(environment.image) if spec.users or not environment.workdir else {}
+            stated = stated_settings(environment.image)
             self._image_user = stated.get("USER") or self._shell.service_user
             self._workdir = environment.workdir or stated.get("WORKDIR") or self._shell.service_directory
+            from_image = environment.workdir == FROM_IMAGE
+            self._default_directory = self._workdir if from_image else self._shell.service_directory
             self._prepare(spec)
-            if environment.workdir == FROM_IMAGE:
-                self._default_directory = self._workdir
+            if environment.runs_entrypoint and "ENTRYPOINT" in stated:
+                start_up(self, {"Entrypoint": command_of(stated["ENTRYPOINT"])}, spec)
         except BaseException:
             self.stop()
             raise
@@ -72,11 +75,12 @@ class DaytonaSandbox(BaseSandbox):
         cwd: str | None = None,
         user: str | None = None,
     ) -> ExecResult:
-        cwd = cwd or self._default_directory
+        enter = entering(cwd, workdir=self._workdir, default=self._default_directory)
         if user is not None:
-            command, env, cwd = self._accounts.command_as(user or self._image_user, command, env or {}, cwd), {}, None
+            command = self._accounts.command_as(user or self._image_user, command, env or {}, enter)
+            env, enter = {}, ":"
         with self._explaining():
-            result = self._shell.run(command, timeout, env or {}, cwd)
+            result = self._shell.run(command, timeout, env or {}, enter)
         self._require_not_stopped()
         return result
 
@@ -100,6 +104,9 @@ class DaytonaSandbox(BaseSandbox):
     def refused_hosts(self) -> list[str]:
         """Daytona does not tell."""
         return []
+
+    def memory_kills(self) -> int:
+        return self._shell.memory_kills
 
     def listen(self, serve: Callable[[socket.socket], None]) -> int:
         with self._explaining():

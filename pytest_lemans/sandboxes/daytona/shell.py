@@ -18,7 +18,7 @@ from miniswen.output import OutputBuffer
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.daytona.conflicts import despite_conflicts
 from pytest_lemans.sandboxes.daytona.service import Machine
-from pytest_lemans.sandboxes.marking import FIRST_MARK, invocation, killer
+from pytest_lemans.sandboxes.marking import FIRST_MARK, functions, invocation
 from pytest_lemans.sandboxes.protocol import OUTPUT_LIMIT, TIMEOUT_EXIT_CODE, ExecResult
 from pytest_lemans.text import printable, tail
 
@@ -31,7 +31,9 @@ _LARGEST_INLINE = 40_000
 # A supervisor that was killed leaves what it had not yet trimmed.
 _LARGEST_OUTPUT = 40 * 1024 * 1024
 _KILLED = 137
-_ENDED = re.compile(r"^lemans-ended (\d{1,3}|timeout|killed) (\d{1,18}) (file|inline) ([\w+/=\s]*)\.$", re.M | re.A)
+_ENDED = re.compile(
+    r"^lemans-ended (\d{1,3}|timeout|killed) (\d{1,18}) (\d{1,5}) (file|inline) ([\w+/=\s]*)\.$", re.M | re.A
+)
 
 # The folder belongs to the service's own user, who stores and fetches files there.
 _SURVEY = """
@@ -49,6 +51,7 @@ class RemoteShell:
     def __init__(self, machine: Machine, require_not_stopped: Callable[[], None]) -> None:
         self._machine = machine
         self._require_not_stopped = require_not_stopped
+        self.memory_kills = 0
         self._marks = itertools.count(FIRST_MARK)
         self._spent: deque[str] = deque()
         survey = _SURVEY.format(name=f".lemans-{secrets.token_hex(6)}")
@@ -62,9 +65,9 @@ class RemoteShell:
         self._folder, self.service_user, self.service_directory = ready[1], ready[3], ready[4]
         self._bash = 'sudo -nE env "PATH=$PATH" bash' if ready[2] == "sudo" else "bash"
 
-    def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None) -> ExecResult:
+    def run(self, command: str, timeout: float, env: Mapping[str, str], enter: str = ":") -> ExecResult:
         began, mark, files = time.monotonic(), next(self._marks), f"{self._folder}/{secrets.token_hex(8)}"
-        order = f"{invocation(command, mark, env, cwd)}\nlemans_centiseconds={math.ceil(timeout * 100)}"
+        order = f"{invocation(command, mark, env, enter)}\nlemans_centiseconds={math.ceil(timeout * 100)}"
         if len(encoded := order.encode(errors="replace")) > _LARGEST_INLINE:
             despite_conflicts(lambda: self._machine.put(io.BytesIO(encoded), f"{files}.order"))
             order = f"source {files}.order"
@@ -75,7 +78,8 @@ class RemoteShell:
             if time.monotonic() > deadline:
                 raise SandboxError("The sandbox did not end a command that had timed out.")
             ended = self._ask(files, mark, "")
-        status, omitted, place, inline = ended.groups()
+        status, omitted, kills, place, inline = ended.groups()
+        self.memory_kills = max(self.memory_kills, int(kills))
         if status in ("killed", str(_KILLED)):
             # A sandbox that is being destroyed looks like a killed command.
             self._request("true")
@@ -143,4 +147,4 @@ def _decoded(text: str) -> bytes:
 
 @cache
 def _script() -> str:
-    return killer() + (Path(__file__).with_name("scripts") / "command.sh").read_text(encoding="utf-8")
+    return functions() + (Path(__file__).with_name("scripts") / "command.sh").read_text(encoding="utf-8")

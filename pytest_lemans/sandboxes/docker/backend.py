@@ -1,7 +1,7 @@
 """The docker backend. The Docker SDK is slow to import, so nothing here loads it before it is used."""
 
 from pytest_lemans.sandboxes.base import required_image
-from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Granted, Leftover, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 
 
@@ -18,6 +18,17 @@ class DockerBackend:
         from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
 
         return DockerSandbox(spec)
+
+    def fingerprint(self, spec: SandboxSpec) -> str:
+        from pytest_lemans.sandboxes.docker.container import describe_engine
+        from pytest_lemans.sandboxes.docker.images import image_for
+
+        return f"docker {describe_engine()} {image_for(spec)}"
+
+    def granted(self, spec: SandboxSpec) -> Granted:
+        from pytest_lemans.sandboxes.docker.container import grant
+
+        return grant(spec.environment.resources)
 
     def open_terminal(self, sandbox: Sandbox, spec: TerminalSpec) -> Terminal:
         from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox

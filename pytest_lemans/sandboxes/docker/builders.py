@@ -12,6 +12,7 @@ from pathlib import Path
 from pytest_lemans.bench.problems import shown
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.docker import buildkit
+from pytest_lemans.sandboxes.dockerfile import read_dockerfile
 from pytest_lemans.text import one_line, printable
 
 Progress = Callable[[str], None]
@@ -51,14 +52,22 @@ def pull(reference: str, platform: str | None, timeout: float, progress: Progres
     _watch(command, {}, f"pulling the image {reference}", timeout, progress, advice)
 
 
-def build(dockerfile: Path, name: str, platform: str | None, timeout: float, progress: Progress) -> None:
+def build(dockerfile: Path, name: str, label: str, platform: str | None, timeout: float, progress: Progress) -> None:
+    """`label` is a key, `=` and a value."""
     dockerfile = dockerfile.absolute()
-    command = [_docker(), "build", f"--tag={name}", f"--file={dockerfile}", *_platform_option(platform)]
+    command = [
+        _docker(),
+        "build",
+        f"--tag={name}",
+        f"--label={label}",
+        f"--file={dockerfile}",
+        *_platform_option(platform),
+    ]
     if _command_has_buildkit():
         command += ["--progress=plain", str(dockerfile.parent)]
         variables, advice = {"DOCKER_BUILDKIT": "1"}, ""
-    elif buildkit.is_needed(dockerfile):
-        command = [sys.executable, "-P", "-u", "-m", buildkit.__name__, str(dockerfile), name, platform or ""]
+    elif read_dockerfile(dockerfile).needs_buildkit:
+        command = [sys.executable, "-P", "-u", "-m", buildkit.__name__, str(dockerfile), name, platform or "", label]
         variables, advice = {}, _NO_BUILDX
     else:
         command += ["--force-rm", str(dockerfile.parent)]

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import re
 import subprocess
 import sys
 import tarfile
@@ -15,33 +14,10 @@ from docker.utils import exclude_paths
 
 from pytest_lemans.errors import LemansError, SandboxError
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, inspect_image
+from pytest_lemans.sandboxes.dockerfile import read_dockerfile
 
-_FLAGS = re.IGNORECASE | re.MULTILINE
-_NEWER_SYNTAX = re.compile(
-    r"^\s*(?:#\s*syntax\s*=|RUN[\s\\]+--|(?:COPY|ADD)\s.*--(?!from|chown)\w|(?:RUN|COPY|ADD)\s.*<<-?[\"']?\w)"
-    r"|\b(?:TARGET|BUILD)(?:PLATFORM|OS|ARCH|VARIANT)\b",
-    _FLAGS,
-)
-_SOURCE = re.compile(r"(?:^\s*FROM\s+(?:--\S+\s+)*|^#\s*syntax\s*=\s*|[-,=]from=)([^\s,]+)", _FLAGS)
-_STAGE = re.compile(r"^\s*FROM\s.*\sAS\s+(\S+)", _FLAGS)
-_ARGUMENT = re.compile(r"^\s*ARG\s+(\w+)=[\"']?([^\s\"']*)", _FLAGS)
-_VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
 # Field numbers in BuildKit's StatusResponse, Vertex and VertexLog messages.
 _STEPS, _LOGS, _STEP_NAME, _LOG_TEXT = 1, 3, 3, 4
-
-
-def is_needed(dockerfile: Path) -> bool:
-    """Whether the Dockerfile uses something that the classic builder lacks."""
-    return bool(_NEWER_SYNTAX.search(_text(dockerfile)))
-
-
-def base_images(dockerfile: Path) -> list[str]:
-    """The images that a build starts from or copies from."""
-    text = _text(dockerfile)
-    defaults = dict(reversed(_ARGUMENT.findall(text)))
-    stages = {"scratch", *map(str.lower, _STAGE.findall(text))}
-    names = (_VARIABLE.sub(lambda use: defaults.get(use[1] or use[2], use[0]), name) for name in _SOURCE.findall(text))
-    return [name for name in dict.fromkeys(names) if not (name.lower() in stages or name.isdigit() or "$" in name)]
 
 
 def context_names(dockerfile: Path) -> set[str]:
@@ -49,18 +25,19 @@ def context_names(dockerfile: Path) -> set[str]:
     return set(exclude_paths(dockerfile.parent, _ignored(dockerfile), dockerfile.name))
 
 
-def main(dockerfile: Path, name: str, platform: str) -> None:
+def main(dockerfile: Path, name: str, platform: str, label: str) -> None:
     api = connect()
+    options = {"version": "2", "t": name, "dockerfile": dockerfile.name, "platform": platform}
     with engine_errors("talking to BuildKit"):
         # BuildKit asks its client for registry logins, over a protocol that only buildx speaks.
-        for base in base_images(dockerfile):
+        for base in read_dockerfile(dockerfile).images:
             if not inspect_image(base):
                 subprocess.run(["docker", "pull", f"--platform={platform}", "--", base])
         with tempfile.TemporaryFile() as context:
             _pack(dockerfile, context)
             response = api.post(
                 f"{api.base_url}/v{api.api_version}/build",
-                params={"version": "2", "t": name, "dockerfile": dockerfile.name, "platform": platform},
+                params=options | {"labels": json.dumps(dict([label.split("=", 1)]))},
                 headers={"Content-Type": "application/x-tar"},
                 data=context,
                 stream=True,
@@ -138,6 +115,6 @@ def _varint(message: bytes, position: int) -> tuple[int, int]:
 
 if __name__ == "__main__":
     try:
-        main(Path(sys.argv[1]), sys.argv[2], sys.argv[3])
+        main(Path(sys.argv[1]), *sys.argv[2:])
     except LemansError as error:
         sys.exit(f"\n{error}")

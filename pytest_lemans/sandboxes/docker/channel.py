@@ -13,7 +13,7 @@ from miniswen.output import OutputBuffer
 
 _FRAME_HEADER = struct.Struct(">BxxxL")
 _STDOUT = 1
-_REPORT_WIDTH = 4
+_REPORT_WIDTH, _KILLS_WIDTH = 4, 5
 _SEND_TIMEOUT = 120.0
 
 # The script comes through standard input, which has no size limit and is hidden from `ps` and `pkill -f`.
@@ -30,7 +30,11 @@ class Channel:
         self._output = OutputBuffer()
         self._frames = bytearray()
         self._unsorted = bytearray()
-        self.exec_id = api.exec_create(container, [*_SHELL, str(len(self._script))], stdin=True, user=user)["Id"]
+        self.memory_kills = 0
+        """The container's, as of the latest report."""
+        # The engine starts nothing in a folder that has been removed, as the image's own may have been.
+        command = [*_SHELL, str(len(self._script))]
+        self.exec_id = api.exec_create(container, command, stdin=True, user=user, workdir="/")["Id"]
         self._stream: Any = api.exec_start(self.exec_id, socket=True)
         # The SDK returns a read-only wrapper for a plain connection, and the socket itself for any other.
         self._socket: Any = getattr(self._stream, "_sock", self._stream)
@@ -57,12 +61,14 @@ class Channel:
 
     def report(self, deadline: float) -> str | None:
         """The next report, or None if the connection has ended. Raises `TimeoutError` at the deadline."""
-        length = len(self._token) + _REPORT_WIDTH
+        length = len(self._token) + _REPORT_WIDTH + _KILLS_WIDTH
         while True:
             start = self._unsorted.find(self._token)
             self._keep(start if start >= 0 else max(0, len(self._unsorted) - length))
             if start >= 0 and len(self._unsorted) >= length:
-                report = self._unsorted[len(self._token) : length]
+                report = self._unsorted[len(self._token) : length - _KILLS_WIDTH]
+                if (kills := self._unsorted[length - _KILLS_WIDTH : length].strip()).isdigit():
+                    self.memory_kills = int(kills)
                 del self._unsorted[:length]
                 return report.decode(errors="replace").strip()
             if not self._receive(deadline):

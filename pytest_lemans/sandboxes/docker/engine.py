@@ -47,6 +47,12 @@ def inspect_image(name: str) -> dict[str, Any] | None:
 
 
 @functools.cache
+def is_podman(api: docker.APIClient) -> bool:
+    with engine_errors("asking the Docker engine for its version"):
+        return any("Podman" in part["Name"] for part in api.version().get("Components") or ())
+
+
+@functools.cache
 def _connect(host: str | None, context: str | None, _config: str | None) -> docker.APIClient:
     try:
         # The ssh command knows the user's keys and aliases.

@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -14,10 +13,16 @@ from pytest_lemans.bench.digests import sha256
 from pytest_lemans.bench.problems import shown
 from pytest_lemans.bench.task import Image
 from pytest_lemans.errors import SandboxError
+from pytest_lemans.sandboxes.base import cache_folder, required_image
 from pytest_lemans.sandboxes.docker import builders
 from pytest_lemans.sandboxes.docker.builders import Progress, Reporter, TimedOut
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, inspect_image
+from pytest_lemans.sandboxes.dockerfile import executables_digest, read_dockerfile
+from pytest_lemans.sandboxes.labels import RUN
+from pytest_lemans.sandboxes.protocol import SandboxSpec
 
+INPUTS_LABEL = "lemans.inputs"
+"""On a built image: what went into it that its name does not cover, as words that are digests."""
 _CPU_ALIASES = {"x86_64": "amd64", "aarch64": "arm64", "i386": "386"}
 _REMEMBERED_FAILURES = 100
 _LOCK_POLL = 0.1
@@ -55,8 +60,19 @@ def ensure_image(
     )
 
 
+def image_for(spec: SandboxSpec) -> str:
+    environment = spec.environment
+    return ensure_image(
+        required_image(spec, "docker"),
+        platform=environment.platform,
+        timeout=environment.build_timeout,
+        progress=spec.progress,
+        run=spec.labels.get(RUN),
+    )
+
+
 def content_name(image: Image, platform: str | None) -> str:
-    """Without a platform this is the gem's name, so the images that it built are used as they are."""
+    """Without a platform this is the gem's name."""
     digest = sha256(f"{image.digest}:{platform}".encode()) if platform else image.digest
     return f"lemans-{digest[:32]}"
 
@@ -69,12 +85,40 @@ def _find(image: Image, platform: str | None) -> str | None:
         if platform is None:
             return None
     found = inspect_image(content_name(image, platform))
-    return str(found["Id"]) if found else None
+    return str(found["Id"]) if found and _is_current(found, image) else None
+
+
+def _is_current(built: dict[str, Any], image: Image) -> bool:
+    """A base image that has since left the engine changes nothing, so a pruned machine still works offline."""
+    labels = (built.get("Config") or {}).get("Labels") or {}
+    return _inputs(image) <= set((labels.get(INPUTS_LABEL) or _input("executables", "")).split(","))
+
+
+def _inputs(image: Image) -> set[str]:
+    """Which files can be run, and the ids of those base images that the engine holds."""
+    if image.dockerfile is None:
+        return set()
+    held = {name: inspect_image(name) for name in read_dockerfile(image.dockerfile).images}
+    ids = {_input(name, found["Id"]) for name, found in held.items() if found}
+    return {_input("executables", executables_digest(image)), *ids}
+
+
+def _input(name: str, value: str) -> str:
+    return sha256(f"{name} {value}".encode())[:16]
+
+
+def _build(image: Image, dockerfile: Path, platform: str | None, timeout: float, progress: Progress) -> None:
+    """A build that pulls its base images is done again, from the cache, to record them."""
+    recorded: set[str] = set()
+    while not (inputs := _inputs(image)) <= recorded:
+        label = f"{INPUTS_LABEL}={','.join(sorted(inputs))}"
+        builders.build(dockerfile, content_name(image, platform), label, platform, timeout, progress)
+        recorded = inputs
 
 
 def _fetch(image: Image, platform: str | None, timeout: float, progress: Progress) -> None:
     if image.dockerfile:
-        builders.build(image.dockerfile, content_name(image, platform), platform, timeout, progress)
+        _build(image, image.dockerfile, platform, timeout, progress)
     elif image.reference:
         builders.pull(image.reference, platform, timeout, progress)
         if platform and (found := inspect_image(image.reference)):
@@ -103,13 +147,12 @@ def _is_for(details: dict[str, Any], platform: str) -> bool:
 @contextmanager
 def _turn(name: str, waiting: Reporter) -> Iterator[IO[str]]:
     """Hold the image's lock, which the kernel frees if its holder dies. The file records failures."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pytest-lemans", "images")
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        record = (folder / name).open("a+", encoding="utf-8", errors="replace")
+        record = (cache_folder("images") / name).open("a+", encoding="utf-8", errors="replace")
     except OSError as error:
         raise SandboxError(
-            f"Images need a lock file in {folder}: {error.strerror}. Set XDG_CACHE_HOME to a folder that you can write."
+            f"Images need a lock file at {error.filename}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to a folder that you can write."
         ) from None
     with record:
         while True:

@@ -1,10 +1,11 @@
 """The network policy of one container, switched while it runs.
 
-Under `public` it is on the shared network, and otherwise on none at all. An allowlist adds a proxy on the host,
-which the container reaches through a relay on its own loopback.
+Under `public` it is on the shared network, or on Podman on its own, and otherwise on none at all. An allowlist adds a
+proxy on the host, which the container reaches through a relay on its own loopback.
 """
 
 import contextlib
+import secrets
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +15,15 @@ from docker.errors import APIError
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
-from pytest_lemans.sandboxes.docker.network_engine import SHARED_NETWORK, name_servers, shared_network, shared_pools
+from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, is_podman
+from pytest_lemans.sandboxes.docker.network_engine import (
+    SHARED_NETWORK,
+    create_own_network,
+    name_servers,
+    remove_network,
+    sandbox_pools,
+    shared_network,
+)
 from pytest_lemans.sandboxes.docker.network_fence import FencedRules
 from pytest_lemans.sandboxes.docker.relay import Sidecar, start_sidecar
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
@@ -28,7 +36,7 @@ REPLACE_RESOLVER = 'text=$(</etc/resolv.conf) && echo "${text/nameserver 127.0.0
 
 def check_network(spec: SandboxSpec) -> None:
     """Raise `ConfigError` if the engine cannot keep the sandboxes of `spec` apart."""
-    if "public" in _modes(spec):
+    if "public" in _modes(spec) and not is_podman(connect()):
         shared_network(connect())
 
 
@@ -53,10 +61,16 @@ class ContainerNetwork:
         self._sidecar: Sidecar | None = None
         self._proxy: EgressProxy | None = None
         self._variables: dict[str, str] = {}
+        needs_own = "public" in _modes(spec) and is_podman(api)
+        self._own = f"lemans-net-{secrets.token_hex(6)}" if needs_own else None
 
     def host_config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"network_mode": NO_NETWORK}
-        if self._spec.environment.network.mode == "public":
+        if self._own:
+            # Podman lets a container that began on no network join none.
+            create_own_network(self._api, self._own, self._labels)
+            config["network_mode"] = self._own
+        elif self._spec.environment.network.mode == "public":
             shared_network(self._api)
             config["network_mode"] = SHARED_NETWORK
         if "public" in _modes(self._spec) and (servers := name_servers(self._api, self._spec, self._labels)):
@@ -66,6 +80,9 @@ class ContainerNetwork:
     def attach(self, container_id: str) -> None:
         """Take over a container that was started with `host_config`."""
         self._container = container_id
+        if self._own and self._spec.environment.network.mode != "public":
+            with engine_errors("leaving the network"):
+                self._connect_only(public=False)
         # Started now, so that a service from `setup` has variables that still work under the allowlist.
         if "allowlist" in _modes(self._spec):
             self._start_proxy(self._spec.environment.network)
@@ -105,19 +122,24 @@ class ContainerNetwork:
         if self._sidecar:
             self._sidecar.close()
 
+    def remove(self) -> None:
+        """Once the container has gone."""
+        if self._own:
+            remove_network(self._api, self._own)
+
     def _require_open(self) -> None:
         if self._closed:
             raise SandboxError("the sandbox has been stopped")
 
     def _start_proxy(self, policy: Network) -> None:
-        proxy = EgressProxy(policy, rules_of=lambda each: FencedRules(each, shared_pools(self._api)))
+        proxy = EgressProxy(policy, rules_of=lambda each: FencedRules(each, lambda: sandbox_pools(self._api)))
         with engine_errors("starting the proxy"):
             own_name = self._inspect()["Config"]["Hostname"]
         self._variables = proxy_variables(self.listen(proxy.serve), own_name)
         self._proxy = proxy
 
     def _connect_only(self, *, public: bool) -> None:
-        wanted = {SHARED_NETWORK} if public else set()
+        wanted = {self._own or SHARED_NETWORK} if public else set()
         container = self._inspect()
         joined = _joined(container)
         if not public:
@@ -130,7 +152,7 @@ class ContainerNetwork:
         for name in joined - wanted:
             self._api.disconnect_container_from_network(self._container, name)
         if wanted - joined:
-            self._api.connect_container_to_network(self._container, shared_network(self._api)["Id"])
+            self._api.connect_container_to_network(self._container, self._own or shared_network(self._api)["Id"])
         if (found := _joined(self._inspect()) - {NO_NETWORK}) != wanted:
             raise SandboxError(f"the network switch did not hold: the sandbox is on {', '.join(found) or 'no network'}")
 

@@ -1,4 +1,4 @@
-"""What all sandboxes of an engine share: the network of `public`, and the name servers."""
+"""What all sandboxes of an engine share: the networks of `public`, and the name servers."""
 
 import contextlib
 import hashlib
@@ -12,19 +12,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from docker import APIClient
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 from docker.utils import version_gte
 
 from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.sandboxes.docker.engine import engine_errors
-from pytest_lemans.sandboxes.docker.images import ensure_image
+from pytest_lemans.sandboxes.docker.engine import engine_errors, is_podman
+from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.relay import discard
 from pytest_lemans.sandboxes.protocol import SandboxSpec
+from pytest_lemans.text import one_line
 
 SHARED_NETWORK = "lemans-public"
 NEIGHBOUR_TRAFFIC = "com.docker.network.bridge.enable_icc"
 BRIDGE_NAME = "com.docker.network.bridge.name"
 MTU = "com.docker.network.driver.mtu"
+_MARK = "lemans.network"
 API_OF_ENGINE_26 = "1.45"
 RIVAL_TIMEOUT = 30
 
@@ -54,10 +56,32 @@ def shared_network(api: APIClient, name: str = SHARED_NETWORK) -> Mapping[str, A
     return network
 
 
-def shared_pools(api: APIClient) -> list[Mapping[str, Any]]:
-    with engine_errors(f"looking at the network {SHARED_NETWORK}"):
-        network = _find(api, SHARED_NETWORK)
-    return list(network["IPAM"]["Config"] or ()) if network else []
+def create_own_network(api: APIClient, name: str, labels: Mapping[str, str]) -> None:
+    """Podman can keep networks apart, but not the containers of one network."""
+    options = {"isolate": "true"}
+    wanted: dict[str, Any] = {"name": name, "options": options, "labels": {**labels, _MARK: "public"}}
+    with engine_errors(f"preparing the network {name}"):
+        # Its Docker API drops that option without a word.
+        reply = api.post(f"{api.base_url}/v4.0.0/libpod/networks/create", json=wanted, timeout=api.timeout)
+        if not reply.ok or reply.json().get("options") != options:
+            raise SandboxError(
+                f"Podman cannot make a network that keeps `public` sandboxes apart: {one_line(reply.text, 500)}"
+            )
+
+
+def remove_network(api: APIClient, name: str) -> None:
+    deadline = time.monotonic() + RIVAL_TIMEOUT
+    with engine_errors(f"removing the network {name}"), contextlib.suppress(NotFound):
+        # Another thread may still be removing its container.
+        while api.inspect_network(name)["Containers"] and time.monotonic() < deadline:
+            time.sleep(0.1)
+        api.remove_network(name)
+
+
+def sandbox_pools(api: APIClient) -> list[Mapping[str, Any]]:
+    with engine_errors("looking at the sandboxes' networks"):
+        ours = [each for each in api.networks() if each["Name"] == SHARED_NETWORK or _MARK in (each["Labels"] or ())]
+    return [pool for network in ours for pool in network["IPAM"]["Config"] or ()]
 
 
 def _find(api: APIClient, name: str) -> Mapping[str, Any] | None:
@@ -70,9 +94,7 @@ def _create(api: APIClient, name: str) -> None:
     options = {NEIGHBOUR_TRAFFIC: "false", BRIDGE_NAME: f"br-{hashlib.sha256(name.encode()).hexdigest()[:12]}"}
     if (default := _find(api, "bridge")) and MTU in (default["Options"] or {}):
         options[MTU] = default["Options"][MTU]
-    api.create_network(
-        name, driver="bridge", options=options, check_duplicate=True, labels={"lemans.network": "public"}
-    )
+    api.create_network(name, driver="bridge", options=options, check_duplicate=True, labels={_MARK: "public"})
 
 
 def name_servers(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -> list[str] | None:
@@ -81,7 +103,7 @@ def name_servers(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -
     The engine's resolver in a container outlives a disconnect. Before 26 it goes on asking a server on the host's
     loopback, from the host. Servers that are set explicitly are asked from the container, which then has no route.
     """
-    if version_gte(api.api_version, API_OF_ENGINE_26):
+    if version_gte(api.api_version, API_OF_ENGINE_26) or is_podman(api):
         return None
     if api not in _name_servers:
         servers = routed_servers(_default_resolv_conf(api, spec, labels))
@@ -105,11 +127,7 @@ def routed_servers(resolv_conf: str) -> list[str]:
 
 def _default_resolv_conf(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -> str:
     """Only a container shows what the engine chooses: the engine may be in a VM or on another machine."""
-    environment = spec.environment
-    assert environment.image
-    image = ensure_image(
-        environment.image, platform=environment.platform, timeout=environment.build_timeout, progress=spec.progress
-    )
+    image = image_for(spec)
     name = f"lemans-dns-{uuid.uuid4().hex[:12]}"
     try:
         with engine_errors("asking for the engine's name servers"):

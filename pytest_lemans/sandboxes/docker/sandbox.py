@@ -12,24 +12,26 @@ from typing import IO, Any
 from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.results.room import COMPLAINT
-from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, prepare_folders, required_image
+from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, prepare_folders
 from pytest_lemans.sandboxes.docker.archives import Archives
 from pytest_lemans.sandboxes.docker.container import (
+    OUT_OF_MEMORY,
     ROOT,
     cause_of_death,
     labels_for,
+    lease_cores,
     remove_container,
     run_container,
 )
 from pytest_lemans.sandboxes.docker.disk import require_room, room_probe
 from pytest_lemans.sandboxes.docker.engine import connect, inspect_image
-from pytest_lemans.sandboxes.docker.images import ensure_image
+from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.docker.shell import ContainerShell
-from pytest_lemans.sandboxes.docker.startup import start_up
 from pytest_lemans.sandboxes.docker.terminal import DockerTerminal
-from pytest_lemans.sandboxes.labels import RUN
+from pytest_lemans.sandboxes.marking import entering
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.startup import start_up
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 
 _DEATH_NOTICE_DELAY = 1.0
@@ -45,21 +47,17 @@ class DockerSandbox(BaseSandbox):
     def __init__(self, spec: SandboxSpec) -> None:
         environment = spec.environment
         self._api = connect()
-        self.image_id = ensure_image(
-            required_image(spec, "docker"),
-            platform=environment.platform,
-            timeout=environment.build_timeout,
-            progress=spec.progress,
-            run=spec.labels.get(RUN),
-        )
+        self.image_id = image_for(spec)
         # Named here, so that it can be removed even if the answer to its creation is lost.
         self._name = f"lemans-{secrets.token_hex(6)}"
-        super().__init__(environment.workdir or self._image_config.get("WorkingDir") or "/")
+        self._default_directory = self._image_config.get("WorkingDir") or "/"
+        super().__init__(environment.workdir or self._default_directory)
         self._shell = ContainerShell(self._api, self._name)
         self._archives = Archives(self._api, self._name, self._require_not_stopped)
         self._network = ContainerNetwork(self._api, spec, labels_for(spec))
+        self._lease = lease_cores(self._api, environment.resources)
         try:
-            run_container(self._api, self._name, self.image_id, spec, self._network.host_config())
+            run_container(self._api, self._name, self.image_id, spec, self._network.host_config(), self._lease.cores)
             with self._explaining():
                 self._network.attach(self._name)
             self._prepare(spec)
@@ -78,12 +76,13 @@ class DockerSandbox(BaseSandbox):
         cwd: str | None = None,
         user: str | None = None,
     ) -> ExecResult:
+        enter = entering(cwd, workdir=self._workdir, default=self._default_directory)
         with self._explaining():
             result = self._shell.run(
-                command, timeout, {**self._network.variables(), **(env or {})}, cwd, self._account(user)
+                command, timeout, {**self._network.variables(), **(env or {})}, enter, self._account(user)
             )
             if COMPLAINT in result.output:
-                probed = self._shell.run(room_probe(self._workdir), DEFAULT_TIMEOUT, {}, "/", ROOT)
+                probed = self._shell.run(room_probe(self._workdir), DEFAULT_TIMEOUT, {}, ":", ROOT)
                 require_room(probed.output, complained=True)
         return result
 
@@ -112,6 +111,9 @@ class DockerSandbox(BaseSandbox):
     def refused_hosts(self) -> list[str]:
         return self._network.refused_hosts()
 
+    def memory_kills(self) -> int:
+        return self._shell.memory_kills
+
     def listen(self, serve: Callable[[socket.socket], None]) -> int:
         with self._explaining():
             return self._network.listen(serve)
@@ -125,6 +127,8 @@ class DockerSandbox(BaseSandbox):
                 self._network.close()
             with suppress(SandboxError):
                 remove_container(self._api, self._name)
+                self._network.remove()
+            self._lease.release()
 
     @cached_property
     def _image_config(self) -> Mapping[str, Any]:
@@ -160,6 +164,8 @@ class DockerSandbox(BaseSandbox):
             if not cause and not isinstance(error, TransferError):
                 time.sleep(_DEATH_NOTICE_DELAY)
                 cause = cause_of_death(self._api, self._name)
+            if cause == OUT_OF_MEMORY:
+                self._shell.memory_kills += 1
             if cause:
                 raise SandboxError(cause) from error
             raise

@@ -15,7 +15,7 @@ from pytest_lemans.sandboxes.base import unknown_user
 from pytest_lemans.sandboxes.docker.channel import Channel
 from pytest_lemans.sandboxes.docker.container import ROOT, script
 from pytest_lemans.sandboxes.docker.engine import engine_errors
-from pytest_lemans.sandboxes.marking import FIRST_MARK, invocation, killer
+from pytest_lemans.sandboxes.marking import FIRST_MARK, functions, invocation
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
 from pytest_lemans.text import printable, tail
 
@@ -29,14 +29,15 @@ class ContainerShell:
     def __init__(self, api: APIClient, container: str) -> None:
         self._api = api
         self._container = container
+        self.memory_kills = 0
         self._marks = itertools.count(FIRST_MARK)
         self._channels: set[Channel] = set()
         # Two killers at once would freeze each other.
         self._killing = threading.Lock()
 
-    def run(self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None, user: str) -> ExecResult:
+    def run(self, command: str, timeout: float, env: Mapping[str, str], enter: str, user: str) -> ExecResult:
         began, mark = time.monotonic(), next(self._marks)
-        with self._open(f"{invocation(command, mark, env, cwd)}\nlemans_run", user) as channel:
+        with self._open(f"{invocation(command, mark, env, enter)}\nlemans_run", user) as channel:
             try:
                 # The clock starts here, so that a busy engine does not use up the command's time.
                 report = channel.report(time.monotonic() + timeout)
@@ -61,7 +62,7 @@ class ContainerShell:
         """A shell that runs `lines`, once they have made their first report."""
         with engine_errors("running a command"):
             try:
-                channel = Channel(self._api, self._container, f"{killer()}{script('command')}\n{lines}\n", user)
+                channel = Channel(self._api, self._container, f"{functions()}{script('command')}\n{lines}\n", user)
             except APIError as error:
                 # Newer engines look the user up before they start anything.
                 if _NO_SUCH_USER.search(str(error)):
@@ -82,6 +83,7 @@ class ContainerShell:
                 yield channel
         finally:
             self._channels.discard(channel)
+            self.memory_kills = max(self.memory_kills, channel.memory_kills)
 
     def _kill(self, channel: Channel, mark: int, user: str) -> None:
         with self._killing:

@@ -2,18 +2,22 @@
 
 import shlex
 import sys
+from dataclasses import replace
+from functools import cached_property
 
-from pytest_lemans.bench.task import FROM_IMAGE
+from pytest_lemans.bench.task import FROM_IMAGE, Resources
 from pytest_lemans.errors import ConfigError, SandboxError, UnsupportedError
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.local.bubblewrap import explain_failure, find_bwrap
+from pytest_lemans.sandboxes.local.host import Installed, grant
 from pytest_lemans.sandboxes.local.leftovers import scratch_folders
 from pytest_lemans.sandboxes.local.sandbox import LocalSandbox
 from pytest_lemans.sandboxes.local.system import package_directories
-from pytest_lemans.sandboxes.protocol import Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Granted, Leftover, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
+_UNLIMITED = Resources(None, None, None)
 _proven: set[object] = set()
 
 
@@ -25,7 +29,7 @@ class LocalBackend:
                 f"The local backend has one user, and cannot run commands as {printable(named[0])}. "
                 "Use --lemans-backend docker."
             )
-        refuse_startup(spec.environment, "local")
+        refuse_startup(spec.environment, "local", "ENTRYPOINT", "HEALTHCHECK")
         setting = (find_bwrap(), spec.environment.workdir, spec.writable, spec.host_paths, spec.hidden_paths)
         if setting not in _proven:
             _try_out(spec)
@@ -35,12 +39,23 @@ class LocalBackend:
         _check_system()
         return LocalSandbox(spec)
 
+    def fingerprint(self, spec: SandboxSpec) -> str:
+        return self._installed.fingerprint(spec.host_paths, spec.hidden_paths)
+
+    def granted(self, spec: SandboxSpec) -> Granted:
+        _check_system()
+        return grant(spec.environment.resources)
+
     def open_terminal(self, sandbox: Sandbox, spec: TerminalSpec) -> Terminal:
         assert isinstance(sandbox, LocalSandbox)
         return sandbox.open_terminal(spec)
 
     def leftovers(self) -> list[Leftover]:
         return scratch_folders()
+
+    @cached_property
+    def _installed(self) -> Installed:
+        return Installed()
 
 
 def _check_system() -> None:
@@ -55,7 +70,7 @@ def _check_system() -> None:
 def _try_out(spec: SandboxSpec) -> None:
     """Only a real start shows whether the kernel, its security modules and the files' modes allow one."""
     try:
-        sandbox = LocalSandbox(spec)
+        sandbox = LocalSandbox(replace(spec, environment=replace(spec.environment, resources=_UNLIMITED)))
         try:
             folders = shlex.join(str(path.resolve()) for path in (*package_directories(), *spec.host_paths))
             result = sandbox.exec(f'for folder in {folders}; do ls "$folder/." >/dev/null || exit; done')

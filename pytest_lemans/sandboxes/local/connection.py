@@ -10,13 +10,13 @@ import tempfile
 import termios
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import IO
 
 from miniswen.output import OutputBuffer
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.local.server import KILL, KILLED, LISTEN, READY
+from pytest_lemans.sandboxes.local.server import KILL, KILLED, LISTEN, OUT_OF_MEMORY, READY
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
 
 _PATIENCE = 60.0
@@ -29,6 +29,7 @@ class Connection:
         self._control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._control.settimeout(_PATIENCE)
         self._sending = threading.Lock()
+        self._memory_kills = 0
 
     def await_server(self) -> int:
         """Wait until the server is ready, and return its pid on the host."""
@@ -38,6 +39,19 @@ class Connection:
             raise ConnectionError("its command server exited")
         return int(_CREDENTIALS.unpack(ancillary[0][2])[0])
 
+    def limit(self, cores: Sequence[int], megabytes: int | None) -> None:
+        """For the commands that follow. Without cores they get all, and without megabytes any amount."""
+        with self._sending:
+            self._control.send(marshal.dumps((list(cores), 1024 * (megabytes or 0))))
+
+    def memory_kills(self) -> int:
+        with self._sending, suppress(OSError, ValueError):
+            waiting = select.poll()
+            waiting.register(self._control, select.POLLIN)
+            while waiting.poll(0) and self._control.recv(len(OUT_OF_MEMORY)):
+                self._memory_kills += 1
+        return self._memory_kills
+
     def run(
         self,
         command: str,
@@ -46,12 +60,13 @@ class Connection:
         environment: Mapping[str, str],
         directory: str,
         directory_required: bool,
+        is_workdir: bool,
         stdin: IO[bytes] | None,
     ) -> ExecResult:
         """Raises OSError if the server is gone. A directory that is not required gives way to `/`."""
         started = time.monotonic()
         variables = {_encode(name): _encode(value) for name, value in environment.items()}
-        header = marshal.dumps((variables, _encode(directory), directory_required))
+        header = marshal.dumps((variables, _encode(directory), directory_required, is_workdir))
         with ExitStack() as kept:
             with ExitStack() as handed_over:
                 channel, server_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -72,6 +87,8 @@ class Connection:
                     socket.send_fds(self._control, [b"%d" % len(header)], descriptors)
             reply, text = _collect(channel, output, started + timeout)
         duration = time.monotonic() - started
+        # The socket holds only so many unread messages.
+        self.memory_kills()
         if reply == KILLED:
             return ExecResult(TIMEOUT_EXIT_CODE, text, duration, timed_out=True)
         if not reply.isdigit() or int(reply) > 255:
@@ -95,6 +112,7 @@ class Connection:
         """Makes the server exit, and with it the sandbox."""
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
+        self.memory_kills()
         with self._sending:
             self._control.close()
         self.server_end.close()

@@ -15,6 +15,7 @@ from typing import IO
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, unknown_user
+from pytest_lemans.sandboxes.cores import CoreLease
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.local.bubblewrap import server_command
 from pytest_lemans.sandboxes.local.connection import Connection
@@ -66,9 +67,12 @@ class LocalSandbox(BaseSandbox):
         except OSError as error:
             raise SandboxError(f"The sandbox did not start: {error}") from error
         self._disk = DiskWatch(self._scratch.parent)
+        resources = spec.environment.resources
+        self._lease = CoreLease(os.sched_getaffinity(0), math.ceil(resources.cpus or 0))
         try:
             with self._failing_as("The sandbox did not start"):
                 self._launch()
+                self._connection.limit(self._lease.cores, resources.memory)
                 # Set under every policy: a service started now may use a later one, and refusals get recorded.
                 self._environment |= proxy_variables(self._listen(self._proxy.serve), USER)
         except BaseException:
@@ -130,6 +134,9 @@ class LocalSandbox(BaseSandbox):
     def refused_hosts(self) -> list[str]:
         return self._proxy.refused_hosts()
 
+    def memory_kills(self) -> int:
+        return self._connection.memory_kills()
+
     def listen(self, serve: Callable[[socket.socket], None]) -> int:
         with self._failing_as("The sandbox failed"):
             return self._listen(serve)
@@ -137,6 +144,7 @@ class LocalSandbox(BaseSandbox):
     def stop(self) -> None:
         with self._stopping, suppress(OSError, subprocess.TimeoutExpired):
             self._stopped = True
+            self._lease.release()
             self._disk.close()
             self._connection.close()
             self._proxy.close()
@@ -193,6 +201,7 @@ class LocalSandbox(BaseSandbox):
             directory=posixpath.join(self._layout.workdir, cwd or ""),
             # An agent may lock its workdir, and the harness must still be able to clean up after it.
             directory_required=cwd is not None,
+            is_workdir=cwd == self._workdir,
             stdin=stdin,
         )
         self._disk.require_room(result.output)

@@ -11,6 +11,7 @@ A request is one message with five descriptors:
 - a file that holds the marshalled environment and directory, whose length the message gives, and then the command.
 
 The message LISTEN carries only a channel, on which the server hands over a socket that listens on its loopback.
+A message without descriptors holds the marshalled limits. The server sends OUT_OF_MEMORY for each kill that they cause.
 
 Every sandbox pays for this file's imports, hence the bare `_signal` and `_socket`.
 """
@@ -28,12 +29,17 @@ READY = b"ready"
 KILL = b"kill"
 KILLED = b"killed"
 LISTEN = b"listen"
+OUT_OF_MEMORY = b"memory"
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _DESCRIPTORS = 5
 _PASSES_BEFORE_FREEZING = 5
 _KILL_PATIENCE = 10.0
+_FASTEST_GROWTH = 8 * 2**20
+"""Kilobytes a second. Memory is looked at again before such growth could have passed the limit."""
+_SHORTEST_PAUSE = 0.005
+_VFORK_PATIENCE = 1.0
 
 # An argument holds at most 128 KiB, and `pkill -f` would find the command's own text there.
 _READ_AND_RUN = """IFS= read -rd '' BASH_EXECUTION_STRING <&3; exec 3<&-; eval -- "$BASH_EXECUTION_STRING\""""
@@ -47,6 +53,74 @@ class Command:
         self.killed = False
 
 
+class MemoryWatch:
+    """Kills the largest process while the sandbox holds too much, as the kernel does in a container.
+
+    A control group takes privileges, and a limit on address space breaks programs that only reserve it.
+    """
+
+    def __init__(self, kilobytes: int) -> None:
+        self._limit = kilobytes
+        self._due = 0.0
+        self._killed: set[int] = set()
+        self._first_seen: dict[int, float] = {}
+
+    def pause(self) -> float | None:
+        """Milliseconds until the next look."""
+        return 1000 * max(self._due - time.monotonic(), 0) if self._limit else None
+
+    def enforce(self) -> int:
+        """Look if it is time, and return how many processes were killed."""
+        now, began = time.monotonic(), time.process_time()
+        if not self._limit or now < self._due:
+            return 0
+        held = self._held(now)
+        if sum(held.values()) > self._limit:
+            # Slower, but a page that forked processes share counts once.
+            held = {pid: _share_of(pid, whole) for pid, whole in held.items()}
+        kills = 0
+        while (room := self._limit - sum(held.values())) < 0:
+            largest = max(held, key=held.__getitem__)
+            _send(largest, _signal.SIGKILL)
+            self._killed.add(largest)
+            del held[largest]
+            kills += 1
+        # Looking never takes more than a tenth of a core.
+        self._due = now + max(min(room / _FASTEST_GROWTH, 1), _SHORTEST_PAUSE, 10 * (time.process_time() - began))
+        return kills
+
+    def _held(self, now: float) -> dict[int, int]:
+        """Each process's kilobytes. Mapped files do not count, since the kernel can drop their pages."""
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} - {1}
+        self._killed &= pids
+        self._first_seen = {pid: self._first_seen.get(pid, now) for pid in pids}
+        figures = {pid: _figures(f"/proc/{pid}/status") for pid in pids - self._killed}
+        held = {}
+        for pid, own in figures.items():
+            # Between vfork and exec, a child shows all of its parent's memory as its own.
+            is_twin = own.get(b"VmSize") == figures.get(own.get(b"PPid", 0), {}).get(b"VmSize")
+            if not (is_twin and now - self._first_seen[pid] < _VFORK_PATIENCE):
+                held[pid] = sum(own.get(key, 0) for key in (b"RssAnon", b"RssShmem", b"VmSwap"))
+        return held
+
+
+def _share_of(pid: int, whole: int) -> int:
+    figures = _figures(f"/proc/{pid}/smaps_rollup")
+    if b"Pss" not in figures:
+        # It has just ended, or lets nobody look.
+        return whole if b"VmSize" in _figures(f"/proc/{pid}/status") else 0
+    return figures[b"Pss"] - figures.get(b"Pss_File", 0) + figures.get(b"SwapPss", 0)
+
+
+def _figures(path: str) -> dict[bytes, int]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            lines = [line.split() for line in file.read().split(b"\n")]
+    except OSError:
+        return {}
+    return {words[0][:-1]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
+
+
 class Server:
     def __init__(self, control: int, bash: str) -> None:
         self._control = _socket.socket(fileno=control)
@@ -55,6 +129,8 @@ class Server:
         self._poll = select.poll()
         self._by_channel: dict[int, Command] = {}
         self._running: dict[int, Command] = {}
+        self._cores: list[int] = []
+        self._memory = MemoryWatch(0)
 
     def serve(self) -> None:
         # Commands share this uid. Being undumpable keeps them out of the server's memory and descriptors.
@@ -67,7 +143,8 @@ class Server:
         self._poll.register(child_exits, select.POLLIN)
         self._control.send(READY)
         while True:
-            for descriptor, _ in self._poll.poll():
+            self._watch_memory()
+            for descriptor, _ in self._poll.poll(self._memory.pause()):
                 if descriptor == control:
                     self._accept()
                 elif descriptor == child_exits:
@@ -78,12 +155,23 @@ class Server:
                 elif _read(descriptor) == b"":
                     self._close(descriptor)
 
+    def _watch_memory(self) -> None:
+        for _ in range(self._memory.enforce()):
+            try:
+                self._control.send(OUT_OF_MEMORY, _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL)
+            except OSError:
+                return
+
     def _accept(self) -> None:
         message, ancillary, _, _ = self._control.recvmsg(
-            32, _socket.CMSG_SPACE(4 * _DESCRIPTORS), _socket.MSG_CMSG_CLOEXEC
+            16384, _socket.CMSG_SPACE(4 * _DESCRIPTORS), _socket.MSG_CMSG_CLOEXEC
         )
         if not message:
             os._exit(0)
+        if not ancillary:
+            self._cores, kilobytes = marshal.loads(message)
+            self._memory = MemoryWatch(kilobytes)
+            return
         descriptors = memoryview(ancillary[0][2]).cast("i")
         if message == LISTEN:
             _hand_over_listener(_socket.socket(fileno=descriptors[0]))
@@ -104,7 +192,12 @@ class Server:
             os.setsid()
             # Bash inherits this, so whatever the command orphans stays below it, where a timeout finds it.
             self._prctl(_PR_SET_CHILD_SUBREAPER, 1)
-            environment, directory, required = marshal.loads(os.read(request, header_size))
+            if self._cores:
+                os.sched_setaffinity(0, self._cores)
+            environment, directory, required, is_workdir = marshal.loads(os.read(request, header_size))
+            if is_workdir and not os.access(directory, os.X_OK):
+                # Otherwise a command that locks it would fail every later one, the one that unlocks it included.
+                os.chmod(directory, os.stat(directory).st_mode | 0o700)
             if required or os.access(directory, os.X_OK):
                 os.chdir(directory)
             os.execve(self._bash, ["bash", "-c", _READ_AND_RUN], environment)

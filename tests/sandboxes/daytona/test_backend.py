@@ -9,7 +9,8 @@ from pytest_lemans.bench.task import EnvironmentSettings, Image, Network, Resour
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.daytona import retries
 from pytest_lemans.sandboxes.daytona.backend import DaytonaBackend
-from pytest_lemans.sandboxes.protocol import SandboxSpec
+from pytest_lemans.sandboxes.daytona.service import Service
+from pytest_lemans.sandboxes.protocol import SandboxSpec, fingerprint
 from pytest_lemans.testing.helpers import output_of, sleepers
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import stored_results, write_files
@@ -46,7 +47,8 @@ def counted_trial(root, isolation):
     [
         (("example.com", "192.0.2.1"), "cannot mix"),
         (tuple(f"192.0.2.{number}" for number in range(11)), "at most 10"),
-        (tuple(f"host{number}.invalid" for number in range(101)), "at most 100"),
+        (tuple(f"host{number}.invalid" for number in range(11)), "at most 10 domains"),
+        (("mirror",), "full domain names"),
     ],
 )
 def test_an_allowlist_of_any_phase_that_daytona_cannot_hold_is_refused_early(daytona, hosts, reason):
@@ -139,3 +141,49 @@ def test_the_example_gives_the_same_rewards_as_on_local(daytona, tmp_path, name,
         [result] = stored_results(tmp_path / backend)
         assert result.get("reward") == reward, (backend, result["outcome"])
     assert (len(daytona.created), daytona.sandboxes) == ({"shared": 1, "fresh": 2}[isolation], {})
+
+
+def test_each_switch_leaves_nothing_of_the_list_before(daytona):
+    domains, ranges = Network("allowlist", ("a.invalid",)), Network("allowlist", ("192.0.2.0/24",))
+    sandbox = DaytonaBackend().start(spec_with(network=domains))
+    for policy in (Network("public"), domains, ranges, domains, Network("none"), Network("public")):
+        sandbox.switch_network(policy)
+        settings = daytona.created[0].network
+        assert settings["domain_allow_list"] + settings["network_allow_list"] == ",".join(policy.hosts)
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "wanted", "log"),
+    [
+        ("echo ran >>/tmp/log", False, ""),
+        ("echo ran >>/tmp/log\nFROM another", True, ""),
+        ("""["sh", "-c", "sleep 0.1; echo $WORD >>/tmp/log; exec \\"$@\\"", "-"]""", True, "given\n"),
+    ],
+    ids=["bench.yml", "an earlier stage", "task.toml"],
+)
+def test_an_entrypoint_runs_only_where_it_does_on_docker(daytona, tmp_path, entrypoint, wanted, log):
+    write_files(tmp_path, {"Dockerfile": f"FROM any\nENTRYPOINT {entrypoint}"})
+    spec = spec_with(image=Image("digest", dockerfile=tmp_path / "Dockerfile"), runs_entrypoint=wanted)
+    DaytonaBackend().check(spec)
+    sandbox = DaytonaBackend().start(replace(spec, variables={"WORD": "given"}))
+    assert output_of(sandbox, "touch /tmp/log; cat /tmp/log") == log
+
+
+def test_the_fingerprint_changes_with_the_snapshot_and_starts_nothing(daytona):
+    before = fingerprint(DaytonaBackend(), spec_with())
+    assert fingerprint(DaytonaBackend(), spec_with()) == before
+    daytona.snapshots.clear()
+    assert fingerprint(DaytonaBackend(), spec_with()) != before
+    assert (daytona.url in before, daytona.created) == (True, [])
+
+
+def test_a_snapshot_that_goes_just_before_the_start_is_built_again(daytona, monkeypatch):
+    create = Service.create
+
+    def late(*arguments, **options):
+        if len(daytona.builds) == 1:
+            daytona.snapshots.clear()
+        return create(*arguments, **options)
+
+    monkeypatch.setattr(Service, "create", late)
+    assert output_of(DaytonaBackend().start(spec_with()), "echo runs") == "runs\n"

@@ -1,17 +1,19 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from pytest_lemans.bench.task import Image, Resources
 from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.sandboxes.daytona import retries
+from pytest_lemans.sandboxes.daytona import retries, snapshots
 from pytest_lemans.sandboxes.daytona.service import Service
 from pytest_lemans.sandboxes.daytona.snapshots import build_snapshot, dockerfile_text, ensure_snapshot
 
 IMAGE = Image("abc", reference="ruby@sha256:123")
 SIZE = Resources(cpus=3, memory=512, storage=5121)
 NAME = "lemans-" + hashlib.sha256(b"abc:3:512:5121").hexdigest()[:32]
+IDLE = '\nENTRYPOINT ["tail", "-f", "/dev/null"]\n'
 
 
 @pytest.fixture
@@ -22,7 +24,7 @@ def service(daytona, monkeypatch):
 
 
 def ensure(service, image=IMAGE, timeout=120, **options):
-    return ensure_snapshot(service, image, SIZE, timeout=timeout, **options)
+    return ensure_snapshot(service, image, SIZE, timeout=timeout, **options).name
 
 
 def image_of(folder, text):
@@ -47,7 +49,7 @@ def test_a_registry_image_is_a_one_line_build(daytona, service):
     ensure(service, progress=lines.append)
 
     [build] = daytona.builds
-    assert build.build_info.dockerfile_content == "FROM ruby@sha256:123\n"
+    assert build.build_info.dockerfile_content == f"FROM ruby@sha256:123\n{IDLE}"
     assert (build.cpu, build.memory, build.disk) == (3, 1, 6)
     assert len(lines) == 1
     assert "ruby@sha256:123" in lines[0]
@@ -102,7 +104,7 @@ def test_the_files_that_a_dockerfile_copies_are_sent(daytona, service, tmp_path,
     ensure(service, image_of(tmp_path, "\ufeffFROM ruby\r\nCOPY Gemfile /app/\r\n"))
 
     build = daytona.builds[0].build_info
-    assert (build.dockerfile_content, build.context_hashes) == ("FROM ruby\nCOPY Gemfile /app/\n", ["Gemfile"])
+    assert (build.dockerfile_content, build.context_hashes) == (f"FROM ruby\nCOPY Gemfile /app/\n{IDLE}", ["Gemfile"])
 
 
 def test_a_copy_from_outside_the_folder_is_refused(daytona, service, tmp_path):
@@ -122,3 +124,35 @@ def test_add_of_a_local_file_is_refused(tmp_path, line):
 @pytest.mark.parametrize("line", ["ADD https://h.test/a /app", "RUN git \\\n add a b", "RUN sh <<'END'\nadd a b\nEND"])
 def test_other_uses_of_add_are_kept(tmp_path, line):
     assert dockerfile_text(image_of(tmp_path, f"FROM ruby\n{line}\n")) == f"FROM ruby\n{line}\n"
+
+
+def add_old(daytona, name, days):
+    return daytona.add_snapshot(name, last_used_at=datetime.now(UTC) - timedelta(days=days)).name
+
+
+@pytest.mark.parametrize("state", [None, "inactive"])
+def test_a_full_account_gives_up_the_unused_task_snapshot_that_was_used_longest_ago(daytona, service, state):
+    names = ("the user's own", "lemans-remote-1", *(f"lemans-{digit * 32}" for digit in "123"))
+    _, _, in_use, oldest, _ = (add_old(daytona, name, 9 - number) for number, name in enumerate(names))
+    service.create(in_use, labels={}, ttl=60)
+    add_old(daytona, in_use, 20)
+    daytona.snapshot_quota = len(names)
+    if state:
+        daytona.add_snapshot(NAME, state)
+    assert ensure(service) == NAME
+    assert set(daytona.snapshots) == {NAME, *names} - {oldest}
+
+
+def test_a_snapshot_that_was_just_built_is_waited_for_and_not_deleted(daytona, service, monkeypatch):
+    monkeypatch.setattr(snapshots, "CAPACITY_TIMEOUT", 0.05)
+    daytona.snapshot_quota, fresh = 1, add_old(daytona, f"lemans-{'1' * 32}", 0)
+    with pytest.raises(SandboxError, match="fewer trials at once"):
+        ensure(service)
+    assert list(daytona.snapshots) == [fresh]
+
+
+def test_an_account_that_is_full_of_other_snapshots_stops_the_run(daytona, service):
+    daytona.snapshot_quota = 1
+    add_old(daytona, "the user's own", 9)
+    with pytest.raises(ConfigError, match=r"Snapshot quota exceeded.*dashboard"):
+        ensure(service)

@@ -11,18 +11,21 @@ import tarfile
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from docker.errors import NotFound
+from docker.errors import APIError
 
 from pytest_lemans.bench.digests import Hasher
 from pytest_lemans.bench.problems import Problems
-from pytest_lemans.bench.task import Image
+from pytest_lemans.bench.task import EnvironmentSettings, Image
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.docker import buildkit
+from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.engine import connect
 from pytest_lemans.sandboxes.docker.images import content_name, ensure_image
+from pytest_lemans.sandboxes.dockerfile import executables_digest
+from pytest_lemans.sandboxes.protocol import SandboxSpec, fingerprint
 from tests.support.benches import write_files
 from tests.support.docker import test_image
 
@@ -62,8 +65,9 @@ def made(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     names = []
     yield names
-    for name in names:
-        with contextlib.suppress(NotFound):
+    # Children go before their parents.
+    for name in names * 2:
+        with contextlib.suppress(APIError):
             connect().remove_image(name)
 
 
@@ -231,20 +235,45 @@ def test_a_build_for_a_platform_has_a_name_of_its_own(recipe, made):
     assert not connect().images(content_name(image, None))
 
 
+@pytest.fixture
+def base(made):
+    """Gives one name to a new image each time."""
+    name = f"lemans-test-base:{uuid.uuid4().hex}"
+
+    def rebuild():
+        text = f"FROM {test_image('plain')}\nENV VERSION={uuid.uuid4()}\n"
+        list(connect().build(fileobj=io.BytesIO(text.encode()), tag=name, rm=True))
+        made.append(connect().inspect_image(name)["Id"])
+        return name
+
+    return rebuild
+
+
 @pytest.mark.parametrize(
-    ("text", "needed", "bases"),
-    [
-        ("FROM a AS one\nRUN pip install --quiet x\nFROM one\nCOPY --from=0 --chown=1 a b", False, ["a"]),
-        ("# syntax=front:1\r\nFROM scratch\r\n", True, ["front:1"]),
-        ('ARG V="3"\nfrom --platform=$BUILDPLATFORM a:${V}\nFROM $UNSET', True, ["a:3"]),
-        ("FROM a\nRUN \\\n  --mount=from=b,target=/b true", True, ["a", "b"]),
-        ("FROM a\nCOPY <<END /file\nEND", True, ["a"]),
-        ("FROM a\nCOPY --link x y", True, ["a"]),
-    ],
+    "steps",
+    ["FROM {}", "COPY --from={} /etc/os-release /copied", "RUN --mount=from={},target=/mounted true"],
+    ids=["from", "copied from", "mounted"],
 )
-def test_what_a_dockerfile_needs(tmp_path, text, needed, bases):
-    write_files(tmp_path, {"Dockerfile": text})
-    assert (buildkit.is_needed(tmp_path / "Dockerfile"), buildkit.base_images(tmp_path / "Dockerfile")) == (
-        needed,
-        bases,
-    )
+def test_an_image_is_rebuilt_when_a_local_base_is(recipe, base, made, steps):
+    spec = SandboxSpec(EnvironmentSettings("docker", recipe(steps.format(base()))))
+    with ThreadPoolExecutor(2) as pool:
+        [before] = set(pool.map(lambda _: fingerprint(DockerBackend(), spec), range(2)))
+    name = base()
+    after = fingerprint(DockerBackend(), spec)
+    made.insert(0, before.split()[-1])
+    assert before != after
+    if steps == "FROM {}":
+        assert (
+            connect().inspect_image(after.split()[-1])["Config"]["Env"]
+            == connect().inspect_image(name)["Config"]["Env"]
+        )
+    connect().remove_image(name)
+    assert fingerprint(DockerBackend(), spec) == after
+
+
+def test_an_image_is_rebuilt_when_a_file_is_made_executable(recipe, made):
+    image = recipe("COPY tool /tool", tool="#!/bin/sh\n")
+    made.append(before := ensure(image))
+    (image.dockerfile.parent / "tool").chmod(0o755)
+    executables_digest.cache_clear()
+    assert ensure(image) != before

@@ -9,8 +9,8 @@ import pytest
 from pytest_lemans.agents.installed import renew_directories
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Image, Network, Resources
 from pytest_lemans.errors import SandboxError
+from pytest_lemans.sandboxes import startup
 from pytest_lemans.sandboxes.daytona.accounts import Accounts
-from pytest_lemans.sandboxes.docker import startup
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.engine import connect
 from pytest_lemans.sandboxes.protocol import SandboxSpec
@@ -101,7 +101,7 @@ def test_daytonas_switch_of_user_on_a_real_root(sandbox, before, user, expected)
     """Daytona's stand-in has only one user."""
     accounts = Accounts(lambda command: sandbox.exec(before + command))
     command = f"#{'x' * 200_000}\ncat; echo $HOME $UID $(id -G) $PWD $A >/dev/stderr; exit 3"
-    ran = sandbox.exec(accounts.command_as(user, command, {"A": "'b'"}, "/tmp"))
+    ran = sandbox.exec(accounts.command_as(user, command, {"A": "'b'"}, "cd /tmp"))
     assert (ran.exit_code, ran.output) == (3, f"{expected} /tmp 'b'\n")
 
 

@@ -88,8 +88,8 @@ def test_a_strict_umask_does_not_reach_the_sandbox(start_local):
 
 def test_commands_still_run_when_the_workdir_is_locked(sandbox):
     output_of(sandbox, "chmod 000 /app")
-    assert sandbox.exec("true", cwd="/app").exit_code == 126
     assert output_of(sandbox, "pwd") == "/\n"
+    assert output_of(sandbox, "pwd", cwd="/app") == "/app\n"
 
 
 def test_a_start_does_not_depend_on_the_hosts_other_mounts(tmp_path):

@@ -3,7 +3,7 @@
 import socket
 import subprocess
 
-from pytest_lemans.bench.task import EnvironmentSettings
+from pytest_lemans.bench.task import EnvironmentSettings, Resources
 from pytest_lemans.remote.layout import BENCH, VAULT
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy
 from pytest_lemans.sandboxes.local.bubblewrap import server_command
@@ -21,7 +21,7 @@ class Machine(LocalSandbox):
     def __init__(self, network, volumes, writable):
         self._network = network
         self._volumes = volumes
-        settings = EnvironmentSettings("local", workdir="/app", network=network)
+        settings = EnvironmentSettings("local", workdir="/app", resources=Resources(None, None, None), network=network)
         super().__init__(SandboxSpec(settings, writable=(BENCH, VAULT, *writable, *volumes)))
 
     def run_on(self, file, script, timeout, env, cwd=None):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import shlex
 import uuid
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -21,7 +22,7 @@ OPEN = Network("allowlist", (ADDRESS,))
 
 _NETWORK_FIELDS = ("network_block_all", "network_allow_list", "domain_allow_list")
 _CIDR_LIMIT = 10
-_DOMAIN_LIMIT = 100
+_DOMAIN_LIMIT = 10
 
 
 class Sandbox:
@@ -39,6 +40,7 @@ class Sandbox:
         self.sessions = {}
         self.machine = None
         self.redirection = {}
+        self.entrypoint = None
 
     def halt(self, state):
         self.state = state
@@ -104,6 +106,7 @@ def _admit(service, sandbox):
             raise RefusalError(400, f"Snapshot {name} not found. Did you add it through the Daytona Dashboard?")
         if snapshot.state != api.SnapshotState.ACTIVE:
             raise RefusalError(400, f"Snapshot {name} is {api.SnapshotState(snapshot.state).value}")
+        snapshot.last_used_at, sandbox.entrypoint = sandbox.created_at, snapshot.entrypoint
     others = service.sandboxes.values()
     if service.quota is not None and sum(other.state != "stopped" for other in others) >= service.quota:
         raise RefusalError(
@@ -135,6 +138,8 @@ def create(service, request):
     if policy == OPEN and sandbox.env.get("DAYTONA_API_URL") == service.environment["DAYTONA_API_URL"]:
         # The SDK ignores the proxy variables, so a sandbox that is to use it gets a port on its own loopback.
         sandbox.redirection = {"DAYTONA_API_URL": f"http://127.0.0.1:{sandbox.machine.listen(service.serve)}/api"}
+    if sandbox.entrypoint:
+        sandbox.machine.exec(f"{shlex.join(sandbox.entrypoint)} &>/dev/null &")
     with service.lock:
         if sandbox.state == "creating":
             sandbox.state = "started"
@@ -183,7 +188,11 @@ def update_network(service, request, key):
         raise RefusalError(400, "Network access is restricted and cannot be overridden at the sandbox level.")
     wanted = request.parsed(api.UpdateSandboxNetworkSettings)
     settings = {name: getattr(wanted, name) for name in _NETWORK_FIELDS}
-    policy = _policy(settings)
+    _policy(settings)
+    # Only the list of addresses goes when it is not mentioned.
+    if settings["domain_allow_list"] is None:
+        settings["domain_allow_list"] = sandbox.network["domain_allow_list"]
+    policy = Network("none") if settings["network_block_all"] else _policy(settings)
     with running(sandbox) as machine:
         machine.switch_network(policy)
     sandbox.network = settings

@@ -49,6 +49,8 @@ class StandIn:
 
         self.quota = None
         """How many sandboxes may run at once."""
+        self.snapshot_quota = 30
+        """How many snapshots may be active or on their way."""
         self.quota_status = 400
         """The service has refused with both 400 and 403."""
         self.enforces_network = True

@@ -1,7 +1,9 @@
 """Snapshots. A build is recorded, not run, and moves on each time that someone looks at it."""
 
 import io
+import json
 import math
+import re
 import uuid
 from datetime import UTC, datetime
 
@@ -42,6 +44,20 @@ def _advance(service, snapshot):
     return snapshot
 
 
+def _require_room(service):
+    counted = sum(each.state in (*_UNFINISHED, SnapshotState.ACTIVE) for each in service.snapshots.values())
+    if counted >= service.snapshot_quota:
+        raise RefusalError(400, f"Snapshot quota exceeded. Maximum allowed: {service.snapshot_quota}")
+
+
+def _entrypoint(build):
+    """The service searches the text, and knows nothing of stages or comments."""
+    written = re.findall(r"ENTRYPOINT\s+(.*)", build.dockerfile_content) if build else []
+    if not written:
+        return None
+    return json.loads(written[-1]) if written[-1].startswith("[") else ["sh", "-c", written[-1]]
+
+
 @route("POST /snapshots")
 def create(service, request):
     wanted = request.parsed(CreateSnapshot)
@@ -49,7 +65,9 @@ def create(service, request):
     with service.lock:
         if wanted.name in service.snapshots:
             raise RefusalError(409, f'Snapshot with name "{wanted.name}" already exists for this organization')
+        _require_room(service)
         service.builds.append(wanted)
+        shape["entrypoint"] = _entrypoint(wanted.build_info)
         snapshot = service.add_snapshot(wanted.name, "pending", image_name=wanted.image_name, **shape)
         return _advance(service, snapshot)
 
@@ -76,6 +94,7 @@ def activate(service, request, key):
             raise RefusalError(400, f"Snapshot {key} is already active")
         if snapshot.state != SnapshotState.INACTIVE:
             raise RefusalError(400, f"Snapshot {key} cannot be activated - it is in {snapshot.state.value} state")
+        _require_room(service)
         snapshot.state = SnapshotState.PENDING
         return snapshot
 

@@ -107,11 +107,14 @@ lemans_report() {
         lemans_pause $((idle++))
     done
     size=$(wc -c <"$lemans_files.output") || { echo "lemans-unclaimed"; return; }
+    lemans_count_kills
     if ((size > $2)); then
-        echo "lemans-ended $status $omitted file ."
+        echo "lemans-ended $status $omitted $lemans_kills file ."
     else
-        size=$(base64 <"$lemans_files.output") && echo "lemans-ended $status $omitted inline $size."
+        size=$(base64 <"$lemans_files.output") && echo "lemans-ended $status $omitted $lemans_kills inline $size."
     fi
 } 2>/dev/null
 
+# The service's own folder may have been removed, and every new bash would complain of that.
+cd /
 exec 3<> <(:)

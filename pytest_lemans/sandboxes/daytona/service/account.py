@@ -66,6 +66,7 @@ class Service:
 
         client = sdk._api_client
         self._clients = Clients(client, sdk._http_client, api.SandboxApi(client))
+        self.url: str = sdk._api_url
         self._region = sdk._target
         self._sandboxes = self._clients.sandboxes
         self._snapshots: Any = api.SnapshotsApi(client)
@@ -164,14 +165,15 @@ class Service:
         """Begin a build, unless one has that name. `context` is a Dockerfile whose COPY sources are uploaded."""
         from daytona_api_client import CreateBuildInfo, CreateSnapshot
 
+        cpus, memory, disk = size_for(resources)
         request = CreateSnapshot(
             name=name,
             build_info=CreateBuildInfo(
                 dockerfile_content=dockerfile, context_hashes=self._upload_context(context) if context else []
             ),
-            cpu=math.ceil(resources.cpus or _UNSTATED_CPUS),
-            memory=max(1, math.ceil((resources.memory or _UNSTATED_MEMORY) / 1024)),
-            disk=max(1, math.ceil((resources.storage or _UNSTATED_STORAGE) / 1024)),
+            cpu=cpus,
+            memory=memory,
+            disk=disk,
             region_id=self._region,
         )
         try:
@@ -287,6 +289,15 @@ class Service:
             raise ConfigError(f"{dockerfile}: {error}. Copy only from the Dockerfile's own folder.") from error
         upload = partial(SnapshotService.process_image_context, ObjectStorageApi(self._clients.api), image)
         return _authorized(lambda: retrying(f"receive the files of {dockerfile}", upload))
+
+
+def size_for(resources: Resources) -> tuple[int, int, int]:
+    """Whole CPUs, and whole GiB of memory and of disk."""
+    return (
+        math.ceil(resources.cpus or _UNSTATED_CPUS),
+        math.ceil((resources.memory or _UNSTATED_MEMORY) / 1024),
+        math.ceil((resources.storage or _UNSTATED_STORAGE) / 1024),
+    )
 
 
 def _authorized(call: Callable[[], T]) -> T:

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import ConfigError, SandboxError, TransferError
-from pytest_lemans.sandboxes.daytona.policies import TIER_ADVICE, TIER_REFUSAL, network_settings
+from pytest_lemans.sandboxes.daytona.policies import NO_LISTS, TIER_ADVICE, TIER_REFUSAL, network_settings
 from pytest_lemans.sandboxes.daytona.retries import (
     CallError,
     if_present,
@@ -39,6 +39,7 @@ class Machine:
         self._api = clients.sandboxes
         self._toolbox_url = record.toolbox_proxy_url
         self.id: str = record.id
+        self.snapshot: str | None = record.snapshot
         self.created_at: str | None = record.created_at
         self.labels: dict[str, str] = dict(record.labels)
         self.state = state_of(record)
@@ -142,7 +143,7 @@ class Machine:
         from daytona_api_client import UpdateSandboxNetworkSettings
 
         try:
-            settings = UpdateSandboxNetworkSettings(**network_settings(policy))
+            settings = UpdateSandboxNetworkSettings(**NO_LISTS | network_settings(policy))
             request = self._request(self._api.update_network_settings, settings)
             retrying(f"switch the network of sandbox {self.id} to {policy.mode}", request, is_passing_or_busy)
         except ConfigError as error:

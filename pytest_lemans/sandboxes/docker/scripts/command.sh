@@ -1,8 +1,11 @@
 # Runs one command with bash builtins alone. The caller sets lemans_token, lemans_mark and lemans_command,
-# and defines lemans_prepare and lemans_kill_marked.
+# and defines lemans_prepare, lemans_kill_marked and lemans_count_kills.
 # Reports travel in the output, so that each arrives after all that came before it.
 
-lemans_report() { printf '%s%4s' "$lemans_token" "$1"; }
+lemans_report() {
+    lemans_count_kills
+    printf '%s%4s%5s' "$lemans_token" "$1" "$lemans_kills"
+}
 
 # Started before the command, so that it can act even when no further process can be made.
 lemans_watch() {

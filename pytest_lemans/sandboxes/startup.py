@@ -8,8 +8,7 @@ from typing import Any
 
 from pytest_lemans.bench.task import FROM_IMAGE
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.base import failure_reason
-from pytest_lemans.sandboxes.docker.container import script
+from pytest_lemans.sandboxes.base import failure_reason, shared_script
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, Sandbox, SandboxSpec
 
 HANDOVER_PATIENCE = 30
@@ -20,7 +19,7 @@ _DOCKERS_RETRIES = 3
 
 
 def start_up(sandbox: Sandbox, config: Mapping[str, Any], spec: SandboxSpec) -> None:
-    """`config` is the engine's record of the image's settings."""
+    """`config` holds the image's settings, as a Docker engine records them."""
     shell = list(config.get("Shell") or _DOCKERS_SHELL)
     if entrypoint := config.get("Entrypoint"):
         # Written in shell form, it drops the command, so there is no handover to wait for.
@@ -33,7 +32,7 @@ def start_up(sandbox: Sandbox, config: Mapping[str, Any], spec: SandboxSpec) -> 
 
 
 def _run_entrypoint(sandbox: Sandbox, entrypoint: Sequence[str], patience: int, spec: SandboxSpec) -> None:
-    command = f"entrypoint=({shlex.join(entrypoint)}) patience={patience}\n{script('entrypoint')}"
+    command = f"entrypoint=({shlex.join(entrypoint)}) patience={patience}\n{shared_script('entrypoint')}"
     ran = sandbox.exec(command, timeout=patience + DEFAULT_TIMEOUT, env=spec.variables, user=FROM_IMAGE)
     if ran.exit_code != 0:
         raise SandboxError(f"The image's ENTRYPOINT failed: {failure_reason(ran)}")
