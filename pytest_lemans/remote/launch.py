@@ -17,7 +17,7 @@ from pathlib import Path
 
 from pytest_lemans import __version__
 from pytest_lemans.bench.task import Bench, Network, Overrides
-from pytest_lemans.errors import SandboxError
+from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.remote import job, layout, payload
 from pytest_lemans.remote.assignment import Assignment, run_id
 from pytest_lemans.remote.following import follow
@@ -77,6 +77,8 @@ class _Launcher:
         self._variables = forwarded_variables(bench, models, [*options.env, *options.task_env])
         self._extensions = extensions(options)
         self._service = Service.connect()
+        if not any(map(self._variables.get, ("DAYTONA_API_KEY", "DAYTONA_TOKEN", "DAYTONA_JWT_TOKEN"))):
+            raise ConfigError("an orchestrator gets no .env file, and could start no sandbox: export DAYTONA_API_KEY")
         self._snapshot = require_snapshot(self._service, options)
         self._code = payload.pack_code(scratch / "code.tar.gz")
         required = {Path(remote).name: file for remote, file in self._extensions.items()}

@@ -16,8 +16,6 @@ from pytest_lemans.bench.task import Bench, Overrides, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import printable
 
-_NEVER_SHIPPED = (".git", "__pycache__")
-
 
 def pack_code(file: Path) -> Path:
     """It holds a distribution's record too, by which pytest finds the plugin where none is installed."""
@@ -55,9 +53,11 @@ def pack_bench(file: Path, bench: Bench, tasks: Sequence[Task], runs: Iterable[P
     left_out = {home / "runs", *(path.resolve() for path in runs), *(p.parent.resolve() / p.name for p in others)}
     left_out |= {path for folder in (home, *bench.source_directories) for path in _ignored_by_git(folder, needed)}
     left_out -= {home}
+    # A repository in a task's or an image's folder is part of what the agent is given.
+    own = needed - {home, *bench.source_directories}
     with tarfile.open(file, "w:gz", compresslevel=6, dereference=True) as archive:
         # What a task needs is walked by itself, since it may lie in a folder that is left out.
-        for path in sorted({path for source in sources for path in _walk(source, left_out)}):
+        for path in sorted({path for source in sources for path in _walk(source, left_out, source in own)}):
             name = str(path.relative_to(top))
             if path.is_file() or (path.is_dir() and not path.is_symlink()):
                 archive.add(path, name, recursive=False)
@@ -83,12 +83,12 @@ def _needs(task: Task) -> Iterator[Path]:
     yield from (file.source.parent.resolve() / file.source.name for file in files)
 
 
-def _walk(path: Path, left_out: set[Path]) -> Iterator[Path]:
+def _walk(path: Path, left_out: set[Path], with_git: bool) -> Iterator[Path]:
     yield path
     if path.is_dir() and not path.is_symlink():
         for child in path.iterdir():
-            if child.name not in _NEVER_SHIPPED and child not in left_out:
-                yield from _walk(child, left_out)
+            if child.name != "__pycache__" and (with_git or child.name != ".git") and child not in left_out:
+                yield from _walk(child, left_out, with_git)
 
 
 def _ignored_by_git(folder: Path, needed: set[Path]) -> list[Path]:

@@ -23,6 +23,7 @@ _AWS = """
 """
 # By the first word of a provider's name: what litellm reads besides that name and one of _SETTINGS.
 _OTHERS = {
+    "apertis": "STIMA_API_KEY",
     "azure": """
         AZURE_OPENAI_API_KEY AZURE_AD_TOKEN AZURE_CLIENT_ID AZURE_CLIENT_SECRET AZURE_TENANT_ID AZURE_AUTHORITY_HOST
         AZURE_SCOPE AZURE_USERNAME AZURE_PASSWORD
@@ -40,10 +41,14 @@ _OTHERS = {
     "mistral": "MISTRAL_AZURE_API_KEY MISTRAL_AZURE_API_BASE",
     "openrouter": "OR_API_KEY OR_SITE_URL OR_APP_NAME",
     "sagemaker": _AWS,
+    "scaleway": "SCW_SECRET_KEY",
     "snowflake": "SNOWFLAKE_JWT",
+    "tensormesh": "TENSORMESH_INFERENCE_API_KEY TENSORMESH_SERVERLESS_BASE_URL",
     "together": "TOGETHER_AI_TOKEN",
+    "veniceai": "VENICE_AI_API_KEY",
     "vercel": "VERCEL_OIDC_TOKEN",
     "vertex": "VERTEXAI_PROJECT VERTEXAI_LOCATION VERTEX_PROJECT VERTEX_LOCATION",
+    "vispark": "VISPARK_LAB_API_KEY VISPARK_LAB_API_BASE",
     "volcengine": "ARK_API_KEY ARK_API_BASE",
     "watsonx": """
         WATSONX_URL WATSONX_APIKEY WATSONX_TOKEN WATSONX_ZENAPIKEY WATSONX_IAM_URL WATSONX_PROJECT_ID WATSONX_REGION
@@ -94,7 +99,7 @@ def _read_by(provider: str) -> Iterable[str]:
 def _named_after(provider: str) -> list[str]:
     """together_ai, for one, reads TOGETHER_AI_API_KEY, TOGETHERAI_API_KEY and TOGETHER_API_KEY."""
     whole = provider.replace("-", "_")
-    spellings = (whole, whole.replace("_", ""), _family(provider), f"{whole}ai")
+    spellings = (whole, whole.replace("_", ""), _family(provider), f"{_family(provider)}ai")
     return [f"{spelling.upper()}_{setting}" for spelling in spellings for setting in _SETTINGS]
 
 

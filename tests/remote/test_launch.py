@@ -169,10 +169,19 @@ def test_a_login_in_a_file_travels_as_text_or_is_refused_before_the_launch(bench
     assert variables == {"VERTEXAI_CREDENTIALS": '{"type": "service_account"}', "VERTEXAI_PROJECT": "p"}
 
 
+def test_a_daytona_key_that_only_a_file_holds_launches_nothing(bench, daytona, monkeypatch, capsys):
+    write_files(bench, {".env": f"DAYTONA_API_KEY={daytona.environment['DAYTONA_API_KEY']}\n"})
+    monkeypatch.delenv("DAYTONA_API_KEY")
+    monkeypatch.setattr(FanOut, "rehearse", lambda _: None)
+    assert (main.main(["provision"]), main.main(["run"])) == (0, 1)
+    assert "export DAYTONA_API_KEY" in capsys.readouterr().err
+    assert not daytona.created
+
+
 def test_a_packed_bench_holds_what_its_tasks_need_and_no_more(bench, tmp_path, capsys):
     child = tmp_path / "child"
     write_files(child, {"bench.yml": "inherit_from: ../My Shop/bench.yml\ntasks: ../My Shop/tasks\n"})
-    ignored = {".env": "KEY=1", "tasks/greeting/tests/expected.log": "hello"}
+    ignored = {".env": "KEY=1", "tasks/greeting/tests/expected.log": "hello", "tasks/greeting/old/.git/HEAD": ""}
     write_files(bench, {".gitignore": ".env\n*.log\n", **ignored})
     write_files(child, {"runs/old.txt": ""})
     subprocess.run(["git", "init", "-q", bench], check=True)
@@ -182,7 +191,7 @@ def test_a_packed_bench_holds_what_its_tasks_need_and_no_more(bench, tmp_path, c
 
     with tarfile.open(tmp_path / "bench.tar.gz") as archive:
         files = {entry.name for entry in archive if entry.isfile()}
-    task = {f"My Shop/tasks/greeting/{name}" for name in (*GREETING, "tests/expected.log")}
+    task = {f"My Shop/tasks/greeting/{name}" for name in (*GREETING, "tests/expected.log", "old/.git/HEAD")}
     assert files == {"child/bench.yml", "My Shop/bench.yml", "My Shop/.gitignore", *task}
     assert str(home) == "child"
     assert not capsys.readouterr().err

@@ -208,3 +208,13 @@ def test_the_local_fingerprint_follows_the_host_paths_and_not_the_runs(tmp_path,
     assert fingerprint(local(), spec) == before != fingerprint(backend, local_spec())
     change(root)
     assert before not in (fingerprint(backend, spec), fingerprint(local(), spec))
+
+
+@pytest.mark.parametrize(("last", "reward"), [("touch done", 1), ("rm -rf /app", 0)])
+def test_an_agent_that_removes_the_images_workdir_works_on_and_is_graded(tmp_path, last, reward):
+    write_files(tmp_path, {"image/Dockerfile": f"FROM {test_image('plain')}\nWORKDIR /app\n"})
+    agent = running("rm -rf /app", "mkdir -p /app", last)
+    environment = {"backend": "docker", "dockerfile": str(tmp_path / "image/Dockerfile"), "network": {"mode": "none"}}
+    run_task(tmp_path, {"tests/test.sh": "test -e done\n"}, agent, environment=environment)
+    [result] = stored_results(tmp_path / "runs")
+    assert ([each.exit_code for each in agent.results], result.get("reward")) == ([0, 0, 0], reward), result["outcome"]
