@@ -103,7 +103,7 @@ class ConfigReader:
         try:
             content = read_document(file) if content is None else content
             warn = partial(self._problems.warn, file, "")
-            return content, validate(BenchFile, parse_mapping(decode(content, warn), warn=warn), file, self._problems)
+            return content, validate(BenchFile, parse_mapping(decode(content, warn)), file, self._problems)
         except OSError as error:
             self._problems.unreadable(file, error)
         except DocumentError as error:

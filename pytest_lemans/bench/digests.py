@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 import struct
 from collections.abc import Iterable, Iterator
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_lemans.bench.files import TaskFile, is_grader_or_patch, report_saving_faults
-from pytest_lemans.bench.limits import LimitError, check_size
+from pytest_lemans.bench.limits import LARGEST_FILE, LimitError, check_size
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.task import Image
@@ -21,6 +22,7 @@ _LITTER = frozenset({"__pycache__", ".DS_Store"})
 _PARSED_FILES = frozenset({INSTRUCTION, LABELS, TASK_TOML, *BENCH_FILES})
 # The folders of a task that also need a hash of their own.
 _HASHED_APART = ("environment", "verification")
+_GRADER = re.compile(r"(?:tests[.\d]*/)?(?:test\.sh|verify[.\d]*|verification_test[.\d]+(?:py|rb))")
 _CHUNK = 1 << 20
 
 
@@ -58,6 +60,7 @@ class Hasher:
         self._problems = problems
         self._trees: dict[Path, Tree] = {}
         self._files: dict[Path, TaskFile] = {}
+        self._graders: dict[Path, bytes] = {}
 
     def tree(self, directory: Path) -> Tree:
         """A missing folder is an empty one."""
@@ -70,6 +73,12 @@ class Hasher:
         if source not in self._files:
             self._files[source] = _read(source, name, [], None)
         return replace(self._files[source], name=name)
+
+    def content(self, source: Path) -> bytes | None:
+        """None for a file that is too large to parse. Raises OSError."""
+        if source in self._graders:
+            return self._graders[source]
+        return source.read_bytes() if source.stat().st_size <= LARGEST_FILE else None
 
     def image(self, reference: str | None, dockerfile: Path | None) -> Image | None:
         if dockerfile is None:
@@ -92,7 +101,8 @@ class Hasher:
             folder, _, rest = name.partition("/")
             if rest and folder in _HASHED_APART:
                 hashes.append((parts.setdefault(folder, hashlib.sha256()), rest))
-            chunks: list[bytes] | None = [] if name in _PARSED_FILES or is_grader_or_patch(name) else None
+            grades = _GRADER.fullmatch(name) is not None
+            chunks: list[bytes] | None = [] if name in _PARSED_FILES or grades or is_grader_or_patch(name) else None
             try:
                 tree.files[name] = self._files[source] = _read(source, name, hashes, chunks)
             except LimitError as error:
@@ -105,6 +115,8 @@ class Hasher:
                 tree.contents[name] = b"".join(chunks or ())
             elif chunks:
                 report_saving_faults(source, b"".join(chunks), self._problems)
+            if grades and sum(map(len, chunks or ())) <= LARGEST_FILE:
+                self._graders[source] = b"".join(chunks or ())
         tree.digest, tree.files_digest = whole.hexdigest(), (without_settings or whole).hexdigest()
         for folder, part in parts.items():
             links = [link.partition("/")[2] for link in tree.links if link.startswith(folder + "/")]

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import yaml
 
 from pytest_lemans.bench.encodings import Warn, as_text
 from pytest_lemans.bench.limits import LARGEST_FILE, LONGEST_NUMBER, TOO_DEEP, LimitError, check_size
+from pytest_lemans.bench.values import SpeltNumber
 from pytest_lemans.bench.yaml_meter import YamlMeter
 from pytest_lemans.results.charsets import CharsetError
 from pytest_lemans.text import one_line
@@ -16,6 +18,16 @@ from pytest_lemans.text import one_line
 _FENCE = re.compile(r"^---[ \t\xa0]*(?:\n|\Z)", re.MULTILINE)
 # Below empty lines, only a key tells frontmatter from a Markdown rule.
 _EMPTY_LINES_ABOVE = re.compile(r"\s*\n(?=---[ \t\xa0]*\n(?:#.*\n)*[a-z_]+:\s)")
+_BLOCK = r"[ \t]*(?:-{3,}|\+{3})[ \t\xa0]*\n"
+_COMMENTS = r"(?:[ \t]*+(?:(?:#|//|```).*+|<!--(?>(?s:.*?)-->)[ \t]*+)?\n)*+"
+_SETTING = r"(?:restore|multistep|setup|verifier):\s"
+_LABEL = r"(?:name|description|difficulty|tags|metadata|environment):\s"
+_TOP = 20_000
+# Frontmatter that is not at the top, or lacks a fence. Below prose or without the fence, it takes a setting to tell.
+_STRAY_FRONTMATTER = re.compile(
+    rf"{_COMMENTS}{_BLOCK}{_COMMENTS}(?:{_LABEL}|{_SETTING})(?:.*\n)*?{_BLOCK}"
+    rf"|(?:(?:(?!```|~~~|{_BLOCK}).*\n)*+{_BLOCK})?(?:(?:[a-z_]+:|[ #-]).*\n)*?{_SETTING}(?:.*\n)*?{_BLOCK}"
+)
 # Where YAML gives a space a meaning: at either end of a line, after a colon, dash or comma, and before a comment.
 _BLANKS = re.compile(r"(?:^|(?<=[-:,\[{]))[ \xa0]+|(?<![ \xa0])[ \xa0]++(?=$|[#\]}])", re.MULTILINE)
 _KEPT_AS_TEXT = ("tag:yaml.org,2002:timestamp", "tag:yaml.org,2002:value")
@@ -24,6 +36,22 @@ _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 class DocumentError(Exception):
     """A file cannot be parsed. The message gives the cause and the fix, but not the file."""
+
+
+KeyPath = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Document:
+    """A YAML mapping, with what its values no longer show of how it was written."""
+
+    values: dict[Any, Any] = field(default_factory=dict)
+    blank: set[KeyPath] = field(default_factory=set)
+    """The keys with nothing after them, not even a `~`."""
+    bare: set[KeyPath] = field(default_factory=set)
+    """Those of them inside { }."""
+    anchored: set[str] = field(default_factory=set)
+    """The top-level keys that hold an anchor which another uses."""
 
 
 class _Loader(_SafeLoader):  # type: ignore[misc]
@@ -38,7 +66,8 @@ class _Loader(_SafeLoader):  # type: ignore[misc]
         # The time for one in base 60, such as 1:30:00, grows with the square of its length.
         if len(node.value) > LONGEST_NUMBER:
             raise ValueError(f"a number is longer than {LONGEST_NUMBER} characters")
-        return self.construct_yaml_int(node)
+        number = self.construct_yaml_int(node)
+        return SpeltNumber(number, node.value) if re.fullmatch(r"0\d+|\d+:\d+", node.value) else number
 
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
@@ -70,11 +99,11 @@ def decode(content: bytes, warn: Warn = _unheard) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n")
 
 
-def parse_mapping(text: str, first_line: int = 1, warn: Warn = _unheard) -> dict[Any, Any]:
+def parse_mapping(text: str, first_line: int = 1) -> Document:
     try:
         if "\xa0" in text:
             text = _with_plain_spaces(text)
-        _inspect(text, first_line, warn)
+        document = _inspect(text, first_line)
         value = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         raise DocumentError(_syntax_message(error, text, first_line)) from error
@@ -82,29 +111,34 @@ def parse_mapping(text: str, first_line: int = 1, warn: Warn = _unheard) -> dict
         # PyYAML lets the plain exceptions through for a value that does not fit its tag, such as `!!int x`.
         cause = str(error).partition("\n")[0]
         raise DocumentError(f"not valid YAML ({cause}); remove or quote that value") from error
-    if value is None:
-        return {}
-    if not isinstance(value, dict):
+    if not isinstance(value, dict | None):
         raise DocumentError("the settings are not a mapping; write them as `key: value` lines")
-    return value
+    document.values.update(value or {})
+    return document
 
 
-def split_frontmatter(text: str, warn: Warn = _unheard) -> tuple[dict[Any, Any], str]:
+def split_frontmatter(text: str) -> tuple[Document, str]:
     """The settings at the top of an instruction, and the text that follows them."""
     above = _EMPTY_LINES_ABOVE.match(text)
     opening = _FENCE.match(text, above.end() if above else 0)
     if not opening:
-        return {}, text
+        if _STRAY_FRONTMATTER.match(text[:_TOP] + "\n"):
+            raise DocumentError(
+                "the frontmatter does not open on the first line, so the agent would get it as text; start the file "
+                "with a `---` line, and move what is above it. If it is meant as text, start with two such lines"
+            )
+        return Document(), text
     line = text.count("\n", 0, opening.start()) + 1
     closing = _FENCE.search(text, opening.end())
     if not closing:
         raise DocumentError(f"the frontmatter that opens on line {line} never closes; end it with a `---` line")
-    return parse_mapping(text[opening.end() : closing.start()], line + 1, warn), text[closing.end() :]
+    return parse_mapping(text[opening.end() : closing.start()], line + 1), text[closing.end() :]
 
 
-def _inspect(text: str, first_line: int, warn: Warn) -> None:
-    """Enforce the limits, and warn of each key that a mapping repeats."""
-    meter = YamlMeter()
+def _inspect(text: str, first_line: int) -> Document:
+    """Enforce the limits, and refuse a key that a mapping repeats. The document has no values yet."""
+    meter, document = YamlMeter(), Document()
+    anchors: dict[str, KeyPath] = {}
     # What each open collection holds so far. In a mapping, keys and values take turns.
     collections: list[list[Any]] = [[]]
     for event in yaml.parse(text, _Loader):
@@ -113,13 +147,32 @@ def _inspect(text: str, first_line: int, warn: Warn) -> None:
         except LimitError as error:
             raise DocumentError(f"{_place(event, collections, first_line)}: {error}") from error
         if isinstance(event, yaml.NodeEvent):
+            _note(event, collections, anchors, document)
             collections[-1].append(event)
         if isinstance(event, yaml.CollectionStartEvent):
             collections.append([])
         elif isinstance(event, yaml.MappingEndEvent):
-            _warn_of_repeats(collections.pop()[::2], first_line, warn)
+            _refuse_repeats(collections.pop(), first_line)
         elif isinstance(event, yaml.SequenceEndEvent):
             collections.pop()
+    return document
+
+
+def _note(event: Any, collections: list[list[Any]], anchors: dict[str, KeyPath], document: Document) -> None:
+    is_blank = isinstance(event, yaml.ScalarEvent) and not event.value and not event.style
+    if len(collections) < 2 or not (is_blank or event.anchor):
+        return
+    # An open collection is the last entry of the one around it, and follows its key.
+    keys = [*(entries[-2:-1] for entries in collections[1:-1]), collections[-1][-1:]]
+    path = tuple(str(getattr(key[0], "value", "")) if key else "" for key in keys)
+    if isinstance(event, yaml.AliasEvent):
+        document.anchored.update({*anchors.get(event.anchor or "", ())[:1]} - {path[0]})
+    elif event.anchor:
+        anchors[event.anchor] = path
+    else:
+        document.blank.add(path)
+        if collections[-2][-1].flow_style:
+            document.bare.add(path)
 
 
 def _place(event: yaml.Event, collections: list[list[Any]], first_line: int) -> str:
@@ -131,14 +184,15 @@ def _place(event: yaml.Event, collections: list[list[Any]], first_line: int) -> 
     return f"line {first_line + (event.start_mark.line if event.start_mark else 0)}"
 
 
-def _warn_of_repeats(keys: list[Any], first_line: int, warn: Warn) -> None:
-    lines: dict[str, list[int]] = {}
-    for key in keys:
+def _refuse_repeats(entries: list[Any], first_line: int) -> None:
+    """YAML would drop the first without a word, and all that is below it. One plain value twice does no harm."""
+    seen: dict[str, tuple[int, Any]] = {}
+    for key, value in zip(entries[::2], entries[1::2], strict=True):
         if isinstance(key, yaml.ScalarEvent) and key.value != "<<" and key.start_mark:
-            lines.setdefault(key.value, []).append(key.start_mark.line + first_line)
-    for name, (first, *later) in lines.items():
-        if later:
-            warn(f"`{one_line(name)}` is set on lines {first} and {later[-1]}, and only the last counts; keep one")
+            line, plain = key.start_mark.line + first_line, getattr(value, "value", value)
+            first, earlier = seen.setdefault(key.value, (line, plain))
+            if earlier != plain:
+                raise DocumentError(f"`{one_line(key.value)}` is set on lines {first} and {line}; make them one")
 
 
 def _with_plain_spaces(text: str) -> str:

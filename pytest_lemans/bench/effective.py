@@ -20,7 +20,7 @@ from pytest_lemans.bench.task import (
     Setup,
     VerifierSettings,
 )
-from pytest_lemans.bench.validation import suggest
+from pytest_lemans.bench.unknown_keys import suggest
 
 _PATCH = "environment.patch"
 _TASK_DOCKERFILE = f"environment/{DOCKERFILE}"
@@ -148,7 +148,7 @@ def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, 
         name=overrides.agent or section.name or "",
         timeout=section.timeout,
         step_limit=section.step_limit,
-        cost_limit=section.cost_limit,
+        cost_limit=section.cost_limit or None,
         exec_timeout=section.exec_timeout,
         max_output_tokens=section.max_output_tokens if output_cap is None else output_cap,
         network=_network(section.environment.network),

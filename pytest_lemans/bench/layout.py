@@ -105,8 +105,9 @@ class Layout:
         return files
 
     def _add(self, files: dict[str, TaskFile], name: str, file: TaskFile) -> None:
-        if name in files:
-            self.problems.warn(files[name].source, "", f"ignored for the task's {file.source.name}; keep one")
+        if name in files and files[name].sha256 != file.sha256:
+            message = f"it would be dropped for the task's {file.source.name}; keep one"
+            self.problems.error(files[name].source, "", message)
         files[name] = replace(file, name=name)
 
     def _folder(self, name: str) -> dict[str, TaskFile]:

@@ -3,6 +3,8 @@
 import os
 import unicodedata
 from collections.abc import Iterable
+from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import get_args
 
@@ -47,6 +49,9 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
     directories = [directory] if alone else _tasks_of(config, folder, problems, has_file=file is not None)
     tasks = tuple(task for each in directories if (task := reader.read(each)))
     _require_distinct_names(tasks, problems)
+    _check_model_keys(
+        config, [each for each in configs.configs if each.file.parent in directories], overrides, problems
+    )
     problems.raise_errors()
 
     sources = {directory, folder, *reader.linked_folders, *filter(os.path.islink, directories)}
@@ -141,6 +146,24 @@ def _task_directories(folder: Path, problems: Problems) -> list[Path]:
         if os.path.isdir(path)
         and (not path.name.startswith(".") or os.path.isfile(path / INSTRUCTION) or is_toml_task(path))
     ]
+
+
+def _check_model_keys(bench: Config, of_tasks: list[Config], overrides: Overrides, problems: Problems) -> None:
+    """An entry for no model is an error wherever a model of the run has none, since it may be meant for that one."""
+    variants = (None, *bench.variants)
+    named = {*overrides.models, *(model for name in variants for model in bench.agent(name).model)}
+    known = named | {model.partition("#")[0] for model in named}
+    seen = set()
+    for config, variant, table in product((bench, *of_tasks), variants, ("prices", "concurrency")):
+        entries = getattr(config.agent(variant), table)
+        models = () if overrides.agent in REFERENCE_AGENTS else overrides.models or bench.agent(variant).model
+        lacking = [model for model in models if entries.keys().isdisjoint((model, model.partition("#")[0]))]
+        for key in entries:
+            if lacking and key not in known and (table, key) not in seen:
+                seen.add((table, key))
+                nearest = get_close_matches(key, lacking, n=1, cutoff=0)[0]
+                message = f"no model of this run has that name; write `{nearest}`, or add the model to `agent.model`"
+                problems.error(config.file, f"agent.{table}.{key}", message)
 
 
 def _require_distinct_names(tasks: Iterable[Task], problems: Problems) -> None:

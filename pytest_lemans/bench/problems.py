@@ -23,6 +23,9 @@ class Problems:
         """`message` gives the cause and the fix. `key` is empty when the whole file is at fault."""
         self._errors.setdefault((key, message), {})[file] = None
 
+    def has_error(self, file: Path) -> bool:
+        return any(file in files for files in self._errors.values())
+
     def unreadable(self, path: Path, error: OSError) -> None:
         self.error(path, "", f"cannot be read ({error.strerror}); check its permissions")
 

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from pytest_lemans.bench.config import Config, ConfigReader
 from pytest_lemans.bench.digests import DIGEST_LENGTH, Hasher, Tree
 from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping, split_frontmatter
 from pytest_lemans.bench.effective import EffectiveSettings
-from pytest_lemans.bench.layout import GRADERS, Layout
+from pytest_lemans.bench.graders import Graders
+from pytest_lemans.bench.layout import Layout
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.schema import Frontmatter, TaskLabels
@@ -58,14 +59,15 @@ class TaskReader:
         multistep = frontmatter.multistep or ("multistep" in validated.rejected and bool(layout.step_entries))
         steps = (several_steps if multistep else single_step)(text, layout, config.verification)
         settings = EffectiveSettings(config, frontmatter, self.overrides, file, tree, self.hasher, self.problems)
+        verifier, graders = settings.verifier(), Graders(self.hasher, self.problems)
         task = Task(
             name=self._name(frontmatter, directory),
             directory=directory,
             instruction_file=file,
-            steps=steps,
+            steps=tuple(graders.with_own_grader(step, config.verification, verifier) for step in steps),
             environment=settings.environment(len(steps)),
             agent=settings.agent(),
-            verifier=settings.verifier(),
+            verifier=verifier,
             task_digest=tree.digest[:DIGEST_LENGTH],
             files_digest=tree.files_digest[:DIGEST_LENGTH],
             profile_digest=config.digest,
@@ -76,7 +78,7 @@ class TaskReader:
             variants={name: settings.agent(name) for name in self.bench.variants},
         )
         if not config.doubts("verifier"):
-            self._require_graders(task)
+            graders.check(task, config.verification, tree.files)
         return task
 
     def report_faults(self, config: Config) -> None:
@@ -105,11 +107,11 @@ class TaskReader:
             return TaskLabels()
         try:
             warn = partial(self.problems.warn, directory / LABELS, "")
-            written = parse_mapping(decode(tree.contents[LABELS], warn), warn=warn)
+            document = parse_mapping(decode(tree.contents[LABELS], warn))
         except DocumentError as error:
             self.problems.error(directory / LABELS, "", str(error))
             return TaskLabels()
-        return validate(TaskLabels, written, directory / LABELS, self.problems).settings
+        return validate(TaskLabels, document, directory / LABELS, self.problems).settings
 
     def _name(self, labels: TaskLabels, directory: Path) -> str:
         """With composed accents, so that a task has one name on every machine."""
@@ -125,16 +127,17 @@ class TaskReader:
             return None
         try:
             warn = partial(self.problems.warn, file, "")
-            written, text = split_frontmatter(decode(tree.contents[INSTRUCTION], warn), warn)
+            document, text = split_frontmatter(decode(tree.contents[INSTRUCTION], warn))
         except DocumentError as error:
             self.problems.error(file, "", str(error))
             return None
         if not text.strip():
-            self.problems.warn(file, "", "the agent gets no text; write the task below the frontmatter")
-        return validate(Frontmatter, self._without_bench_keys(file, written), file, self.problems), text
+            self.problems.error(file, "", "the agent gets no text; write the task below the frontmatter")
+        document = replace(document, values=self._without_bench_keys(file, document.values))
+        return validate(Frontmatter, document, file, self.problems), text
 
     def _without_bench_keys(self, file: Path, written: dict[Any, Any]) -> dict[Any, Any]:
-        """These are errors, where other unknown keys are warnings: their author expects them to change the trial."""
+        """Their author expects them to change the trial, whatever they are called."""
         refused = ["overrides"] if "overrides" in written else []
         kept = {key: value for key, value in written.items() if key != "overrides"}
         if isinstance(verifier := written.get("verifier"), dict):
@@ -145,17 +148,6 @@ class TaskReader:
                 file, key, "not allowed in frontmatter; put the setting in a bench.yml beside this file"
             )
         return kept
-
-    def _require_graders(self, task: Task) -> None:
-        verifier = task.verifier
-        # A command that runs first may still write the grader.
-        if verifier.command or verifier.preverify or verifier.setup.commands:
-            return
-        for number, step in enumerate(task.steps, 1):
-            if step.tests and not any(file.name in GRADERS for file in step.tests):
-                folder = "tests" if number == len(task.steps) else f"tests.{number}"
-                message = f"nothing would run the tests; add one of {', '.join(GRADERS)}, or set `verifier.command`"
-                self.problems.error(task.directory / folder, "", message)
 
 
 def _left_to(labels: TaskLabels, frontmatter: Frontmatter) -> dict[str, Any]:

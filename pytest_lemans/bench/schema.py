@@ -19,12 +19,12 @@ from pytest_lemans.bench.values import (
     Dollars,
     Duration,
     HostPath,
-    InnerPaths,
     InnerPathText,
     Metadata,
     Name,
     Names,
     Platform,
+    RestoredPaths,
     Size,
     Text,
     Texts,
@@ -41,6 +41,8 @@ class Section(BaseModel):
     model_config = ConfigDict(defer_build=True, frozen=True)
 
     never_null: ClassVar[tuple[str, ...]] = ()
+    guarded: ClassVar[bool] = False
+    """Whether it is a network, a price or a limit, under which no key may be ignored."""
 
     @model_validator(mode="before")
     @classmethod
@@ -90,6 +92,9 @@ SetupBlock = Annotated[
 
 
 class NetworkSection(Section):
+    guarded = True
+    never_null = ("mode",)
+
     mode: NetworkMode = Field(default="public", description="What the sandbox may reach.")
     hosts: AllowedHosts = Field(
         default=(),
@@ -99,10 +104,14 @@ class NetworkSection(Section):
 
 
 class PhaseSection(Section):
+    guarded = True
+
     network: NetworkSection = Field(default=NetworkSection(), description="The network while the agent works.")
 
 
 class GradingPhaseSection(Section):
+    guarded = True
+
     network: NetworkSection = Field(default=NetworkSection(mode="none"), description="The network during grading.")
 
 
@@ -112,6 +121,8 @@ class ProfileSection(Section):
 
 
 class ResourcesSection(Section):
+    guarded = True
+
     cpus: Count = Field(default=2, description="Processor cores.")
     memory: Size = Field(default=2048, description="Memory, such as 2GB. A bare number is megabytes.")
     storage: Size = Field(default=5120, description="Disk space, such as 5GB. A bare number is megabytes.")
@@ -151,6 +162,8 @@ class EnvironmentSection(Section):
 
 
 class PricesSection(Section):
+    guarded = True
+
     input: Dollars | None = Field(default=None, description="Dollars per million input tokens. Required.")
     output: Dollars | None = Field(default=None, description="Dollars per million output tokens. Required.")
     cached_input: Dollars | None = Field(
@@ -185,15 +198,15 @@ def _nulls_as_empty(written: object) -> object:
 class VariantSection(Section):
     """The keys under `agent` that a variant may change."""
 
-    never_null = ("max_output_tokens",)
-
     name: Name | None = Field(default=None, description="The agent to run. Required.")
     model: Names = Field(
         default=(), description="A model, or a list that runs every task once per model. A name may end in #effort."
     )
     timeout: Duration = Field(default=1800, description="Time for the agent, per step.")
     step_limit: Count = Field(default=100, description="Model turns per step. 0 turns the limit off.")
-    cost_limit: Dollars | None = Field(default=None, description="US dollars that one trial may spend.")
+    cost_limit: Dollars | None = Field(
+        default=None, description="US dollars that one trial may spend. 0 turns the limit off."
+    )
     exec_timeout: Duration = Field(default=300, description="Time for one command of the agent.")
     max_output_tokens: Count = Field(
         default=0, description="Output tokens per model call. 0 leaves it to the provider."
@@ -238,7 +251,7 @@ class VerifierSection(Section):
         description="The shell command that grades. Default: the first of verify, "
         "verification_test.py or .rb, and test.sh.",
     )
-    restore: InnerPaths = Field(
+    restore: RestoredPaths = Field(
         default=(), description="Paths below the workdir that are put back as setup left them, before grading."
     )
     logs_dir: AbsolutePath = Field(default="/logs/verifier", description="The folder that graders know as $LOGS.")
@@ -256,10 +269,7 @@ class VerifierSection(Section):
 
 
 class BenchFile(Section):
-    version: Any = Field(
-        default=None,
-        description="Not checked. Editing it changes the profile digest, so a resume runs every trial again.",
-    )
+    version: Any = Field(default=None, description="Not checked.")
     inherit_from: HostPath | None = Field(
         default=None, description="A bench file, or its folder, whose settings this file starts from."
     )
@@ -295,7 +305,7 @@ class Frontmatter(TaskLabels):
     )
     multistep: bool = Field(default=False, description="Split the text into steps at `---` lines.")
     setup: SetupBlock = Field(default=SetupSection(), description="Runs before the agent, after the bench's.")
-    restore: InnerPaths | None = Field(
+    restore: RestoredPaths | None = Field(
         default=None, description="Replaces the bench's `verifier.restore`. An empty list turns restoring off."
     )
     verifier: TaskVerifierSection = Field(

@@ -208,6 +208,8 @@ class Step:
     verifier: VerifierSettings | None = None
     min_rewards: Mapping[str, float] = field(default_factory=dict)
     """Unless the scoring is `gates`: the trial ends here if one of these keys gets less. `reward` is the step's own."""
+    grader: str | None = None
+    """The task's own grader, where it calls a shared one that would otherwise come first."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Checks one parsed file against its model, and says what is wrong in the user's terms."""
 
-import difflib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,11 +8,16 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
-from pytest_lemans.bench.problems import UNKNOWN_KEY, Problems
-from pytest_lemans.bench.schema import Section
+from pytest_lemans.bench.documents import Document, KeyPath
+from pytest_lemans.bench.locate import INSTRUCTION
+from pytest_lemans.bench.problems import Problems
+from pytest_lemans.bench.schema import BenchFile, Frontmatter, Section
+from pytest_lemans.bench.unknown_keys import UnknownKey
 from pytest_lemans.bench.values import describe, parse_name
 
 S = TypeVar("S", bound=Section)
+
+_OPEN_BY_DEFAULT = ("cost_limit", "network", "isolation")
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Validated(Generic[S]):
     rejected: frozenset[str]
 
 
-def validate(model: type[S], written: dict[Any, Any], file: Path, problems: Problems) -> Validated[S]:
+def validate(model: type[S], document: Document, file: Path, problems: Problems) -> Validated[S]:
+    written = document.values
     rejected: set[str] = set()
     while True:
         try:
@@ -37,14 +42,8 @@ def validate(model: type[S], written: dict[Any, Any], file: Path, problems: Prob
             problems.error(file, label, message)
             rejected.add(label)
             written = _without(written, keys)
-    for prefix, key, section in _unknown_keys(settings, written):
-        problems.warn(file, prefix + key, f"{UNKNOWN_KEY}; {_advice(model, section, prefix, key)}")
+    _check_keys(settings, written, document, file, problems)
     return Validated(settings, written, frozenset(rejected))
-
-
-def suggest(word: str, known: Sequence[str]) -> str:
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean `{nearest[0]}`?" if nearest else f"use one of: {', '.join(known)}"
 
 
 def _locate(written: Any, location: Sequence[int | str]) -> tuple[list[Any], str]:
@@ -81,7 +80,8 @@ def _message(error: Mapping[str, Any]) -> str:
         case "value_error":
             return str(error["ctx"]["error"])
         case "literal_error":
-            return f"{found} is not a choice here; write " + str(error["ctx"]["expected"]).replace("'", "`")
+            cause = "the value is missing" if error["input"] is None else f"{found} is not a choice here"
+            return f"{cause}; write " + str(error["ctx"]["expected"]).replace("'", "`")
         case "bool_type" | "bool_parsing":
             return f"{found} is not a switch; write `true` or `false`"
         case "model_type" | "dict_type":
@@ -90,31 +90,53 @@ def _message(error: Mapping[str, Any]) -> str:
             return f"{found} does not fit here; {error['msg'].lower()}"
 
 
-def _unknown_keys(section: Section, written: Any, prefix: str = "") -> Iterator[tuple[str, str, type[Section]]]:
+def _sections(section: Section, written: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Section, dict[Any, Any]]]:
+    """Each with the mapping that it was read from."""
     if not isinstance(written, dict):
         return
-    known = type(section).model_fields
+    yield path, section, written
     for key, value in written.items():
-        if key not in known:
-            yield prefix, str(key), type(section)
-        elif isinstance(setting := getattr(section, key), Section):
-            yield from _unknown_keys(setting, value, f"{prefix}{key}.")
+        setting = getattr(section, key) if key in type(section).model_fields else None
+        if isinstance(setting, Section):
+            yield from _sections(setting, value, (*path, key))
         elif isinstance(setting, dict) and any(isinstance(entry, Section) for entry in setting.values()):
             for name, entry in value.items():
                 if entry is not None:
-                    yield from _unknown_keys(setting[parse_name(name)], entry, f"{prefix}{key}.{name}.")
+                    yield from _sections(setting[parse_name(name)], entry, (*path, key, str(name)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _advice(model: type[Section], section: type[Section], prefix: str, key: str) -> str:
-    """A right key in the wrong section beats a loose likeness in this one."""
-    siblings = list(section.model_fields)
-    if not difflib.get_close_matches(key, siblings, n=1, cutoff=0.8):
-        elsewhere = [path for path in _known_keys(model) if f".{path}".endswith(f".{key}")]
-        if elsewhere:
-            nearest = max(elsewhere, key=lambda path: (path.startswith(prefix), -len(path)))
-            return f"did you mean `{nearest}`?"
-    return suggest(key, siblings)
+def _check_keys(settings: Section, written: dict[Any, Any], document: Document, file: Path, problems: Problems) -> None:
+    for path, section, mapping in _sections(settings, written):
+        known, prefix = list(type(section).model_fields), "".join(f"{key}." for key in path)
+        for key, value in mapping.items():
+            place = (*path, str(key))
+            if key in known:
+                if key in _OPEN_BY_DEFAULT and place in document.blank:
+                    problems.error(file, prefix + key, "the value is missing; write one, or `~` for the default")
+                continue
+            unknown = UnknownKey(prefix, str(key), value, known, _places(type(settings)), section.guarded)
+            if not path and (key in document.anchored or str(key).startswith("x-")):
+                unknown.warn(file, problems)
+            elif value is None and ":" not in str(key) and (place in document.bare or not isinstance(key, str)):
+                message = "a comma ends a value inside { }; put a list in [ ], and write a number without commas"
+                problems.error(file, prefix + str(key), message)
+            else:
+                unknown.report(file, problems)
+
+
+@functools.cache
+def _places(model: type[Section]) -> dict[str, str]:
+    """Where each setting belongs, as told to someone who is writing a file of `model`."""
+    places = {path: f"did you mean `{path}`?" for path in _known_keys(model)}
+    others: dict[type[Section], str] = {
+        Frontmatter: f"the frontmatter of {INSTRUCTION}",
+        BenchFile: "a bench.yml beside this file",
+    }
+    for other, home in others.items():
+        taken = {path.rpartition(".")[2] for path in places}
+        paths = (path for path in _known_keys(other) if path.rpartition(".")[2] not in taken)
+        places |= {path: f"write it as `{path}` in {home}" for path in paths}
+    return places
 
 
 def _known_keys(model: type[Section]) -> Iterator[str]:

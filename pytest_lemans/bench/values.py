@@ -26,6 +26,17 @@ _PLATFORM = re.compile(r"linux/[a-z0-9_]+(?:/[a-z0-9.]+)?")
 _LARGEST = 1e15
 
 
+class SpeltNumber(int):
+    """One that YAML reads in base 8 or 60, as in 0600 and 1:30. Nobody means an amount that way."""
+
+    text: str
+
+    def __new__(cls, number: int, text: str = "") -> "SpeltNumber":
+        self = super().__new__(cls, number)
+        self.text = text
+        return self
+
+
 def describe(value: object) -> str:
     """A value as an error message quotes it."""
     if isinstance(value, dict):
@@ -37,6 +48,7 @@ def describe(value: object) -> str:
 
 def parse_duration(value: object) -> float:
     """Seconds."""
+    value = _as_spelt(value)
     if _is_amount(value) or (isinstance(value, str) and re.fullmatch(_NUMBER, value.strip())):
         return float(str(value))
     if isinstance(value, str) and _DURATION.fullmatch(value.strip()):
@@ -46,6 +58,7 @@ def parse_duration(value: object) -> float:
 
 def parse_size(value: object) -> int:
     """Whole megabytes, with halves rounded up."""
+    value = _as_spelt(value)
     if _is_amount(value):
         megabytes = Decimal(str(value))
     elif isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
@@ -56,12 +69,14 @@ def parse_size(value: object) -> int:
 
 
 def parse_count(value: object) -> int:
+    value = _as_spelt(value)
     if _is_amount(value) or (isinstance(value, str) and re.fullmatch(_COUNT, value.strip())):
         return int(Decimal(str(value)))
     raise ValueError(f"{describe(value)} is not a count; write a whole number, 0 or more")
 
 
 def parse_dollars(value: object) -> float:
+    value = _as_spelt(value)
     try:
         amount = float(value) if isinstance(value, str) else value
     except ValueError:
@@ -131,6 +146,19 @@ def parse_inner_path(value: object) -> str:
     return posixpath.normpath(path)
 
 
+def parse_restored_paths(value: object) -> object:
+    """A path that is not there is restored by leaving it absent, so a misread one would protect nothing."""
+    for path in value if isinstance(value, list) else [value]:
+        if not isinstance(path, str):
+            continue
+        if "*" in path:
+            raise ValueError(f"{describe(path)} is a pattern, which is not expanded; list the files, or their folder")
+        if re.search(r", " if isinstance(value, list) else r"[,;\s]", path.strip()):
+            paths = ", ".join(re.findall(r"[^,;\s]+", path))
+            raise ValueError(f"{describe(path)} would be one path; write a list, such as [{one_line(paths)}]")
+    return as_list(value)
+
+
 def parse_metadata(value: object) -> Any:
     if not isinstance(value, dict):
         raise ValueError(f"expected a mapping, found {describe(value)}; write `key: value` lines below it")
@@ -152,6 +180,10 @@ def _as_on_disk(path: Path) -> Path:
     return found
 
 
+def _as_spelt(value: object) -> object:
+    return value.text if isinstance(value, SpeltNumber) else value
+
+
 def _is_amount(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < _LARGEST
 
@@ -163,6 +195,8 @@ def _json_value(value: object) -> Any:
         return [_json_value(item) for item in value]
     if isinstance(value, set):
         return sorted(map(_json_key, value))
+    if isinstance(value, SpeltNumber):
+        return int(value)
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
@@ -204,6 +238,7 @@ Names = Annotated[tuple[Name, ...], BeforeValidator(as_list, json_schema_input_t
 AllowedHosts = Annotated[
     tuple[AllowedHost, ...], BeforeValidator(as_list, json_schema_input_type=AllowedHost | list[AllowedHost])
 ]
-InnerPaths = Annotated[
-    tuple[InnerPath, ...], BeforeValidator(as_list, json_schema_input_type=InnerPath | list[InnerPath])
+_LonePath = Annotated[str, _spelt(rf"(?=[^,;*\s]+\s*$){_INNER_PATH}", "number", "boolean")]
+RestoredPaths = Annotated[
+    tuple[InnerPath, ...], BeforeValidator(parse_restored_paths, json_schema_input_type=_LonePath | list[InnerPath])
 ]

@@ -112,7 +112,7 @@ def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
 
 
 def _backend(name: str, required: list[Path]) -> Backend:
-    from pytest_lemans.bench.validation import suggest
+    from pytest_lemans.bench.unknown_keys import suggest
     from pytest_lemans.sandboxes.registry import builtin_backends
 
     known = builtin_backends()

@@ -83,7 +83,7 @@ class Checked:
 def planted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("planted")
     agent = {"name": "claude-code", "model": "anthropic/nobody", "variants": {"terse": {"step_limit": 5}}}
-    write_bench(folder / "bench", PLANTED, agent=agent, verifier={"timeuot": 5})
+    write_bench(folder / "bench", PLANTED, agent=agent, verifier={"remarks": 5})
     return Checked(folder, "--repeat=2", "-c2")
 
 
@@ -142,7 +142,7 @@ def test_a_sealed_grader_names_its_own_refused_host_and_the_setting(planted):
 
 
 def test_an_unknown_key_is_told_once(planted):
-    assert (planted.output + planted.errors).count("timeuot") == 1
+    assert (planted.output + planted.errors).count("remarks") == 1
 
 
 def test_only_the_trials_behind_findings_stay_and_none_in_the_project(planted):
@@ -209,9 +209,9 @@ def test_a_sound_task_passes_in_process_and_its_trials_stay_out_of_reports(tmp_p
 
 @pytest.mark.parametrize(("flags", "status"), [([], 0), (["--strict"], 1)])
 def test_a_warning_fails_only_under_strict_and_junit_agrees(tmp_path, capsys, flags, status):
-    bench = write_bench(tmp_path / "bench", verifier={"timeuot": 5})
+    bench = write_bench(tmp_path / "bench", verifier={"remarks": 5})
     assert main(["check", f"--bench={bench}", "--static", f"--junit-xml={tmp_path}/check.xml", *flags]) == status
-    assert "timeuot" in capsys.readouterr().out
+    assert "remarks" in capsys.readouterr().out
     assert bool(ElementTree.parse(tmp_path / "check.xml").findall(".//failure")) == bool(status)
 
 

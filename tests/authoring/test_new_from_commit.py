@@ -152,7 +152,7 @@ def test_a_task_whose_tests_fail_is_kept_then_recorded_and_checked(bench, reposi
     ],
 )
 def test_required_checks_must_run_and_only_others_may_be_skipped(bench, cases, reward):
-    write_files(bench / "tasks/t", {"instruction.md": "Do it.", "tests/test.sh": ""})
+    write_files(bench / "tasks/t", {"instruction.md": "Do it.", "tests/test.sh": "false"})
     (bench / "tasks/t/tests/required-checks.txt").write_bytes(b"\xef\xbb\xbfa\r\n\r\nb c \r\n")
     (task,) = load_bench(bench).tasks
     files = {"junit.xml": f"<testsuites>{cases}</testsuites>".encode()} if cases else {}

@@ -52,13 +52,13 @@ def test_the_shipped_benches_are_clean(tmp_path, flags):
 
 
 def test_unknown_keys_go_to_their_task_however_many_share_them(tmp_path):
-    tasks = {f"t{n}": TASK | {"instruction.md": "---\ntagz: [a]\n---\nDo it.\n"} for n in range(8)}
-    bench = load_bench(write_bench(tmp_path, tasks | {"t": TASK}, agent={"timout": "1m"}))
+    tasks = {f"t{n}": TASK | {"instruction.md": "---\nowner: [a]\n---\nDo it.\n"} for n in range(8)}
+    bench = load_bench(write_bench(tmp_path, tasks | {"t": TASK}, agent={"notes": "1m"}))
     findings = static_findings(bench, bench.tasks)
     assert [finding.task for finding in findings] == [None, *tasks]
     assert set(kinds(findings)) == {("unknown-key", "warning")}
-    assert findings[0].message.endswith("bench.yml: agent.timout: unknown key, ignored")
-    assert findings[0].fix == "did you mean `timeout`?"
+    assert findings[0].message.endswith("bench.yml: agent.notes: unknown key, ignored")
+    assert findings[0].fix.startswith("use one of: name, model")
     assert [finding.task for finding in static_findings(bench, bench.tasks[-1:])] == [None, "t7"]
 
 
@@ -168,6 +168,7 @@ def test_the_instruction_may_quote_the_starting_state(check, place):
 @pytest.mark.parametrize(("text", "count"), [('Pass "rounds half a cent up".', 1), ("It rounds half a cent up.", 0)])
 def test_a_title_counts_only_when_quoted(check, text, count):
     files = {"tests/cart.test.js": "test('rounds half a cent up', () => {})\n", "instruction.md": text}
+    files["tests/verify"] = "node --test /tests/cart.test.js && /tests/lemans-pytest"
     assert kinds(check(files)) == [("test-name-in-instruction", "warning")] * count
 
 
@@ -234,9 +235,9 @@ def test_open_agent_networks(check, hosts, count):
         ({"agent": {"timeout": "1m", "exec_timeout": "2m"}}, "agent.exec_timeout", "warning"),
         ({"agent": {"timeout": 0}}, "agent.timeout", "warning"),
         ({"agent": {"exec_timeout": 0}}, "agent.exec_timeout", "fault"),
-        ({"agent": {"cost_limit": 0}}, "agent.cost_limit", "fault"),
-        ({"agent": {"variants": {"a": {}, "b": {"cost_limit": 0}}}}, "agent.variants.b.cost_limit", "fault"),
-        ({"agent": {"cost_limit": 0, "variants": {"a": {}, "b": {}}}}, "agent.cost_limit", "fault"),
+        ({"agent": {"exec_timeout": 0}}, "agent.exec_timeout", "fault"),
+        ({"agent": {"variants": {"a": {}, "b": {"exec_timeout": 0}}}}, "agent.variants.b.exec_timeout", "fault"),
+        ({"agent": {"exec_timeout": 0, "variants": {"a": {}, "b": {}}}}, "agent.exec_timeout", "fault"),
         ({"verifier": {"timeout": 0}}, "verifier.timeout", "fault"),
         ({"environment": {"build_timeout": 0}}, "environment.build_timeout", "fault"),
         ({"environment": DOCKER | {"image": "a:1.2.3", "sandbox_ttl": "20m"}}, "environment.sandbox_ttl", "fault"),
@@ -251,14 +252,14 @@ def test_contradictory_limits(check, sections, key, severity):
 
 
 def test_limits_that_just_fit(check):
-    agent = {"timeout": "30m", "exec_timeout": "30m", "step_limit": 0, "cost_limit": 0.01}
+    agent = {"timeout": "30m", "exec_timeout": "30m", "step_limit": 0, "exec_timeout": 0.01}
     assert check(agent=agent, environment={"sandbox_ttl": "50m"}) == []
 
 
 def test_what_holds_for_all_tasks_is_said_once(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_files(tmp_path, {"environment/Dockerfile": "FROM debian\n"})
-    tasks = {"a": TASK, "b": TASK | {"bench.yml": "agent: {cost_limit: 0}\n"}}
+    tasks = {"a": TASK, "b": TASK | {"bench.yml": "agent: {exec_timeout: 0}\n"}}
     findings = found(write_bench(tmp_path, tasks, environment=DOCKER, agent={"environment": {}}))
     assert [(finding.task, finding.rule, finding.message.partition(":")[0]) for finding in findings] == [
         (None, "moving-image-tag", "environment/Dockerfile"),

@@ -70,7 +70,7 @@ def test_an_unreadable_file_is_an_error(errors, load):
 def test_each_file_is_opened_once(pytester, load, tmp_path):
     files = {"bench.yml": "setup: {files: seed}", "seed": "", "verification/v": "", "environment/Dockerfile": ""}
     own = ("instruction.md", "bench.yml", "tests/test.sh", "environment/Dockerfile", "environment.patch")
-    files |= {f"tasks/{task}/{name}": "" for task in "tu" for name in own}
+    files |= {f"tasks/{task}/{name}": "" if name == "bench.yml" else "true" for task in "tu" for name in own}
     load_it = f"""
 import pathlib, sys
 from pytest_lemans.bench.load import load_bench

@@ -14,7 +14,7 @@ INSTRUCTION = "tasks/t/instruction.md"
 TEXTS = {
     "bench.yml": "agent:\n  name: nop\nsetup: |\n  echo café\n  echo two\n",
     INSTRUCTION: "---\ntags: [thé]\n---\nSay “hi”.\n\nTwice.\n",
-    "tasks/t/verification_test.py": "def test_it():\n    assert 'é'\n",
+    "tasks/t/verification_test.py": "def test_it():\n    assert 'é', ('test.sh', 'verification_test.rb')\n",
     "tasks/t/verification_test.rb": "puts 'é'\n",
     "tasks/t/tests/test.sh": "true\nexit 0\n",
     "tasks/t/tests/helper": "#!/bin/sh\ntrue\n",
@@ -59,7 +59,7 @@ def test_windows_1252_is_read_with_a_warning(load):
     ],
 )
 def test_a_file_in_doubt_is_refused_with_the_cause(errors, name, content, cause):
-    [error] = errors({name: content})
+    [error] = errors({name: content, "tasks/t/tests/verify": "/tests/lemans-pytest && bash /tests/test.sh"})
     assert error.startswith(name)
     assert cause in error
 
@@ -89,7 +89,7 @@ def test_numbered_files_are_mended_too(name):
 
 def test_non_breaking_spaces_are_layout_except_inside_values():
     text = "a:~\n~~b:~[1,~2]~# c\n~~d: |~\n~~~~x:~y\n~~~~~z\ne:\n-~'f:~g'~\n-~10~km\n".replace("~", "\xa0")
-    assert parse_mapping(text) == {"a": {"b": [1, 2], "d": "x:\xa0y\n\xa0z\n"}, "e": ["f:\xa0g", "10\xa0km"]}
+    assert parse_mapping(text).values == {"a": {"b": [1, 2], "d": "x:\xa0y\n\xa0z\n"}, "e": ["f:\xa0g", "10\xa0km"]}
 
 
 @pytest.mark.parametrize("text", ["--- \ntags: a \t\n---\t\nGo.\n", "\n \n---\ntags: a\n---\xa0\nGo.\n"])
@@ -98,12 +98,12 @@ def test_blanks_around_frontmatter_change_nothing(task, text):
     assert (loaded.tags, loaded.steps[0].instruction) == (("a",), "Go.\n")
 
 
-def test_the_last_of_a_repeated_key_counts_with_a_warning(load):
-    bench = load(
-        {"bench.yml": "agent:\n  <<: {name: a}\n  name: nop\n", INSTRUCTION: "---\ntags: a\ntags: b\n---\nGo."}
-    )
-    assert bench.tasks[0].tags == ("b",)
-    assert bench.warnings == (f"{INSTRUCTION}: `tags` is set on lines 2 and 3, and only the last counts; keep one",)
+def test_a_key_may_repeat_only_its_own_value_or_a_merged_key(load, errors):
+    bench = load({"bench.yml": "agent:\n  <<: {name: a}\n  name: nop\n  name: nop\n"})
+    assert (bench.tasks[0].agent.name, bench.warnings) == ("nop", ())
+    assert errors({INSTRUCTION: "---\ntags: a\ntags: b\n---\nGo."}) == [
+        f"{INSTRUCTION}: `tags` is set on lines 2 and 3; make them one"
+    ]
 
 
 def test_a_pasted_code_fence_is_named(errors):

@@ -273,11 +273,47 @@ def test_a_missing_part_is_named(name):
     assert name in refusal(files={name: None})
 
 
-def test_ignored_keys_are_warned_of():
-    toml = "[agent]\ntimeout_secs = 5\nartifacts = []\n[environment]\nmemory = 512\n[[verifier.collect]]\n"
-    assert load_bench(write("t", toml + 'command = "a"\nusr = "b"')).warnings == (
-        "t/task.toml: agent.timeout_secs: unknown key, ignored; did you mean `timeout_sec`?",
-        "t/task.toml: agent.artifacts: unknown key, ignored; move it above the first [heading]",
-        "t/task.toml: environment.memory: ignored, since it has no unit; write megabytes as `memory_mb`",
-        "t/task.toml: verifier.collect[0].usr: unknown key, ignored; did you mean `user`?",
-    )
+@pytest.mark.parametrize(
+    ("toml", "expected"),
+    [
+        (
+            "[environment]\nallow_internt = false",
+            "environment.allow_internt: unknown key; did you mean `allow_internet`?",
+        ),
+        ("[environment]\nallow-internet = false", "did you mean `allow_internet`?"),
+        ("allow_internet = false", "did you mean `environment.allow_internet`?"),
+        ("[agent]\nallow_internet = false", "did you mean `environment.allow_internet`?"),
+        ("[metadata]\nallow_internet = false", "metadata.allow_internet: it has no effect here; move it under"),
+        ('[verifier.env]\nnetwork_mode = "no-network"', "verifier.env.network_mode: it has no effect here"),
+        ("[enviroment]\ncpus = 1", "did you mean `environment`?"),
+        ("[sandbox]\nallow_internet = false", "`allow_internet` has no effect below it"),
+        ('[environment]\nnetwork = "none"', "did you mean `network_mode`?"),
+        ("[environment]\ntimeout_sec = 5", "environment.timeout_sec: unknown key; did you mean"),
+        ("[agent]\ntimeout = 5", "agent.timeout: unknown key; did you mean `timeout_sec`?"),
+        ("[agent]\ncost_limit = 2", "agent.cost_limit: unknown key; "),
+        ("[agent]\nartifacts = []", "agent.artifacts: unknown key; move it above the first [heading]"),
+        ("[environment]\nmemory = 512", "environment.memory: the size has no unit; write megabytes as `memory_mb`"),
+        (
+            '[[verifier.collect]]\ncommand = "a"\nusr = "b"',
+            "verifier.collect[0].usr: unknown key; did you mean `user`?",
+        ),
+    ],
+)
+def test_a_slip_in_a_key_is_an_error_that_names_the_fix(toml, expected):
+    assert expected in refusal(toml)
+
+
+def test_other_unknown_keys_are_warned_of():
+    warnings = load_bench(write("t", 'author = "a"\nname = "b"\n[verifier]\nrestart_environment = false')).warnings
+    assert [warning.split(";")[0] for warning in warnings] == [
+        f"t/task.toml: {key}: unknown key, ignored" for key in ("author", "name", "verifier.restart_environment")
+    ]
+
+
+def test_a_test_script_that_would_drop_its_tests_is_refused():
+    tests = "def test_it(): pass"
+    assert "line 2 ends in CRLF" in refusal(files={"tests/test.sh": "#!/bin/bash\nset -e\r\n"})
+    assert "tests/test_outputs.py: it would never run" in refusal(files={"tests/test_outputs.py": tests})
+    files = {"tests/test.sh": "pytest /tests/test_outputs.py", "tests/test_old.py": tests}
+    (warning,) = load_bench(write("t", files=files)).warnings
+    assert "tests/test_old.py: it would never run" in warning

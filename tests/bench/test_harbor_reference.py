@@ -54,7 +54,7 @@ ENVIRONMENT = {
     "os": (["linux", "Linux"], ["mac"]),
     "cpus": ([1, 0.5, "2"], ["many", float("inf")]),
     "memory_mb": ([2048, 2048.0], [1.5, "2G"]),
-    "memory": (["2G", "2048m", 7], ["two", "2T", "2048", "1G"]),
+    "memory": (["2G", "2048m"], ["two", "2T", "2048", "1G"]),
     "storage": (["10G", "1.5g", " 3000K ", "100.9M"], ["G"]),
     "storage_mb": ([10240], ["512"]),
     "gpus": ([0], ["one"]),
@@ -263,6 +263,8 @@ ONLY_WE_READ = [
 ONLY_HARBOR_READS = [
     "agent.timeout_sec = -1",
     "verifier.timeout_sec = 0",
+    "environment.memory = 7",
+    "environment.allow_internt = false",
     "verifier.timeout_sec = inf",
     "environment.memory_mb = -1",
     'environment.workdir = "relative"',

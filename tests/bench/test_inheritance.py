@@ -48,7 +48,7 @@ def test_only_a_setup_mapping_keeps_the_parents_files(task):
 
 
 def test_a_tasks_file_touches_no_other_task_and_no_model(load):
-    other = {"tasks/u/instruction.md": "Go.", "tasks/u/tests/verify": ""}
+    other = {"tasks/u/instruction.md": "Go.", "tasks/u/tests/verify": "true"}
     bench = load(FAMILY | other | {"tasks/t/bench.yml": "agent: {timeout: 5, model: x/y}"})
     assert [task.agent.timeout for task in bench.tasks] == [5, 3600]
     assert bench.models == ("a/b",)

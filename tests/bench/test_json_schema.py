@@ -5,10 +5,12 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
+from pytest_lemans.bench.documents import Document
 from pytest_lemans.bench.json_schema import SCHEMA_FILE, schema_text
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.schema import BenchFile, Section
 from pytest_lemans.bench.validation import validate
+from pytest_lemans.errors import ConfigError
 
 VALUES = yaml.safe_load("""
 [~, true, 0, 3, 2.5, -1, '', ' ', a, 'a b', "a\\nb", '7', '-7', '2.5', '1e-3', $5, 45 s, 1h30m, 30M, 1h30, 2gb, 2GiB,
@@ -40,7 +42,12 @@ def one_key_documents(model):
 
 def loader_accepts(document):
     problems = Problems()
-    return not validate(BenchFile, document, Path("/bench/bench.yml"), problems).rejected and not problems.warnings()
+    validate(BenchFile, Document(document), Path("/bench/bench.yml"), problems)
+    try:
+        problems.raise_errors()
+    except ConfigError:
+        return False
+    return not problems.warnings()
 
 
 def test_the_shipped_schema_is_current():

@@ -191,7 +191,12 @@ def test_a_task_replaces_the_restore_list(task, written, restored):
 
 
 def test_both_layouts_and_shared_files(task):
-    flat = {"verification_test.py": "py", "verification_test.rb": "rb", "solution.patch": "flat\n", "notes.md": ""}
+    flat = {
+        "verification_test.py": "test.sh verification_test.rb",
+        "verification_test.rb": "rb",
+        "solution.patch": "flat\n",
+        "notes.md": "",
+    }
     folder = {"tests/.env": "dot", "tests/lib/a.py": "own", "tests/.DS_Store": "", "tests/__pycache__/a.pyc": ""}
     shared = {"verification/lib/a.py": "shared", "verification/lib/b.py": "shared"}
     (step,) = task({f"tasks/t/{name}": text for name, text in (flat | folder).items()} | shared).steps
@@ -200,7 +205,7 @@ def test_both_layouts_and_shared_files(task):
         "lib/a.py": "own",
         "lib/b.py": "shared",
         "test.sh": "exit 0\n",
-        "verification_test.py": "py",
+        "verification_test.py": "test.sh verification_test.rb",
         "verification_test.rb": "rb",
     }
     assert contents(step.solution) == {"solution.patch": "flat\n"}
@@ -233,7 +238,7 @@ def test_a_file_stands_for_its_folder(load, tmp_path):
 
 
 def test_every_folder_with_the_benchs_files_is_listed(tmp_path):
-    files = {"b/bench.yml": "{inherit_from: ../base, tasks: ../cases}", "base/bench.yml": "", "hidden/verify": ""}
+    files = {"b/bench.yml": "{inherit_from: ../base, tasks: ../cases}", "base/bench.yml": "", "hidden/verify": "true"}
     write_files(tmp_path, files | {"linked/instruction.md": "Go.", "cases/README.md": ""})
     (tmp_path / "cases/t").symlink_to("../linked")
     (tmp_path / "linked/tests").symlink_to("../hidden")

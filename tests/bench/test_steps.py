@@ -40,17 +40,20 @@ def test_a_step_gets_its_own_grader_and_the_helpers_but_no_later_grader(task, wr
     last = ("tests/verify", "tests/verification_test.py", "verification_test.rb", "tests/test.sh")
     helpers = ("tests/helper.rb", "tests/data.2.rb", "tests/lib/verify.2")
     shared = {"verification/helper.rb": "shared", "verification/common": "shared"}
-    first, second, third = task(in_task(written, *last, *helpers) | shared).steps
+    command = {"bench.yml": "verifier: {command: make grade}"}
+    first, second, third = task(in_task(written, *last, *helpers) | shared | command).steps
     common = {name.removeprefix("tests/"): name for name in helpers} | {"common": "shared"}
     assert first.tests == ()
     assert origins(second.tests) == common | {shipped: written}
     assert origins(third.tests) == common | {name.removeprefix("tests/"): name for name in last}
 
 
-def test_a_steps_files_add_up_and_beat_the_helpers(load):
-    bench = load(in_task("tests/helper", "tests.1/helper", "tests.1/verify", "verify.1"))
+def test_a_steps_files_add_up_and_beat_the_helpers(load, errors):
+    bench = load(in_task("tests/helper", "tests.1/helper", "verify.1"))
     assert origins(bench.tasks[0].steps[0].tests) == {"helper": "tests.1/helper", "verify": "verify.1"}
-    assert bench.warnings == ("tasks/t/tests.1/verify: ignored for the task's verify.1; keep one",)
+    assert errors(in_task("tests.1/verify")) == [
+        "tasks/t/tests.1/verify: it would be dropped for the task's verify.1; keep one"
+    ]
 
 
 def test_numbered_solutions(task):
@@ -92,7 +95,10 @@ def test_a_step_without_text_gets_a_warning(load):
         (in_task("verification_test.3.py"), "tasks/t/verification_test.3.py: step 3 is the last"),
         (in_task("solve.1", "solution/solve"), "a solution without a number, and solutions of steps (solve.1)"),
         (in_task("tests.1/notes"), "tasks/t/tests.1: nothing would run the tests"),
-        ({"tasks/u/instruction.md": THREE_STEPS, "tasks/u/tests/verify.1": ""}, "tasks/u: the last step has no tests"),
+        (
+            {"tasks/u/instruction.md": THREE_STEPS, "tasks/u/tests/verify.1": "true"},
+            "tasks/u: the last step has no tests",
+        ),
     ],
 )
 def test_faults(errors, files, expected):

@@ -6,7 +6,7 @@ LABELLED = "---\ndifficulty: hard\ntags: [ruby, bugfix]\ndescription: |\n  Fix t
 
 def test_tasks_are_listed_with_the_gems_columns(tmp_path, monkeypatch, capsys):
     tasks = {"cart": {**GREETING, "instruction.md": LABELLED}, "greeting": GREETING}
-    monkeypatch.chdir(write_bench(tmp_path, tasks, verifer={}))
+    monkeypatch.chdir(write_bench(tmp_path, tasks, remarks={}))
     assert main(["tasks"]) == 0
     output = capsys.readouterr()
     assert output.out.splitlines() == [
@@ -14,7 +14,7 @@ def test_tasks_are_listed_with_the_gems_columns(tmp_path, monkeypatch, capsys):
         "cart      hard        ruby,bugfix  Fix the cart",
         "greeting  easy",
     ]
-    assert "verifer" in output.err
+    assert "remarks" in output.err
 
     assert main(["tasks", "--tag", "ruby", "--tag", "go"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["task", "cart"]

@@ -57,9 +57,14 @@ def split(before: Files, after: Files, conventions: Conventions, command: str) -
 
     mixed = {folder for path in paths if path not in guarded for folder in test_folders(path)}
     places = {path: next((top for top in test_folders(path) if top not in mixed), path) for path in guarded}
-    unspellable = {path for path, place in places.items() if not place.isprintable() or place != place.strip()}
+    unspellable = {path for path, place in places.items() if not _can_be_listed(place)}
     restore = {place for path, place in places.items() if path not in unspellable}
     return Split(solution, tests, sorted(guarded.intersection(changed) | unspellable), sorted(restore))
+
+
+def _can_be_listed(path: str) -> bool:
+    """Under `restore`, which takes some names for a pattern or for two paths."""
+    return path.isprintable() and path == path.strip() and "*" not in path and ", " not in path
 
 
 def listed(paths: list[str], limit: int = 8) -> str:

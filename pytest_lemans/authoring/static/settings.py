@@ -71,9 +71,6 @@ def _agent_flaws(agent: AgentSettings) -> Iterator[_Flaw]:
         yield "warning", "exec_timeout", cause, "lower it, or raise `agent.timeout`"
     if agent.exec_timeout == 0:
         yield "fault", "exec_timeout", "0 leaves a command no time", "write a time such as 5m"
-    if agent.cost_limit == 0:
-        cause = "0 is spent before the first model call, even with a free model"
-        yield "fault", "cost_limit", cause, "write an amount above 0, or `~` for no limit"
 
 
 def _sandbox_flaws(task: Task) -> Iterator[_Flaw]:

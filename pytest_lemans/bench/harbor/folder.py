@@ -60,8 +60,8 @@ class TaskFolder:
             self.problems.error(file, "", "the file is missing; write the agent's instruction there")
             return ""
         text = without_canary(self._text(name))
-        if not text.strip():
-            self.problems.warn(file, "", "the agent gets no text; write the task there")
+        if not text.strip() and not self.problems.has_error(file):
+            self.problems.error(file, "", "the agent gets no text; write the task there")
         return text
 
     def data(self, folder: str) -> dict[str, TaskFile]:

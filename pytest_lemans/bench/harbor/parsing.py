@@ -1,9 +1,8 @@
 """The bytes of a `task.toml` to its checked tables, with what is wrong said in TOML's terms."""
 
-import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from pytest_lemans.bench.documents import DocumentError, decode
-from pytest_lemans.bench.harbor.schema import EnvironmentTable, Table, TaskToml
-from pytest_lemans.bench.problems import UNKNOWN_KEY, Problems
-from pytest_lemans.bench.validation import suggest
+from pytest_lemans.bench.harbor.schema import (
+    AgentTable,
+    EnvironmentTable,
+    HealthcheckTable,
+    StepTable,
+    Table,
+    TaskToml,
+    VerifierTable,
+)
+from pytest_lemans.bench.problems import Problems
+from pytest_lemans.bench.unknown_keys import UnknownKey
 from pytest_lemans.bench.values import describe
 
 _EXPECTED = {
@@ -25,6 +32,23 @@ _EXPECTED = {
     "tuple": "a list; write its entries in [ ], or each table under a [[double]] heading",
     "model": "a table; write its keys under a [heading]",
     "dict": "a table; write its keys under a [heading]",
+}
+_NETWORK_KEYS = ("allow_internet", "network_mode")
+_TABLES: dict[str, type[Table]] = {
+    "agent": AgentTable,
+    "verifier": VerifierTable,
+    "environment": EnvironmentTable,
+    "environment.healthcheck": HealthcheckTable,
+    "steps": StepTable,
+}
+_PLACES = {
+    **{
+        f"{name}.{key}": f"did you mean `{name}.{key}`?"
+        for name, table in _TABLES.items()
+        for key in table.model_fields
+    },
+    **dict.fromkeys(TaskToml.model_fields, "move it above the first [heading]"),
+    **{name: f"write it as a table of its own, under [{name}]" for name in ("agent", "verifier", "environment")},
 }
 
 
@@ -44,8 +68,8 @@ def parse_task_toml(content: bytes, file: Path, problems: Problems) -> TaskToml 
     except RecursionError:
         problems.error(file, "", "the TOML nests too deeply; flatten it")
     else:
-        for key, message in _ignored(toml, written, ""):
-            problems.warn(file, key, message)
+        _check_keys(toml, written, "", file, problems)
+        _check_free_tables(toml, file, problems)
         return toml
     return None
 
@@ -93,28 +117,31 @@ def _message(fault: Mapping[str, Any]) -> str:
     return f"{found} is not {expected}" if expected else f"{found} does not fit here; {fault['msg'].lower()}"
 
 
-def _ignored(table: Table, written: Any, prefix: str) -> Iterator[tuple[str, str]]:
+def _check_keys(table: Table, written: Any, prefix: str, file: Path, problems: Problems) -> None:
     if not isinstance(written, dict):
         return
+    known = list(type(table).model_fields)
     for key, value in written.items():
-        if key not in type(table).model_fields:
-            yield prefix + key, f"{UNKNOWN_KEY}; {_advice(table, key)}"
+        if key not in known:
+            UnknownKey(prefix, key, value, known, _PLACES).report(file, problems)
         elif isinstance(setting := getattr(table, key), Table):
-            yield from _ignored(setting, value, f"{prefix}{key}.")
+            _check_keys(setting, value, f"{prefix}{key}.", file, problems)
         elif isinstance(setting, tuple):
             for index, entry in enumerate(setting):
                 if isinstance(entry, Table):
-                    yield from _ignored(entry, value[index], f"{prefix}{key}[{index}].")
-        elif isinstance(table, EnvironmentTable) and key in ("memory", "storage") and setting is None:
-            yield prefix + key, f"ignored, since it has no unit; write megabytes as `{key}_mb`"
+                    _check_keys(entry, value[index], f"{prefix}{key}[{index}].", file, problems)
+        elif key in ("memory", "storage") and setting is None:
+            problems.error(file, prefix + key, f"the size has no unit; write megabytes as `{key}_mb`")
 
 
-def _advice(table: Table, key: str) -> str:
-    """A key that slid under the heading above it is TOML's commonest slip."""
-    siblings = list(type(table).model_fields)
-    if not difflib.get_close_matches(key, siblings, n=1, cutoff=0.8):
-        if key in TaskToml.model_fields and key not in ("environment", "agent", "verifier"):
-            return "move it above the first [heading]"
-        if key in EnvironmentTable.model_fields:
-            return f"did you mean `environment.{key}`?"
-    return suggest(key, siblings)
+def _check_free_tables(toml: TaskToml, file: Path, problems: Problems) -> None:
+    """A key that slid under the heading above it is TOML's commonest slip, and these tables take any key."""
+    if not toml.environment.model_fields_set.isdisjoint(_NETWORK_KEYS):
+        return
+    tables = {
+        "metadata": toml.metadata,
+        **{f"{name}.env": getattr(toml, name).env for name in ("environment", "verifier", "solution")},
+    }
+    for name, table in tables.items():
+        for key in (key for key in _NETWORK_KEYS if key in table):
+            problems.error(file, f"{name}.{key}", "it has no effect here; move it under [environment]")

@@ -7,6 +7,7 @@ from typing import Any
 from pytest_lemans.bench.config import Config
 from pytest_lemans.bench.digests import DOCKERFILE, Hasher
 from pytest_lemans.bench.effective import IMAGE_BACKENDS, sandbox_life
+from pytest_lemans.bench.graders import Graders
 from pytest_lemans.bench.harbor.effective import TEST_SCRIPT, EffectiveSettings, healthcheck, variables
 from pytest_lemans.bench.harbor.folder import TaskFolder
 from pytest_lemans.bench.harbor.parsing import parse_task_toml
@@ -57,7 +58,7 @@ def read_task(
     )
     if needs := dict.fromkeys([*unmet_needs(toml, folder), *settings.unmet]):
         return replace(task, unsupported=f"the task needs {'; '.join(needs)}")
-    _require_files(task, problems)
+    _require_files(task, hasher, problems)
     return _with_sandbox_life(task, config.settings.environment.sandbox_ttl)
 
 
@@ -97,12 +98,15 @@ def _words(tags: Any) -> list[str]:
     return [str(tag) for tag in (tags if isinstance(tags, list) else [tags]) if isinstance(tag, str | int | float)]
 
 
-def _require_files(task: Task, problems: Problems) -> None:
+def _require_files(task: Task, hasher: Hasher, problems: Problems) -> None:
     if task.environment.image is None and task.environment.backend in IMAGE_BACKENDS:
         message = f"the {task.environment.backend} backend needs an image; name one, or add environment/{DOCKERFILE}"
         problems.error(task.directory / TASK_TOML, "environment.docker_image", message)
     for step in task.steps:
-        if not task.during(step).verifier.tests_in_image and all(file.name != TEST_SCRIPT for file in step.tests):
+        if task.during(step).verifier.tests_in_image:
+            continue
+        Graders(hasher, problems).check_test_script(step.tests, TEST_SCRIPT)
+        if all(file.name != TEST_SCRIPT for file in step.tests):
             folder = task.directory / "steps" / step.name if step.name else task.directory
             problems.error(
                 folder / "tests" / TEST_SCRIPT, "", "the file is missing or ignored, so nothing grades; add it"
