@@ -128,8 +128,10 @@ def _tasks(options: argparse.Namespace, names: list[str]) -> dict[str, Task]:
 
 def _bench(options: argparse.Namespace, names: list[str]) -> Bench:
     from pytest_lemans.bench.load import load_bench
+    from pytest_lemans.bench.task import Overrides
 
-    bench = load_bench(Path(options.bench or ".").expanduser().absolute())
+    # No model is called, so the bench's prices need fit none.
+    bench = load_bench(Path(options.bench or ".").expanduser().absolute(), Overrides(agent="nop"))
     if unknown := sorted(set(names) - {task.name for task in bench.tasks}):
         raise ConfigError(f"no matching tasks: {bench.directory} has no {', '.join(unknown)}; see `lemans tasks`")
     return bench

@@ -16,7 +16,7 @@ from pytest_lemans.sandboxes.sweep import remove_strays
 from pytest_lemans.session.embedded import known_backends
 from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.trial.preflight import preflight
-from pytest_lemans.trial.replay import replay, replay_request, store_replayed
+from pytest_lemans.trial.replay import IncompleteWork, replay, replay_request, store_replayed
 from pytest_lemans.trial.request import RunContext, TrialRequest
 from pytest_lemans.trial.restart import task_as_it_was_run
 
@@ -54,6 +54,9 @@ def regrade_by_running(
             source = request.restart.source
             try:
                 replayed = future.result()
+            except IncompleteWork as error:
+                regraded.notes.append(f"{source.result.trial} keeps its grade: {error}")
+                continue
             except LemansError as error:
                 regraded.notes.append(f"{source.result.trial} was not regraded: {error}")
                 regraded.failed = True
@@ -62,7 +65,7 @@ def regrade_by_running(
                 store_replayed(source, replayed)
             regraded.changes.append((source.result, replayed.result))
             if not replayed.resumable:
-                why = "its agent worked under other settings, so a resume will not count it"
+                why = "its agent worked under other or unknown settings, so a resume will not count it"
                 regraded.notes.append(f"{source.result.trial}: {why}")
             run.progress(f"graded {count}/{len(requests)}  {source.result.trial}")
     finally:

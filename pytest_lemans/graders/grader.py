@@ -1,12 +1,15 @@
 """Which command grades a step, and what it needs beside the task's tests."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from pytest_lemans.bench.graders import entry_of
 from pytest_lemans.bench.layout import GRADERS
 from pytest_lemans.bench.task import Step, Task
 from pytest_lemans.graders.required import required_checks
+from pytest_lemans.graders.rewards import REWARDS
 from pytest_lemans.graders.scan.declared import Declared, declared_checks
 from pytest_lemans.graders.scan.model import MINITEST_FILE
 
@@ -37,6 +40,10 @@ class Grader:
     """The checks that the task's `required-checks.txt` lists."""
     by_reward_file: bool = False
     """Such a grader gets no file and no variable from the harness."""
+    names_json: bool = False
+    """Whether the task speaks of `reward.json`. Otherwise one may have been planted, and can only lower the reward."""
+    pythons: tuple[str, ...] = ()
+    """The interpreters that its command or script names, or whose virtual environment it enters."""
 
     @property
     def needs_pytest(self) -> bool:
@@ -60,15 +67,23 @@ def grader_for(task: Task, step: Step) -> Grader:
     if task.verifier.by_reward_file:
         return Grader(task.verifier.command or TEST_SCRIPT, by_reward_file=True)
     names = {file.name for file in step.tests}
-    default = next((_DEFAULT_COMMANDS[name] for name in GRADERS if name in names), None)
-    command = task.verifier.command or default or _grader_written_later()
-    # A task may hold both graders; the pytest command answers only for its own.
+    command = task.verifier.command or _DEFAULT_COMMANDS.get(entry_of(step) or "") or _grader_written_later()
+    # /tests may hold both graders; the pytest command answers only for its own.
     scanned = [file for file in step.tests if command != PYTEST_COMMAND or not file.name.endswith(".rb")]
     support = _minitest_support() | (_python_support("lemans-pytest") if PYTEST_FILE in names else {})
     if _mentions(task, step, "lemans-run"):
         support |= _python_support("lemans-run")
     states_reward = _may_state_reward(task, step, command)
-    return Grader(command, support, declared_checks(scanned), states_reward, required_checks(step.tests))
+    declared, required = declared_checks(scanned), required_checks(step.tests)
+    grader = Grader(command, support, declared, states_reward, required, names_json=_mentions(task, step, REWARDS))
+    scripts = [file.read().decode(errors="replace") for file in step.tests if file.name in ("verify", "test.sh")]
+    return replace(grader, pythons=_pythons("\n".join([command, *scripts]))) if grader.needs_pytest else grader
+
+
+def _pythons(script: str) -> tuple[str, ...]:
+    script = re.sub(r"\$\{?(?:WORKDIR|PWD)\}?", ".", script.replace('"', "").replace("'", ""))
+    named = re.findall(r"\bPYTHON=([^\s;]+)", script)
+    return (*named, *(f"{folder}/python" for folder in re.findall(r"([\w./-]+/bin)(?:/activate|:)", script)))
 
 
 def _mentions(task: Task, step: Step, word: str) -> bool:

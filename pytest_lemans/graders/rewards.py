@@ -1,8 +1,9 @@
-"""The reward rule of a grader whose reward file is its whole verdict."""
+"""The reward files, and the rule of a grader whose reward file is its whole verdict."""
 
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 
 from pytest_lemans.errors import GradingError
 from pytest_lemans.text import one_line
@@ -46,6 +47,15 @@ def reward_of(rewards: Mapping[str, float]) -> float:
                 f"it must write a `{MAIN_KEY}` from 0 to 1"
             )
     return max(0.0, sum(counted.values()) / len(counted))
+
+
+def reward_in_json(content: bytes) -> float:
+    """As `reward_of`, but a `reward` may have notes of any kind beside it."""
+    with suppress(ValueError, OverflowError, RecursionError):
+        stated = json.loads(content) if len(content) <= _MAX_BYTES else None
+        if isinstance(stated, dict) and _is_number(stated.get(MAIN_KEY)):
+            return reward_of({MAIN_KEY: float(stated[MAIN_KEY])})
+    return reward_of(read_rewards({REWARDS: content}))
 
 
 def _is_number(value: object) -> bool:

@@ -10,13 +10,13 @@ from pytest_lemans.graders.checks import ALLOWED_FAILURE, CHECKS, Checks
 from pytest_lemans.graders.grader import Grader
 from pytest_lemans.graders.junit import JUNIT, parse_junit
 from pytest_lemans.graders.required import REQUIRED_CHECKS, without_other_skips
-from pytest_lemans.graders.rewards import REWARD, REWARD_FILES, read_rewards, reward_of
+from pytest_lemans.graders.rewards import REWARD, REWARD_FILES, REWARDS, read_rewards, reward_in_json, reward_of
 from pytest_lemans.graders.scan.model import MINITEST_FILE, Declared
 from pytest_lemans.text import one_line, tail
 
 REPORTER_MARK = ".lemans-reporter"
 """The Minitest reporter leaves this when it loads."""
-VERDICT_FILES = (REWARD, CHECKS, JUNIT, REPORTER_MARK)
+VERDICT_FILES = (*REWARD_FILES, CHECKS, JUNIT, REPORTER_MARK)
 
 _ONLY_OPTIONAL = " though only optional checks failed; to allow that, it must exit 0 or write reward.txt"
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
@@ -59,10 +59,10 @@ def judge(grader: Grader, evidence: Evidence) -> Grade:
     """Raises `GradingError` when there is no verdict."""
     if grader.by_reward_file:
         return _judge_by_reward_file(evidence)
-    stated = evidence.files.get(REWARD) if grader.states_reward and not grader.by_checks_alone else None
+    stated = None if evidence.timed_out else _stated_reward(grader, evidence)
     if evidence.timed_out or (stated is None and evidence.exit_code not in (0, 1)):
         raise GradingError(f"{evidence.ending} and gave no verdict\n{tail(evidence.output)}".strip())
-    reward = float(evidence.exit_code == 0) if stated is None else parse_reward(stated)
+    reward = float(evidence.exit_code == 0) if stated is None else stated
     declared = _binding_declaration(grader, evidence)
 
     checks = Checks.parse(evidence.files[CHECKS]) if CHECKS in evidence.files else Checks()
@@ -90,6 +90,23 @@ def judge(grader: Grader, evidence: Evidence) -> Grade:
     features = checks.feature_results(checks.features | scanned)
     derived = json.dumps(checks.stored(), indent=2) + "\n" if from_junit else None
     return Grade(reward, checks.credit(reward), features, detail, derived)
+
+
+def _stated_reward(grader: Grader, evidence: Evidence) -> float | None:
+    """Where both files give one, the lower."""
+    if not grader.states_reward or grader.by_checks_alone:
+        return None
+    stated = parse_reward(evidence.files[REWARD]) if REWARD in evidence.files else None
+    if REWARDS not in evidence.files or (stated is None and not grader.names_json and evidence.exit_code != 0):
+        return stated
+    try:
+        in_json = reward_in_json(evidence.files[REWARDS])
+    except GradingError:
+        # Beside reward.txt it may be a log of any shape.
+        if stated is None:
+            raise
+        return stated
+    return in_json if stated is None else min(stated, in_json)
 
 
 def _judge_by_reward_file(evidence: Evidence) -> Grade:

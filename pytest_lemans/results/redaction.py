@@ -1,13 +1,36 @@
 """Keeps the host's secrets out of stored files."""
 
+import functools
+import io
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Self
 
+from pytest_lemans.results.charsets import wide_charset
+
 FILTERED = "<filtered>"
-_SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_JWT")
+_SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_JWT", "_TOKEN_BEDROCK")
+_ENV_FILES = (".env", ".env.local")
+_CREDENTIAL = re.compile(
+    r"api|auth|access|secret|priv|pass|admin|master|root|sign|crypt|licen[cs]e|session|bearer|refresh|client|app|jwt"
+    r"|hmac|ssh|deploy|service|token|(?<![a-z])sk(?![a-z])",
+    re.IGNORECASE,
+)
+_PLAIN_WORDS = re.compile(r"(?:[A-Z]?[a-z]{1,12}+(?![a-z])[_.-]?){1,3}")
+_UNSPEAKABLE = re.compile(r"[^aeiouy_.-]{5}|(.)\1\1", re.IGNORECASE)
+# What people give a server that wants no key, and what templates hold.
+_STAND_INS = frozenset(
+    re.findall(
+        r"\w+",
+        """placeholder dummy fake mock example sample test testing empty none null unused unset undefined default
+        anything something whatever ignored irrelevant disabled required needed changeme change replace insert todo
+        local localhost development production lm lmstudio studio ollama vllm llama cpp openai anthropic
+        sk api apikey key token value string your my me a no not set used real here goes""",
+    )
+)
 _SHORTEST_SECRET = 8
 _secret_names: set[str] = set()
 
@@ -28,15 +51,45 @@ class Redactor:
 
     @classmethod
     def from_environment(cls) -> Self:
-        return cls(
-            value for name, value in os.environ.items() if name.endswith(_SECRET_SUFFIXES) or name in _secret_names
-        )
+        """With the secrets of the current folder's `.env` files, which Daytona's SDK reads."""
+        tables = (os.environ, *map(read_env_file, _ENV_FILES))
+        return cls(value for table in tables for name, value in table.items() if _is_secret(name, value))
 
     def text(self, text: str) -> str:
         return self._in_text.sub(FILTERED, text) if self._in_text else text
 
     def bytes(self, data: bytes) -> bytes:
         return self._in_bytes.sub(FILTERED.encode(), data) if self._in_bytes else data
+
+
+def read_env_file(path: str) -> Mapping[str, str]:
+    """In whatever encoding it was saved. Empty where there is no such file to read."""
+    try:
+        return _variables(Path(path).read_bytes()) if os.path.isfile(path) else {}
+    except OSError:
+        return {}
+
+
+@functools.lru_cache(maxsize=8)
+def _variables(content: bytes) -> Mapping[str, str]:
+    from dotenv import dotenv_values
+
+    # PowerShell's `>>` adds UTF-16 to a file of any encoding. Without its NULs, that is the same text.
+    text = content.decode(wide_charset(content) or "utf-8", errors="ignore")
+    text = text.replace("\0", "").replace("\ufeff", "")
+    return {name: value for name, value in dotenv_values(stream=io.StringIO(text, newline=None)).items() if value}
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """A plain word is none. Filtering it would damage all work that uses the word, and show which word it is."""
+    if not (name.endswith(_SECRET_SUFFIXES) or name in _secret_names):
+        return False
+    if _STAND_INS.issuperset(re.split(r"[\s_.-]+", value.strip().strip("<>").lower())):
+        return False
+    # A person may have chosen words for a password, so they pass only where nothing speaks of a credential.
+    if name in _secret_names or _CREDENTIAL.search(f"{name} {value}") or "key" in value.lower():
+        return True
+    return not _PLAIN_WORDS.fullmatch(value) or _UNSPEAKABLE.search(value) is not None
 
 
 def _spellings(secret: str) -> set[str]:

@@ -8,7 +8,8 @@ from pytest_lemans.text import printable
 from pytest_lemans.trial.record import TrialRecord
 
 GRADING_FILE = re.compile(
-    r"verifier(\.\w+)*\.log|(verifier\.refused_hosts|reward)(\.\d+)*\.txt|checks(\.\d+)*\.json|junit(\.\d+)*\.xml"
+    r"verifier(\.\w+)*\.log|(verifier\.refused_hosts|reward)(\.\d+)*\.txt"
+    r"|(checks|reward)(\.\d+)*\.json|junit(\.\d+)*\.xml"
 )
 """The harness's files that belong to one grading."""
 TRIAL_FILE = re.compile(

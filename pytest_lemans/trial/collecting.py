@@ -40,10 +40,12 @@ class Collected:
     """Absolute."""
     stored_as: str
     archive: tarfile.TarFile | None
-    """None for an empty folder."""
+    """None for an empty folder, and for what is absent."""
     entries: Entries
     """A folder's contents, or a file under its own name."""
     is_folder: bool = True
+    is_absent: bool = False
+    """The agent's sandbox has nothing there, and so must the grader's."""
 
 
 @contextmanager
@@ -70,6 +72,7 @@ def collected(sandbox: Sandbox, task: Task, run: RunContext, warn: Warn) -> Iter
                 found.append(taken)
             elif (_source(task, artifact), taken) != (DROP_FOLDER, _ABSENCES["missing"]):
                 notes.append(f"{artifact.source} {taken}")
+                found.append(Collected(_source(task, artifact), "", None, {}, is_folder=False, is_absent=True))
         if notes:
             warn(f"the artifact {'; '.join(notes)}")
         yield found

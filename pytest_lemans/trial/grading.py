@@ -138,4 +138,6 @@ class Grading:
         if self.exam.grader.by_reward_file:
             return sandbox.exec(command, timeout=timeout, cwd=workdir)
         variables = {"WORKDIR": workdir, "TESTS": TESTS, "LOGS": self.task.verifier.logs_dir}
+        if self.kit.pytest_plugins:
+            variables[portable_pytest.KNOWN_PLUGINS] = " ".join(self.kit.pytest_plugins)
         return sandbox.exec(self.exam.grader.wrap(command), timeout=timeout, env=variables, cwd=workdir)

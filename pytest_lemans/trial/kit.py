@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import EnvironmentSettings, Step, Task
 from pytest_lemans.graders.grader import Grader, grader_for, is_graded
+from pytest_lemans.graders.portable_pytest import list_plugins, plugins_in
+from pytest_lemans.sandboxes.commands import run_checked
+from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.trial.restore import ProtectedPaths
 
@@ -31,6 +34,15 @@ class Kit:
     protected: ProtectedPaths
     exams: list[Exam | None]
     """One for each step; None where it is not graded."""
+    pytest_plugins: list[str] = field(default_factory=list)
+    """Those that the agent's sandbox had before the agent came, and that a grader may therefore load."""
+
+    def note_plugins(self, sandbox: Sandbox, workdir: str) -> None:
+        graders = [exam.grader for exam in self.exams if exam and exam.grader.needs_pytest]
+        if graders:
+            command = list_plugins(dict.fromkeys(python for grader in graders for python in grader.pythons))
+            listed = run_checked(sandbox, "listing pytest's plugins", f"{command}true", cwd=workdir)
+            self.pytest_plugins[:] = plugins_in(listed)
 
 
 @contextmanager

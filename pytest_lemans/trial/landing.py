@@ -21,10 +21,16 @@ _OPEN_FOLDER = """
 [[ -d $FOLDER ]] || { rm -f -- "$FOLDER" && mkdir -p -- "$FOLDER"; } || exit
 [[ -w $FOLDER ]] || chmod u+w -- "$FOLDER" || exit
 """
+_REMOVE = """
+[[ -e $PLACE || -L $PLACE ]] || exit 0
+[[ -w ${PLACE%/*}/ ]] || chmod u+w -- "${PLACE%/*}/"
+[[ -L $PLACE ]] || chmod -R u+rwX -- "$PLACE" 2>/dev/null
+rm -rf -- "$PLACE"
+"""
 
 
 def land(sandbox: Sandbox, artifacts: Sequence[Collected], verifier: VerifierSettings, warn: Warn) -> None:
-    """An artifact replaces what the image has at its path."""
+    """An artifact replaces what the image has at its path, and an absent one removes it."""
     owner = other_user_id(sandbox, verifier.user) if artifacts else None
     # A folder comes before what lies in it, which it would otherwise replace.
     for artifact in sorted(artifacts, key=lambda artifact: artifact.source):
@@ -42,6 +48,12 @@ def _land(sandbox: Sandbox, artifact: Collected, reserved: Sequence[str], warn: 
         return not any(path.is_relative_to(own) or (own.is_relative_to(path) and not is_folder) for own in guarded)
 
     place = real_folder / name
+    if artifact.is_absent:
+        if is_allowed(place, is_folder=False):
+            with blame("environment_error"):
+                purpose = f"removing the artifact {artifact.source} from the grader's sandbox"
+                run_checked(sandbox, purpose, _REMOVE, timeout=_TIMEOUT, env={"PLACE": str(place)}, cwd="/")
+        return None
     if not is_allowed(place, artifact.is_folder):
         warn(f"the artifact {artifact.source} was not graded: it would land on {' or '.join(reserved)}")
         return None

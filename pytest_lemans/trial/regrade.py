@@ -11,7 +11,7 @@ from pytest_lemans.errors import ConfigError, GradingError
 from pytest_lemans.graders.checks import CHECKS, Checks
 from pytest_lemans.graders.grader import grader_for
 from pytest_lemans.graders.labels import Labels, OtherChecks, Unfit
-from pytest_lemans.graders.rewards import REWARD
+from pytest_lemans.graders.rewards import REWARD_FILES
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.revisions import graded_file, revise
 from pytest_lemans.results.store import StoredTrial
@@ -141,8 +141,9 @@ def _change(trial: StoredTrial, stored: Checks, labels: Labels, task: Task | Non
     old = trial.result
     checks, features = labels.apply(stored)
     reward = float(not checks.failed)
-    if reward != old.reward and graded_file(trial.directory, old, REWARD).exists():
-        raise Unfit(f"its grader stated the reward itself, in {REWARD}")
+    stating = [name for name in REWARD_FILES if graded_file(trial.directory, old, name).exists()]
+    if reward != old.reward and stating:
+        raise Unfit(f"its grader stated the reward itself, in {stating[-1]}")
     if reward and not old.reward and not _lowered_by_labels(old) and (doubt := _doubt(stored, labels, task)):
         raise Unfit(doubt)
     grade = {

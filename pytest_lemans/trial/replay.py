@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from pytest_lemans.agents.nop import NopAgent
+from pytest_lemans.bench.digests import short_digest
 from pytest_lemans.bench.settings import instruction_digest
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.graders.rewards import REWARDS
+from pytest_lemans.results.identity import BENCH_FILES, Identity
 from pytest_lemans.results.model import Result
-from pytest_lemans.results.revisions import revise
+from pytest_lemans.results.revisions import graded_file, revise
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.text import one_line
@@ -27,9 +30,12 @@ _GRADE = (
     "grade_detail",
     "outcome",
     "isolation",
-    "task_digest",
-    "profile_digest",
 )
+_DIGESTS = ("task_digest", "files_digest", "profile_digest")
+
+
+class IncompleteWork(ConfigError):
+    """A replay has shown that the stored grade must stand."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +72,43 @@ def replay(request: TrialRequest) -> Replayed:
         gradings = {name: path for name, path in found.items() if path.is_file() and not TRIAL_FILE.fullmatch(name)}
         files = {name: path.read_bytes() for name, path in gradings.items()}
 
-    changes = {key: getattr(new, key) for key in _GRADE}
-    resumable = all(_section(old, name).items() <= _section(new, name).items() for name in ("agent", "environment"))
-    if old.settings:
-        changes["settings"] = {**old.settings, "verifier": _section(new, "verifier")}
-        changes["settings_digest"] = new.settings_digest if resumable else old.settings_digest
-    return Replayed(old.model_copy(update=changes), files, resumable)
+    if _lost_work(request.restart.source, new, files):
+        raise IncompleteWork(
+            f"the same tests give its patch {new.reward:g} where they gave its sandbox {old.reward:g}, "
+            "so the patch lacks some of its work, or the tests are flaky"
+        )
+    identity, resumable = _identity(old, new)
+    return Replayed(old.model_copy(update={key: getattr(new, key) for key in _GRADE} | identity), files, resumable)
+
+
+def _identity(old: Result, new: Result) -> tuple[dict[str, Any], bool]:
+    """What the trial has measured once it has the new grade, and whether that is today's task."""
+    if not old.settings:
+        if _same_tests(old, new):
+            return {}, True
+        # The gem does not say what its agent was given, so the trial is neither of the old task nor of today's.
+        both = [str(digest) for each in (old, new) for digest in (each.task_digest, each.profile_digest)]
+        return {"task_digest": short_digest(both)}, False
+    identity = {key: getattr(new, key) for key in _DIGESTS}
+    if not any(name.startswith(("agent.", "environment.")) for name in Identity.of(old).differences(Identity.of(new))):
+        return identity | {"settings": new.settings, "settings_digest": new.settings_digest}, True
+    # Its settings still tell it from a trial of today's.
+    return identity | {"settings": {**old.settings, "verifier": _section(new, "verifier")}}, False
+
+
+def _same_tests(old: Result, new: Result) -> bool:
+    then, now = Identity.of(old), Identity.of(new)
+    return not then.grading_differences(now) and BENCH_FILES not in then.differences(now)
+
+
+def _lost_work(source: StoredTrial, new: Result, files: dict[str, bytes]) -> bool:
+    """Work outside the workdir, or in its repository, is in no patch. It shows only when the grade falls."""
+    old = source.result
+    if not old.scored or (new.reward or 0) >= (old.reward or 0) or not _same_tests(old, new):
+        return False
+    # Where the grader says what it said then, it is the reading of its verdict that has changed.
+    stated = graded_file(source.directory, old, REWARDS)
+    return not (stated.is_file() and stated.read_bytes() == files.get(REWARDS))
 
 
 def store_replayed(source: StoredTrial, replayed: Replayed) -> None:

@@ -1,6 +1,7 @@
 """Where a new trial takes up a stored one, and whether it can."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -8,8 +9,11 @@ from typing import Any, Literal
 from pytest_lemans.bench.task import Bench, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Outcome, OutcomeName, Result, StepResult, Usage
+from pytest_lemans.results.redaction import FILTERED
 from pytest_lemans.results.store import Store, StoredTrial
+from pytest_lemans.text import one_line
 from pytest_lemans.trial.stage import Stage, stages_of
+from pytest_lemans.trial.trees import is_by_product
 
 Mode = Literal["recover", "reverify", "replay"]
 """`replay` grades every stored step again, and never calls the agent."""
@@ -140,6 +144,38 @@ def plan_restart(source: StoredTrial, task: Task, mode: Mode | None, *, allow_sc
     for stage, name in names:
         if not restart.file(stage, name).is_file():
             raise ConfigError(f"it has no {stage.agent_name(name)}")
+    if flaw := _flaw_of_the_work(restart, needed):
+        raise ConfigError(f"its stored work is incomplete ({flaw}); run it anew")
     if mode != "replay" and any(restart.usage(stage).cost_usd is None for stage in needed):
         raise ConfigError("the cost of what it would pass on is unknown, so the new trial could not be scored")
     return restart
+
+
+def _flaw_of_the_work(restart: Restart, needed: list[Stage]) -> str | None:
+    """Why the patches of those steps would not bring back what the agent left."""
+    result = restart.source.result
+    if result.incomplete_work:
+        step = re.match(r"agent\.(\d+)\.patch", result.incomplete_work)
+        return None if step and int(step[1]) > needed[-1].number else one_line(result.incomplete_work, 500)
+    # Older results do not say, so their files must.
+    flaws = (_flaw_of_an_older_patch(restart, stage) for stage in needed if result.format in (None, 1))
+    return next(filter(None, flaws), None)
+
+
+def _flaw_of_an_older_patch(restart: Restart, stage: Stage) -> str | None:
+    result, name = restart.source.result, stage.agent_name("agent.patch")
+    for warning in result.warnings or ():
+        paths = warning.partition(": ")[2].split(", ")
+        if warning.startswith(f"{name} leaves out") and not all(map(is_by_product, paths)):
+            return one_line(warning, 500)
+    try:
+        patch = restart.file(stage, "agent.patch").read_bytes()
+    except OSError as error:
+        return f"{name} cannot be read: {error.strerror}"
+    if FILTERED.encode() in patch:
+        return f"{name} holds {FILTERED} in place of some text"
+    if re.search(rb"^\+Subproject commit ", patch, re.MULTILINE):
+        return f"{name} lacks the files of a nested repository"
+    if result.format is None and re.search(rb'^\+\+\+ "?b/(.*/)?\.gitignore"?\s*$', patch, re.MULTILINE):
+        return f"{name} changes a .gitignore, and the gem left out what that ignores"
+    return None

@@ -15,6 +15,15 @@ _PATCH_FILE = f"{STAGING}/patch"
 _STORE = "/var/lib/lemans/git"
 _STORE_LIMIT = 512 * MEGABYTE
 _TIMEOUT = 300
+BY_PRODUCTS = (
+    r"/(__pycache__|\.(pytest|mypy|ruff)_cache|\.hypothesis|\.cache|tmp/(cache|pids|sockets))/"
+    r"|/(\.coverage|\.rspec_status|log/(test|development)\.log|tmp/local_secret\.txt)$"
+)
+"""Matches what running the code leaves behind and makes anew, so that it is no work. For Python and for `grep -E`."""
+
+
+def is_by_product(path: str) -> bool:
+    return re.search(BY_PRODUCTS, f"/{path}") is not None
 
 
 class Trees:
@@ -25,6 +34,8 @@ class Trees:
         self.workdir = workdir
         self.left_out: list[str] = []
         """What the latest tree lacks though the task's own rules do not ignore it, quoted as for a shell."""
+        self.lost: list[str] = []
+        """Likewise, a few of the paths that changed since the tree before it and that no patch can hold."""
         self._copy = spool()
         self._copied = False
         weakref.finalize(self, self._copy.close)
@@ -36,10 +47,12 @@ class Trees:
         """
         if earlier:
             self._reinstate(earlier)
-        output = self._run("recording the workdir", call("trees", "record_tree", earlier, PATCH_LIMIT))
+        output = self._run("recording the workdir", call("trees", "record_tree", earlier, PATCH_LIMIT, BY_PRODUCTS))
         if not (tree := re.search(r"^tree ([0-9a-f]{40})\n\Z", output, re.MULTILINE)):
             raise CommandError("recording the workdir gave no tree")
         self.left_out = re.findall(r"^left out (.+)$", output, re.MULTILINE)
+        changed = re.findall(r"^changed (.+)$", output, re.MULTILINE)
+        self.lost = changed or [path for path in self.left_out if not is_by_product(path)]
         if not final:
             self._copy_store()
         return tree[1]

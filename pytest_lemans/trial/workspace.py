@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import LemansError
 from pytest_lemans.graders.grader import TESTS
+from pytest_lemans.results.redaction import FILTERED, Redactor
 from pytest_lemans.sandboxes.commands import CommandError, remove_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.text import one_line
 from pytest_lemans.trial.kit import Kit
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.processes import Processes
@@ -32,6 +34,7 @@ class Workspace:
         obstacle = self._obstacle_to_patches()
         if obstacle:
             record.warn(f"there is no agent.patch: {obstacle}")
+            self._mark_incomplete(f"there is no agent.patch: {obstacle}")
         self.makes_patches = not obstacle
         self._record_start(first=True)
 
@@ -43,6 +46,8 @@ class Workspace:
     def begin(self, stage: Stage, request: TrialRequest, kit: Kit) -> None:
         """Bring it to where the step starts, and put the step's settings in force."""
         earlier, self._task = self._task, request.task.during(stage.step)
+        if stage.number == 1:
+            kit.note_plugins(self.sandbox, self._task.environment.workdir)
         # A gate's grading is undone. Any other leaves traces in the workdir, which are not the agent's work.
         traces = stage.number > 1 and self._task.scoring != "gates" and earlier.verifier.isolation == "shared"
         if traces:
@@ -119,11 +124,26 @@ class Workspace:
             self._savepoint = self._trees.record(before or "", final=stage.last)
             if left_out := self._trees.left_out:
                 self._record.warn(f"{name} leaves out {len(left_out)} path(s): {', '.join(left_out)}")
+            if lost := self._trees.lost:
+                self._mark_incomplete(f"{name} lacks work that git ignores or cannot hold: {', '.join(lost[:5])}")
             if before:
-                self._record.directory.write(name, self._trees.patch(before, self._savepoint))
+                self._store(name, self._trees.patch(before, self._savepoint))
         if stage.multistep and stage.last and self._baseline and self._savepoint:
             with self._losing_only("agent.patch"):
-                self._record.directory.write("agent.patch", self._trees.patch(self._baseline, self._savepoint))
+                self._store("agent.patch", self._trees.patch(self._baseline, self._savepoint))
+
+    def _store(self, name: str, patch: bytes) -> None:
+        if Redactor.from_environment().bytes(patch) != patch:
+            self._mark_incomplete(f"{name} had a secret of this machine in it, which is stored as {FILTERED}")
+        self._record.directory.write(name, patch)
+
+    def _mark_incomplete(self, reason: str) -> None:
+        """The first reason stands, since a restart may still use the steps before it."""
+        result = self._record.result
+        if not result.incomplete_work:
+            result.incomplete_work = one_line(reason, 500)
+            # A trial that is killed next must not leave a patch that passes for exact.
+            self._record.directory.save(result)
 
     @contextmanager
     def _losing_only(self, patch: str) -> Iterator[None]:
@@ -131,3 +151,4 @@ class Workspace:
             yield
         except LemansError as error:
             self._record.warn(f"{patch} is missing: {' '.join(str(error).split())}")
+            self._mark_incomplete(f"{patch} is missing")

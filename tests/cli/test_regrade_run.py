@@ -4,7 +4,7 @@ import pytest
 
 from pytest_lemans.cli.main import main
 from tests.session.project import BENCH, Project
-from tests.support.benches import GREETING, THREE_STEPS
+from tests.support.benches import GREETING, THREE_STEPS, adding
 
 WRONG_TEST = "import pathlib\ndef test_greeting(): assert pathlib.Path('greeting.txt').read_text() == 'hello'\n"
 RIGHT_TEST = WRONG_TEST.replace("'hello'", "'hello\\n'")
@@ -25,6 +25,7 @@ def stored_files(project):
 
 def test_a_mended_grader_flips_stored_trials_without_running_the_agent_again(project, capsys):
     project.scripted_bench({"a": "spend:2+solve idle fail"})
+    (project.path / "bench/tasks/a/tests/test.sh").unlink()
     project.write({"bench/tasks/a/verification_test.py": WRONG_TEST})
     project.run(BENCH, "--lemans-attempts=3").assert_outcomes(failed=2, errors=1)
     project.write({"bench/tasks/a/verification_test.py": RIGHT_TEST})
@@ -93,3 +94,19 @@ def test_every_gate_is_graded_again_and_a_step_that_never_ran_is_not_made_up(pro
     assert regrade() == 1
     assert [result["reward"] for result in project.results()] == [1, 0]
     assert "use `lemans restart --reverify`" in capsys.readouterr().out
+
+
+def test_a_trial_whose_work_is_not_all_in_its_patch_keeps_its_grade_and_is_named(project, capsys):
+    ignored = {**GREETING, "environment.patch": adding({".gitignore": "greeting.txt"})}
+    outside = {"solution/solve.sh": "touch ~/done", "tests/test.sh": "test -e ~/done"}
+    project.bench({"a": ignored, "b": outside})
+    project.run(BENCH).assert_outcomes(passed=2)
+    files = stored_files(project)
+    capsys.readouterr()
+
+    assert regrade("--task", "b") == 0
+    first, second = (result["trial"] for result in project.results())
+    said = capsys.readouterr().out
+    assert f"{first} is skipped: its stored work is incomplete" in said
+    assert f"{second} keeps its grade" in said
+    assert stored_files(project) == files

@@ -1,10 +1,11 @@
 import json
+from importlib.metadata import distribution
 
 import pytest
 
 from tests.support.benches import adding
 from tests.support.docker import test_image
-from tests.support.trials import run_task
+from tests.support.trials import run_task, running
 
 CART = "def total(prices):\n    return sum(prices)\n"
 
@@ -206,3 +207,69 @@ def test_a_bad_credit_setting_is_named(tmp_path, line, message):
     result = run_task(tmp_path, {"verification_test.py": f"import pytest\n{line}\ndef test_a(): pass\n"}, "nop").result
     assert result.outcome.name == "verifier_error"
     assert message in result.outcome.detail
+
+
+def plugin(name, folder="$(python3 -c 'import site; print(site.getsitepackages()[0])')"):
+    """Shell text that installs a plugin with a fixture of its name."""
+    return f"""
+cd {folder} && mkdir {name}-1.dist-info
+printf 'Name: {name}\\nVersion: 1\\n' >{name}-1.dist-info/METADATA
+printf '[pytest11]\\n{name} = {name}_plugin\\n' >{name}-1.dist-info/entry_points.txt
+printf 'import pytest\\n@pytest.fixture\\ndef {name}(): pass\\n' >{name}_plugin.py
+"""
+
+
+def passed_with(tmp_path, names, work, files=None, **sections):
+    tests = "".join(f"def test_{name}({name}): pass\n" for name in names)
+    trial = run_task(tmp_path, {"verification_test.py": tests, **(files or {})}, by=running(work), **sections)
+    assert trial.result.scored, trial.result.outcome
+    checks = json.loads((trial.directory.path / "checks.json").read_text())["checks"]
+    return {name for name in names if checks[f"test_{name}"] == "pass"}
+
+
+@pytest.mark.parametrize("isolation", ["shared", "fresh"])
+def test_the_plugins_of_the_image_and_the_verifier_load_and_the_agents_do_not(tmp_path, isolation):
+    folder = "/usr/lib/python3/dist-packages"
+    passed = passed_with(
+        tmp_path,
+        ["early", "by_name", "refused", "late", "agents"],
+        plugin("agents", folder),
+        {
+            "tests/conftest.py": 'pytest_plugins = ["by_name_plugin"]',
+            "tests/pytest.ini": "[pytest]\naddopts = -p no:refused",
+        },
+        environment={"backend": "docker", "image": test_image("full")},
+        setup=[plugin(name, folder) for name in ("early", "by_name", "refused")],
+        verifier={"isolation": isolation, "setup": plugin("late", folder)},
+    )
+    assert passed == {"early", "by_name", "late"}
+
+
+def test_an_async_test_runs_with_the_images_anyio(tmp_path):
+    sources = {
+        f"packages/{file}": file.read_binary()
+        for name in ("anyio", "idna")
+        for file in distribution(name).files
+        if file.suffix != ".pyc" and ".." not in file.parts
+    }
+    files = {"environment/Dockerfile": f"FROM {test_image('full')}\nCOPY packages /usr/lib/python3/dist-packages\n"}
+    files |= {f"environment/{name}": content for name, content in sources.items()}
+    tests = "import anyio, pytest\n@pytest.mark.anyio\nasync def test_it(): await anyio.sleep(0)\n"
+    result, _ = graded(tmp_path, tests, extra=files, environment={"backend": "docker"})
+    assert result.reward == 1
+
+
+def test_on_local_the_plugins_of_the_tasks_own_python_load_and_the_harnesss_do_not(tmp_path):
+    assert passed_with(tmp_path / "harness", ["anyio_backend", "worker_id"], "true") == set()
+
+    folder = "/app/env/lib/python*/site-packages"
+    harness = "$(python3 -c 'import pytest; print(pytest.__path__[0])')/.."
+    venv = f"python3 -m venv --without-pip /app/env; cd {folder}; realpath {harness} >harness.pth"
+    passed = passed_with(
+        tmp_path / "own",
+        ["early", "agents", "worker_id"],
+        plugin("agents", folder),
+        setup=[venv, plugin("early", folder)],
+        verifier={"command": "PYTHON=$WORKDIR/env/bin/python /tests/lemans-pytest"},
+    )
+    assert passed == {"early"}

@@ -4,8 +4,9 @@ from datetime import UTC, datetime
 import pytest
 
 from pytest_lemans.results.model import Outcome, Phase, Result, StepResult, Usage
-from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.results.redaction import Redactor, read_env_file
 from pytest_lemans.results.store import TrialDirectory
+from tests.support.saving import SAVED
 
 AWKWARD = 'sk-"quo\\ted"/é\nline'
 
@@ -18,6 +19,52 @@ def test_which_variables_are_secrets(monkeypatch):
     expected = "<filtered> <filtered> <filtered> <filtered> 1234567 eeeeeeee"
     assert Redactor.from_environment().text(text) == expected
     assert Redactor.from_environment().bytes(b"\xff" + text.encode()) == b"\xff" + expected.encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_secret"),
+    [
+        ("OPENAI_API_KEY", "placeholder", False),
+        ("OPENAI_API_KEY", "sk-no-key-required", False),
+        ("LM_STUDIO_API_KEY", "lm-studio", False),
+        ("SORT_KEY", "created_at", False),
+        ("PARTITION_KEY", "customerId", False),
+        ("OPENAI_API_KEY", "placeholder-8f3a", True),
+        ("STRIPE_KEY", "qzkfjwhxbtmr", True),
+        ("STRIPE_KEY", "hTrWoPaLmeQuZi", True),
+        ("COOKIE_SECRET", "swordfish", True),
+        ("ENCRYPTION_KEY", "correct_horse", True),
+        ("MY_KEY", "supersecret", True),
+        ("AWS_BEARER_TOKEN_BEDROCK", "ABSKQmVkcm9ja0FQ", True),
+    ],
+)
+def test_a_plain_word_is_no_secret_unless_it_may_be_a_password(monkeypatch, name, value, is_secret):
+    monkeypatch.setenv(name, value)
+    assert Redactor.from_environment().text(value) == ("<filtered>" if is_secret else value)
+
+
+ENV = "# café\nexport DAYTONA_API_KEY='dtn_0123456789'\nREGION=eu-central\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(save(ENV) for save in SAVED.values()),
+        ENV.encode("cp1252"),
+        b"REGION=eu-central\n" + "DAYTONA_API_KEY=dtn_0123456789\r\n".encode("utf-16"),
+    ],
+    ids=[*SAVED, "cp1252", "appended"],
+)
+@pytest.mark.parametrize("name", [".env", ".env.local"])
+def test_a_key_of_an_env_file_is_read_and_filtered_however_it_was_saved(tmp_path, monkeypatch, name, content):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_bytes(content)
+    assert read_env_file(name) == {"DAYTONA_API_KEY": "dtn_0123456789", "REGION": "eu-central"}
+    assert Redactor.from_environment().text("dtn_0123456789 eu-central") == "<filtered> eu-central"
+
+
+def test_a_folder_named_env_is_passed_over(tmp_path):
+    assert read_env_file(str(tmp_path)) == {}
 
 
 @pytest.mark.parametrize(

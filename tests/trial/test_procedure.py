@@ -30,7 +30,7 @@ def test_a_solved_trial_is_stored_in_the_gems_format(tmp_path):
     assert {path.name for path in trial.directory.path.iterdir()} == {"result.json", "agent.patch", "verifier.log"}
     assert stored["outcome"] == {"name": "completed", "scored": True}
     assert [phase["name"] for phase in stored["phases"]] == ["environment_setup", "agent", "verifier"]
-    expected = {"format": 1, "task": "task", "agent": "oracle", "model": "acme/big#max", "index": 1, "reward": 1.0}
+    expected = {"format": 2, "task": "task", "agent": "oracle", "model": "acme/big#max", "index": 1, "reward": 1.0}
     expected |= {"credit": 1.0, "tags": ["easy"], "metadata": {"area": "words"}, "backend": "local"}
     assert expected.items() <= stored.items()
     assert stored["usage"]["cost_usd"] == 0
@@ -52,7 +52,7 @@ def test_doing_nothing_scores_0(tmp_path):
 )
 def test_the_oracle_applies_each_kind_of_solution_and_leaves_none_behind(tmp_path, solution):
     grader = '#!/bin/sh\ntest -z "$(ls -A /solution 2>/dev/null)" && grep -qx hello greeting.txt\n'
-    assert run_task(tmp_path, {"tests/verify": grader, "tests/test.sh": "exit 1\n", **solution}).result.solved
+    assert run_task(tmp_path, {"tests/verify": grader, **solution}).result.solved
 
 
 def test_a_solution_that_fails_is_called_a_broken_task(tmp_path):

@@ -18,7 +18,8 @@ REWARD = "/logs/verifier/reward.txt"
 def attempt(root, test, by, *, files=None, backend=None, environment=None, own=None, **verifier):
     """`own` is what the grader's own environment has other than the agent's."""
     files = {"tests/test.sh": f"#!/bin/bash\n{test}\n", **(files or {})}
-    request = request_for(write_bench(root / "bench", {"task": files}, environment=backend or {}), root / "runs", by)
+    bench = write_bench(root / "bench", {"task": files}, environment=backend or {}, verifier={"command": "replaced"})
+    request = request_for(bench, root / "runs", by)
     task = request.task
     settings = replace(task.environment, needs_git=False, resources=Resources(None, None, None), **(environment or {}))
     if own is not None:
@@ -102,10 +103,39 @@ def test_an_invalidation_takes_the_rewards_away_until_it_is_undone(shared):
     assert undo_invalidation(shared.directory).rewards == {"a": 1, "b": 0.5}
 
 
-def test_reward_json_means_nothing_to_other_tasks(tmp_path):
-    trial = run_task(tmp_path, {"tests/test.sh": "echo '{\"reward\": 1}' > $LOGS/reward.json; exit 1"}, by="nop")
+def stating(content, name="$LOGS/reward.json"):
+    return f"echo '{content}' > {name}\n"
 
-    assert (trial.result.reward, trial.result.rewards) == (0, None)
+
+@pytest.mark.parametrize(
+    ("script", "reward"),
+    [
+        (stating('{"reward": 0}'), 0),
+        (stating('{"reward": 0.5, "why": "half"}') + "exit 1", 0.5),
+        (stating('{"style": 0, "tests": 1}'), 0.5),
+        (stating('{"reward": 0}') + stating(1, "$LOGS/reward.txt"), 0),
+        (stating("[]") + stating(1, "$LOGS/reward.txt"), 1),
+        (stating("none"), None),
+        # As the agent's code might, where the task never speaks of that file.
+        (stating('{"reward": 1}', "$LOGS/reward.js'on'") + "exit 1", 0),
+    ],
+)
+def test_reward_json_counts_without_a_task_toml_too(tmp_path, script, reward):
+    assert run_task(tmp_path, {"tests/test.sh": script}, by="nop").result.reward == reward
+
+
+def test_an_artifact_that_the_agent_deleted_is_absent_for_the_grader_too(tmp_path):
+    image = Setup(commands=("mkdir -p /app/old/deep && cd /app && touch secret linked kept old/deep/a",))
+    trial = attempt(
+        tmp_path,
+        f"ls -A /app; echo 1 > {REWARD}",
+        running("rm -r secret old; ln -sf kept linked"),
+        environment={"setup": image},
+        own={},
+        artifacts=tuple(map(Artifact, ("secret", "old", "linked", "never/made", "/tests/test.sh"))),
+    )
+
+    assert (trial.result.reward, text_of(trial)) == (1, "kept\n")
 
 
 @pytest.mark.parametrize(

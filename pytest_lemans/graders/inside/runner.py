@@ -1,4 +1,4 @@
-"""Starts pytest so that only the task's tests can configure it."""
+"""Starts pytest so that only the task's tests and plugins can configure it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import pytest
 
 from .imports import open_workdir
 from .paths import within
+from .plugins import plugin_options
 from .recorder import Recorder
 
 _CONFIG_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
@@ -24,6 +25,7 @@ def run(test_file: str, arguments: list[str], journal: IO[str], confining: bool)
     configs = [os.path.join(tests, name) for name in _CONFIG_FILES]
     config = next(filter(os.path.isfile, configs), os.devnull)
     options = ["-c", config, f"--rootdir={tests}", f"--confcutdir={tests}", "-p", "no:cacheprovider", "--tb=short"]
+    options += plugin_options([config, os.path.join(tests, "conftest.py"), test_file], arguments)
     recorder = Recorder(journal)
     plugins: list[object] = [recorder, _fixtures(recorder, confining)]
     if confining:

@@ -127,7 +127,7 @@ def _clear_verdict(logs: dict[str, int]) -> None:
             os.mkdir(folder)
         if stat.S_IMODE(os.stat(folder).st_mode) != mode:
             os.chmod(folder, mode)
-    for name in ("reward.txt", "checks.json", "junit.xml"):
+    for name in ("reward.txt", "reward.json", "checks.json", "junit.xml"):
         path = os.path.join(os.environ["LOGS"], name)
         if os.path.isdir(path) and not os.path.islink(path):
             # Moving it aside works whatever it holds.

@@ -1,9 +1,9 @@
-# Records the workdir as git trees. Run in the workdir; nothing of its own repository is read.
+# Records the workdir as git trees. Run in the workdir; of its own repository only the first index is read.
 set -e
 store=/var/lib/lemans/git
 export GIT_DIR=$store/state GIT_WORK_TREE=$PWD GIT_OBJECT_DIRECTORY=$store/objects LC_ALL=C
 export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1 HOME=/dev/null XDG_CONFIG_HOME=/dev/null
-task_rules=$store/task-rules spared=$store/spared
+task_rules=$store/task-rules spared=$store/spared unrecorded_state=$store/unrecorded
 
 [[ ! -e $GIT_DIR && ! -L $GIT_DIR ]] || rm -rf "$GIT_DIR"
 mkdir -p "$GIT_DIR/refs" "$GIT_DIR/info" "$GIT_OBJECT_DIRECTORY"
@@ -109,7 +109,37 @@ add_hidden_work() {
     unrecorded | while IFS= read -r -d '' path; do leave_out "$path"; done
 }
 
-# record_tree EARLIER MAX_FILE_BYTES. Files of the earlier tree stay tracked, whatever .gitignore has come to say.
+# A repository may track a file that its .gitignore matches.
+add_tracked_files() {
+    local path
+    [[ -f .git/index ]] || return 0
+    GIT_INDEX_FILE=$PWD/.git/index git ls-files -z --cached --ignored --exclude-standard 2>/dev/null |
+        while IFS= read -r -d '' path; do
+            [[ ! -f $path && ! -L $path ]] || printf '%s\0' "$path"
+        done | git update-index -z --add --stdin 2>/dev/null || true
+}
+
+# A line for each file and empty folder that the index lacks, unless its path matches $1. Any change alters the line.
+describe_unrecorded() {
+    git ls-files -z --others --directory 2>/dev/null | xargs -0 -r bash -c '
+        find "${@/#/./}" -name .git -prune -o -type d \( -empty -o ! -perm -500 \) -exec stat -c "folder|%n/" {} + \
+            -o \( -type f -o -type l \) -exec stat -c "%f %s %y|%n" {} +' - 2>/dev/null |
+        sed 's|//$|/|' | grep -aEv "$1" | sort || true
+}
+
+# Names a few of them that changed since the last tree. A folder that is no longer empty is no loss.
+report_unrecorded() {
+    describe_unrecorded "$1" >"$GIT_DIR/unrecorded"
+    if [[ $2 ]]; then
+        { grep -av '^folder|' "$unrecorded_state" | comm -23 - "$GIT_DIR/unrecorded" || true
+          comm -13 "$unrecorded_state" "$GIT_DIR/unrecorded"; } | sed 's/^[^|]*|..//' | sort -u | head -n 5 |
+            while IFS= read -r path; do printf 'changed %q\n' "${path:0:100}"; done
+    fi
+    mv -f "$GIT_DIR/unrecorded" "$unrecorded_state"
+}
+
+# record_tree EARLIER MAX_FILE_BYTES BY_PRODUCTS
+# Files of the earlier tree stay tracked, whatever .gitignore has come to say.
 record_tree() {
     local avoided=() packing=()
     : >"$spared"
@@ -123,7 +153,13 @@ record_tree() {
     open_nested_repositories --exclude-standard
     # Status 1 means that some file was unreadable; the others are added.
     git "${packing[@]}" add --all --ignore-errors -- . "${avoided[@]}" 2>/dev/null || (($? == 1))
-    if [[ $1 ]]; then add_hidden_work; else gather_rules >"$task_rules"; fi
+    if [[ $1 ]]; then
+        add_hidden_work
+    else
+        add_tracked_files
+        gather_rules >"$task_rules"
+    fi
+    report_unrecorded "$3" "$1"
     tree=$(git write-tree)
     rm -rf "$GIT_DIR"
     echo "tree $tree"
