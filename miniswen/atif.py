@@ -10,7 +10,7 @@ from miniswen.prompts import DEFAULT, Prompts
 from miniswen.protocols import Message
 from miniswen.result import Result
 
-_EXTRAS = ("finish_reason", "provider", "invalid_tool_calls", "lost_replies")
+_EXTRAS = ("finish_reason", "provider", "invalid_tool_calls", "lost_replies", "provider_error")
 
 
 def trajectory(

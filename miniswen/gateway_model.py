@@ -24,7 +24,10 @@ class GatewayModel:
         try:
             status, body = post(self._socket, ROUTE, request, timeout=_TIMEOUT, token=self._token)
         except OSError as error:
-            raise Failure(f"the model gateway does not answer ({error})") from error
+            failure = Failure(f"the model gateway does not answer ({error})")
+            # A gateway that took the request may have passed it on.
+            failure.lost = [] if isinstance(error, (ConnectionRefusedError, FileNotFoundError)) else [Spend()]
+            raise failure from error
         return reply_of(status, body)
 
 
@@ -34,7 +37,9 @@ def request_of(messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any
 
 def reply_of(status: int, body: dict[str, Any]) -> Reply:
     """Raises the `Ending` that a refusal stands for."""
+    lost = [Spend(**spend) for spend in body.pop("lost", ())]
     if status != 200:
-        raise _ENDINGS.get(body["error"]["type"], Failure)(body["error"]["message"])
-    spend = Spend(**body.pop("spend"))
-    return Reply(body, spend)
+        ending = _ENDINGS.get(body["error"]["type"], Failure)(body["error"]["message"])
+        ending.lost = lost
+        raise ending
+    return Reply(body, Spend(**body.pop("spend")), lost)

@@ -9,18 +9,19 @@ import os
 import re
 import threading
 from collections.abc import Coroutine, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from miniswen.protocols import ContextOverflow, Failure, Reply
+from miniswen.protocols import ContextOverflow, Ending, Failure, Reply, Spend
 from miniswen.provider.endpoint import Endpoint
-from miniswen.provider.errors import ProviderError
+from miniswen.provider.faults import ProviderError, explained, is_first_call
 from miniswen.provider.pricing import Prices
 from miniswen.provider.retries import Retrier
 
 _T = TypeVar("_T")
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD")
 _SHORTEST_SECRET = 8
-_LONGEST_MESSAGE = 600
+_LONGEST_MESSAGE = 1000
 
 
 class LitellmModel:
@@ -37,13 +38,34 @@ class LitellmModel:
     def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
         # A copy, because litellm edits messages in place.
         request = json.loads(json.dumps({"messages": messages, "tools": tools, "prompt_cache_key": cache_id}))
+        billed: list[Spend] = []
         try:
-            return self._wait_for(self._retrier.call(lambda: self._endpoint.complete(request), lambda: True))
+            return replace(self._reply(request, billed), lost=billed)
+        except Ending as ending:
+            ending.lost = billed
+            raise
+
+    def _reply(self, request: dict[str, Any], billed: list[Spend]) -> Reply:
+        """Leaves in `billed` what was spent on anything but the reply. A signal may end it during a call."""
+
+        async def attempt() -> Reply:
+            billed.append(self._endpoint.pricing.unknown())
+            try:
+                reply = await self._endpoint.complete(request)
+            except ProviderError as error:
+                if error.kind not in ("refusal", "malformed"):
+                    billed[-1:] = [error.spend] if error.spend else []
+                    raise
+                reply = Reply.of_error(_without_secrets(str(error)), error.spend, refused=error.kind == "refusal")
+            billed.pop()
+            return reply
+
+        try:
+            return self._wait_for(self._retrier.call(attempt, lambda: True))
         except ProviderError as error:
-            said = _without_secrets(str(error))
-            if error.kind == "context_overflow":
-                raise ContextOverflow(f"the conversation outgrew the model's context window: {said}") from None
-            raise Failure(f"the call to {self._endpoint.model} failed: {said}") from None
+            kind, said = explained(error, self._endpoint.model, first_call=is_first_call(request))
+            said = _without_secrets(said).replace("agent.max_output_tokens", "--max-output-tokens")
+            raise (ContextOverflow if kind == "overflow" else Failure)(said) from None
 
     def _wait_for(self, work: Coroutine[Any, Any, _T]) -> _T:
         future = asyncio.run_coroutine_threadsafe(work, _event_loop())

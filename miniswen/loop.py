@@ -101,22 +101,30 @@ class Loop:
         if 0 < self._limits.steps <= self._history.steps:
             raise StepLimit
         self._check_time()
-        if self._limits.cost_usd is not None and self._history.known_cost_usd >= self._limits.cost_usd:
+        if (limit := self._limits.cost_usd) is None:
+            return
+        if self._history.presumed_cost(lost=False) >= limit:
             raise CostLimit
+        if self._history.presumed_cost(lost=True) >= limit:
+            raise Failure(f"calls that the provider failed may have used up the cost limit of ${limit:g}")
 
     def _check_time(self) -> None:
         if 0 < self._limits.seconds <= self._elapsed():
             raise TimeLimit
 
     def _ask(self) -> Turn:
-        reply = self._model.complete(self._history.as_chat(), [BASH_TOOL], self._history.cache_id)
+        try:
+            reply = self._model.complete(self._history.as_chat(), [BASH_TOOL], self._history.cache_id)
+        except Ending as ending:
+            self._history.add_lost(ending.lost)
+            raise
         turn = read_turn(reply)
+        self._history.add_lost(reply.lost)
         self._history.add(turn.message)
         self._history.note_cost_source(reply.spend.cost_source)
-        if reply.spend.cost_usd is None:
-            missing = "reported no token usage" if reply.spend.input_tokens is None else "has no known price"
-            cause = reply.completion.get("given_up") or f"a reply {missing}"
-            raise Failure(f"{cause}, so its cost is unknown")
+        if self._history.ends_unpriced:
+            missing = "has no known price" if reply.spend.output_tokens else "reported no token usage"
+            raise Failure(f"a reply {missing}, so its cost is unknown")
         if turn.provider_fault:
             raise Failure(turn.provider_fault)
         return turn
@@ -124,9 +132,13 @@ class Loop:
     def _correct(self, turn: Turn) -> None:
         self._bad_turns.append(turn)
         if len(self._bad_turns) >= MAX_FORMAT_ERRORS:
+            errors = [bad.message["provider_error"] for bad in self._bad_turns if "provider_error" in bad.message]
+            said = f". The provider said: {errors[-1]}" if errors else ""
             if any(bad.refused for bad in self._bad_turns):
-                raise Refused(f"{MAX_FORMAT_ERRORS} unusable replies in a row, at least one of them a refusal")
-            raise TooManyFormatErrors(f"{MAX_FORMAT_ERRORS} malformed replies in a row; in the last, {turn.fault}")
+                raise Refused(f"{MAX_FORMAT_ERRORS} unusable replies in a row, at least one of them a refusal{said}")
+            raise TooManyFormatErrors(
+                f"{MAX_FORMAT_ERRORS} malformed replies in a row; in the last, {turn.fault}{said}"
+            )
         self._history.add({"role": "user", "content": turn.correction})
 
     def _command_seconds(self) -> float:

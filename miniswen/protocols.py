@@ -12,7 +12,7 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Spend:
-    """What one reply cost. None means unknown, never free."""
+    """What one call cost. None means unknown, never free."""
 
     input_tokens: int | None = None
     """Cached tokens included."""
@@ -21,13 +21,24 @@ class Spend:
     thinking_tokens: int | None = None
     cost_usd: float | None = None
     cost_source: dict[str, Any] | None = None
+    known_cost_usd: float | None = None
+    """Only where `cost_usd` is None: what the part that the provider stated came to."""
 
 
 @dataclass(frozen=True)
 class Reply:
     completion: dict[str, Any]
-    """In the chat completions format."""
+    """In the chat completions format. One that stands for an error has the provider's words in `provider_error`."""
     spend: Spend
+    lost: Sequence[Spend] = ()
+    """The failed attempts before it that may have been billed."""
+
+    @classmethod
+    def of_error(cls, words: str, spend: Spend | None, *, refused: bool) -> Reply:
+        """A refusal or a bad tool call that the provider reported as an error. It is a turn like any other."""
+        message = {"role": "assistant", "content": ""}
+        choice = {"index": 0, "message": message, "finish_reason": "content_filter" if refused else "stop"}
+        return cls({"choices": [choice], "provider_error": words}, spend or Spend(0, 0, 0, 0, 0.0))
 
 
 class Model(Protocol):
@@ -54,6 +65,8 @@ class Ending(Exception):
     """Ends a run with `status`. Its text, if any, says why."""
 
     status: str
+    lost: Sequence[Spend] = ()
+    """The attempts at a call without a reply that may have been billed."""
 
 
 class Submitted(Ending):

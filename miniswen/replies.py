@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from miniswen import prompts, reasoning
+from miniswen.history import metrics_of
 from miniswen.protocols import Message, Reply
 
 
@@ -41,27 +42,21 @@ def read_turn(reply: Reply) -> Turn:
     optional = {
         "finish_reason": choice.get("finish_reason"),
         "provider": completion.get("provider"),
-        "lost_replies": completion.get("lost_replies"),
+        "lost_replies": len(reply.lost),
+        "provider_error": completion.get("provider_error"),
         **reasoning.to_store(extras),
     }
     message = {
         "role": "assistant",
         "content": said.get("content") or extras.get("refusal") or "",
         "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "metrics": {
-            "prompt_tokens": reply.spend.input_tokens,
-            "completion_tokens": reply.spend.output_tokens,
-            "cached_tokens": reply.spend.cached_tokens,
-            "thinking_tokens": reply.spend.thinking_tokens,
-            "cost_usd": reply.spend.cost_usd,
-        },
+        "metrics": metrics_of(reply.spend),
         **{key: value for key, value in optional.items() if value},
     }
     refused = choice.get("finish_reason") == "content_filter" or bool(extras.get("refusal"))
     calls = [{**(call.get("function") or {}), **reasoning.call_identity(call)} for call in said.get("tool_calls") or ()]
-    native_reason = (choice.get("provider_specific_fields") or {}).get("native_finish_reason")
-    if "error" in (native_reason, choice.get("finish_reason")):
-        return Turn(message, provider_fault="the provider failed in the middle of a reply")
+    if "provider_error" in message:
+        return Turn(message, "the reply was refused" if refused else "the tool call could not be read", refused)
     if not said or not (calls or refused or message["content"] or reply.spend.output_tokens):
         return Turn(message, provider_fault="the provider sent an empty completion")
     if not calls:

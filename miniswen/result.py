@@ -20,6 +20,7 @@ class Result:
 
     def to_json(self) -> str:
         history = self.history
+        partly_known = {"known_cost_usd": history.known_cost_usd, "unknown_calls": history.unknown_calls}
         record = {
             "status": self.status,
             "submission": self.submission,
@@ -31,6 +32,7 @@ class Result:
             "cached_tokens": history.tokens("cached_tokens"),
             "thinking_tokens": history.tokens("thinking_tokens"),
             "cost_usd": history.cost_usd,
+            **(partly_known if history.unknown_calls else {}),
             "error": self.detail if self.status == "error" else None,
             "detail": self.detail,
             "elapsed_seconds": round(self.elapsed, 3),

@@ -52,6 +52,7 @@ def _message(saved: Any, earlier: list[Message]) -> Message:
         _moment(message)
         _optional(message, "thinking", str)
         _amount(message, "lost_replies")
+        _optional(message, "provider_error", str)
         metrics = _field(message, "metrics", dict)
         message["metrics"] = {name: _amount(metrics, name) for name in _METRICS}
         for call in _optional(message, "tool_calls", list) or ():
@@ -70,16 +71,16 @@ def _message(saved: Any, earlier: list[Message]) -> Message:
 
 
 def _add_dropped_turns(history: History, record: dict[str, Any]) -> None:
-    """The totals of a recovered run are larger than its messages add up to."""
+    """After a recovery or a failed call, the totals are larger than the messages add up to."""
     history.dropped_steps = max(0, int(_amount(record, "steps") or 0) - history.steps)
-    if not history.dropped_steps:
-        return
-    dropped: dict[str, Any] = {
+    dropped = {
         metric: max(0, (_amount(record, total) or 0) - history.tokens(metric))
         for metric, total in _TOKEN_TOTALS.items()
     }
     cost = _amount(record, "cost_usd")
-    dropped["cost_usd"] = None if cost is None else max(0, cost - history.known_cost_usd)
+    dropped["cost_usd"] = max(0, (cost or _amount(record, "known_cost_usd") or 0) - history.known_cost_usd)
+    unknown_calls = int(_amount(record, "unknown_calls") or (cost is None and history.dropped_steps > 0))
+    history.dropped_unknown_calls = max(0, unknown_calls - history.unknown_calls)
     history.dropped_metrics = dropped
 
 

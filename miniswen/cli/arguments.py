@@ -19,7 +19,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--continue-from", metavar="PATH", help="go on with the run in this results file")
     add("--max-steps", type=_count, default=0, metavar="N", help="stop after this many replies")
     add("--max-time", type=_amount, default=0, metavar="SECONDS", help="stop after this long")
-    add("--max-cost", type=_amount, metavar="DOLLARS", help="stop once this much is spent")
+    add("--max-cost", type=_amount, metavar="DOLLARS", help="stop once this much is spent (0 is off)")
     add("--exec-timeout", type=_amount, default=30, metavar="SECONDS", help="for one command (default: 30)")
     add("--max-output-tokens", type=_count, default=0, metavar="N", help="for one reply")
     add("--workdir", metavar="DIR", help="where commands start (default: here, or the container's own)")

@@ -34,7 +34,11 @@ class Progress:
 
     def finish(self, result: Result) -> None:
         if not self._arguments.quiet:
-            say(f"\n{result.status}: {result.history.steps} steps, {_dollars(result.history.cost_usd)}")
+            history = result.history
+            cost = _dollars(history.known_cost_usd)
+            if unknown := history.unknown_calls:
+                cost = f"at least {cost}, and {unknown} {'call' if unknown == 1 else 'calls'} of unknown cost"
+            say(f"\n{result.status}: {history.steps} steps, {cost}")
             if result.submission:
                 say(result.submission.rstrip("\n"))
         if result.status == Failure.status or result.detail:

@@ -14,7 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from miniswen.atif import trajectory
-from miniswen.cli import registry
 from miniswen.cli.container import ContainerShell
 from miniswen.cli.files import replace_file
 from miniswen.cli.jail import Jail
@@ -25,7 +24,8 @@ from miniswen.history import History
 from miniswen.litellm_model import LitellmModel
 from miniswen.loop import Limits, Loop
 from miniswen.protocols import Failure, Shell
-from miniswen.provider.errors import UnusableModel
+from miniswen.provider import registry
+from miniswen.provider.faults import UnusableModel
 from miniswen.result import Result
 from miniswen.saved import read_result
 
@@ -36,16 +36,16 @@ def run(arguments: Namespace) -> int:
     """Returns the exit code."""
     try:
         if arguments.refresh_registry:
-            say(f"Stored the prices of {registry.refresh()} models in {registry.location()}")
+            say(f"Stored the prices of {_refresh_prices()} models in {_price_file()}")
             return 0
         saved = _read_saved(arguments.continue_from)
         for path in filter(None, (arguments.results_path, arguments.atif_path)):
             _check_writable(Path(path))
-    except Failure as failure:
+    except (Failure, registry.NoPriceList) as failure:
         complain(str(failure))
         return 1
 
-    limits = Limits(arguments.max_steps, arguments.max_time, arguments.max_cost, arguments.exec_timeout)
+    limits = Limits(arguments.max_steps, arguments.max_time, arguments.max_cost or None, arguments.exec_timeout)
     progress = Progress(arguments, saved.history.messages)
     with ExitStack() as stack:
         try:
@@ -69,10 +69,10 @@ def _converse(arguments: Namespace, limits: Limits, saved: Result, progress: Pro
     shell = _shell(arguments, stack)
     if not arguments.no_refresh_registry:
         try:
-            registry.refresh()
-        except registry.RefreshFailure as failure:
+            _refresh_prices()
+        except registry.NoPriceList as failure:
             complain(f"warning: {failure}; going on with the prices at hand")
-    price_date = registry.apply(arguments.model)
+    _adopt_stored_price(arguments.model.partition("#")[0])
     if os.environ.get("MINISWEN_DEBUG") == "1":
         logging.basicConfig()
         logging.getLogger("httpx").setLevel(logging.INFO)
@@ -80,11 +80,32 @@ def _converse(arguments: Namespace, limits: Limits, saved: Result, progress: Pro
     model = LitellmModel(arguments.model, max_output_tokens=arguments.max_output_tokens)
     started = time.monotonic()
     loop = Loop(model, shell, limits, elapsed=lambda: time.monotonic() - started - model.waited, journal=progress.show)
-    result = loop.resume(saved, instruction)
-    source = result.history.cost_source
-    if price_date and source and source is not saved.history.cost_source and source.get("registry"):
-        source["registry"] += f", prices of {price_date}"
-    return result
+    return loop.resume(saved, instruction)
+
+
+def _price_file() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "miniswen", "prices.json")
+
+
+def _refresh_prices() -> int:
+    """Returns the number of priced models. After a failure, what was stored is still there."""
+    entries = registry.download()
+    try:
+        replace_file(_price_file(), json.dumps(entries).encode())
+    except OSError as error:
+        raise registry.NoPriceList(f"cannot store prices in {_price_file()}: {error.strerror}") from None
+    return len(entries)
+
+
+def _adopt_stored_price(name: str) -> None:
+    try:
+        day = time.strftime("%Y-%m-%d", time.gmtime(_price_file().stat().st_mtime))
+        source = f"{registry.installed_name()}, prices of {day}"
+        registry.adopt(name, registry.priced(_price_file().read_bytes()), source)
+    except FileNotFoundError:
+        return
+    except (OSError, ValueError) as error:
+        complain(f"warning: ignoring {_price_file()} ({error}); run miniswen --refresh-registry")
 
 
 def _shell(arguments: Namespace, stack: ExitStack) -> Shell:
@@ -103,7 +124,7 @@ def _shell(arguments: Namespace, stack: ExitStack) -> Shell:
 def _interrupt(number: int, _: object) -> None:
     """A `Failure` ends the loop in good order, with its history."""
     _ignore_signals()
-    raise Failure(f"interrupted by {signal.Signals(number).name}; a model call in flight is not counted")
+    raise Failure(f"interrupted by {signal.Signals(number).name}")
 
 
 def _ignore_signals() -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
+
+from miniswen.provider.settings import provider_order
 
 # Everyone else caches unasked, and a server that only imitates OpenAI may refuse the mark.
 _SELLERS_OF_CLAUDE = ("openrouter", "bedrock", "vertex_ai", "azure_ai")
@@ -32,6 +33,5 @@ def _with_breakpoints(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _routing() -> dict[str, Any] | None:
-    names = os.environ.get("LEMANS_PROVIDER_ORDER") or os.environ.get("OPENROUTER_PROVIDER_ORDER") or ""
-    order = [name.strip() for name in names.split(",") if name.strip()]
+    order = provider_order()
     return {"order": order, "allow_fallbacks": False} if order else None

@@ -1,91 +1,188 @@
-"""One model at its provider."""
+"""One model at its provider, called through litellm."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import json
 import os
+import re
 from typing import Any
 
-from miniswen.protocols import Reply, Spend
+from miniswen.protocols import Reply
+from miniswen.provider import registry
 from miniswen.provider.dialects import in_dialect
-from miniswen.provider.errors import UnusableModel, billed_completion, classify, lost_a_reply
+from miniswen.provider.faults import Kind, ProviderError, UnusableModel, failure, kind_of_ending
 from miniswen.provider.library import litellm
 from miniswen.provider.pricing import Prices, Pricing
+from miniswen.provider.settings import login_arguments, require_login
 
 # Long enough for a long chain of thought, since the cost of a call that we give up on is never reported.
 _CALL_TIMEOUT = 1200
 # With the retries before it, a call must end within the hour that a gateway's clients wait.
 _LONGEST_CALL_TIMEOUT = 2700
+SMALLEST_THINKING_BUDGET = 1024
+
+# By name, since litellm's HTTP libraries are not ours to import.
+_NEVER_SENT = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "PoolTimeout", "ProxyError"}
+_BROKEN_REPLY = {"TransportError", "ClientPayloadError", "ServerDisconnectedError", "JSONDecodeError"}
+_LIBRARY_PREFIX = re.compile(r"^(litellm\.\w+: |\w+Error: )+")
 
 
 class Endpoint:
-    def __init__(self, model: str, prices: Prices | None = None, max_output_tokens: int = 0) -> None:
-        """`model` is `provider/id#effort`. Raises `UnusableModel` for what can be known without a call."""
+    def __init__(
+        self, model: str, prices: Prices | None = None, max_output_tokens: int = 0, *, look_up: bool = False
+    ) -> None:
+        """`model` is `provider/id#effort`. Raises `UnusableModel` for what can be known without a call.
+
+        With `look_up`, a missing price is looked for in today's price list.
+        """
         self.model = model
         self.name, _, self._effort = model.partition("#")
-        model_id, provider = _locate(self.name)
-        _require_settings(self.name, provider)
-        entry = _registry_entry(self.name)
-        in_registry = bool(entry.get("input_cost_per_token") or entry.get("output_cost_per_token"))
-        self.pricing = Pricing(model, provider, f"{provider}/{model_id}", prices, in_registry)
+        self._model_id, provider = _locate(self.name)
+        require_login(self.name, provider)
+        self.pricing, searched = self._pricing(provider, prices), ""
+        if look_up and not self.pricing.possible:
+            searched = f" ({registry.look_up(self.name)})"
+            self.pricing = self._pricing(provider, prices)
         if not self.pricing.possible:
             raise UnusableModel(
                 f"model {self.name} has no known price, so its spend could not be counted. Check its name, or price "
                 f'it in bench.yml, in dollars per million tokens (0 is allowed): agent: {{prices: {{"{self.name}": '
-                "{input: 1.25, output: 10}}}"
+                f"{{input: 1.25, output: 10}}}}}}{searched}"
             )
-        if self._effort:
-            _require_effort(self.name, model_id, provider, self._effort)
-        self._model_id = model_id
+        self._thinking_budget = _thinking_budget(self.name, self._model_id, provider, self._effort)
         self.timeout = _call_timeout()
-        self._lost_replies = 0
-        self.output_cap = min(max_output_tokens, entry.get("max_output_tokens") or max_output_tokens)
+        self._longest_output = _registry_entry(self.name).get("max_output_tokens") or 0
+        self.output_cap = min(max_output_tokens, self._longest_output or max_output_tokens)
+        if self._thinking_budget and 0 < self.output_cap <= SMALLEST_THINKING_BUDGET:
+            raise UnusableModel(
+                f"model {model} cannot think within {self.output_cap} tokens. Set agent.max_output_tokens above "
+                f"{SMALLEST_THINKING_BUDGET}, or remove #{self._effort}."
+            )
+
+    def _pricing(self, provider: str, prices: Prices | None) -> Pricing:
+        entry = _registry_entry(self.name)
+        listed = entry.get("input_cost_per_token") or entry.get("output_cost_per_token")
+        source = registry.source_of(self.name) if listed else None
+        return Pricing(self.model, provider, f"{provider}/{self._model_id}", prices, source)
+
+    def unanswered(self) -> ProviderError:
+        """The model may have been writing all that time, so this is spend of an unknown size."""
+        return ProviderError(f"it got no reply in {self.timeout:g} s", "unanswered", self.pricing.unknown())
 
     async def complete(self, request: dict[str, Any]) -> Reply:
-        """One attempt at a chat completion. Raises `ProviderError`, unless there is spend or a refusal to record."""
-        reply = await self._attempt(request)
-        if self._lost_replies:
-            reply.completion["lost_replies"], self._lost_replies = self._lost_replies, 0
-        return reply
-
-    async def _attempt(self, request: dict[str, Any]) -> Reply:
+        """One attempt at a chat completion. Raises `ProviderError`."""
+        arguments = self._arguments(request)
+        # litellm drops a reply that it takes for a failure, usage and all, and rewrites the reason why one ended.
+        bodies: list[Any] = []
+        arguments["logger_fn"] = lambda call: bodies.append(call.get("original_response"))
         try:
             # litellm's own timeout is for each read, so a reply that trickles would outlast it.
-            response = await asyncio.wait_for(litellm().acompletion(**self._arguments(request)), self.timeout)
+            response = await asyncio.wait_for(litellm().acompletion(**arguments), self.timeout)
         except asyncio.TimeoutError:
-            # The model may have been writing all that time, so this is spend of an unknown size.
-            return Reply({"choices": [], "given_up": f"a call got no reply in {self.timeout:g} s"}, Spend())
+            raise self.unanswered() from None
         except Exception as error:
-            return self._reply_in(error)
+            raise self._failure(error, _last_object(bodies)) from error
         completion = response.model_dump(mode="json", exclude_none=True, warnings=False)
         if upstream := response._hidden_params.get("upstream_provider"):
             completion["provider"] = upstream
-        spend = self.pricing.spend(completion.get("usage") or {}, response._hidden_params.get("response_cost"))
-        return Reply(completion, spend)
+        return self._checked(completion, _last_object(bodies))
 
     def _arguments(self, request: dict[str, Any]) -> dict[str, Any]:
         arguments = in_dialect(request, self.pricing.provider, self._model_id)
-        arguments.update(model=self.name, max_retries=0, timeout=2 * self.timeout)
+        arguments.update(
+            model=self.name, max_retries=0, timeout=2 * self.timeout, **login_arguments(self.pricing.provider)
+        )
         if self._effort:
             arguments["reasoning_effort"] = self._effort
-        if self.output_cap:
-            arguments["max_tokens"] = min(self.output_cap, request.get("max_tokens") or self.output_cap)
+        caps = [cap for cap in (self.output_cap, request.get("max_tokens")) if cap]
+        # Left to itself, litellm allows a model that thinks on a budget only 4,096 tokens beyond it.
+        if cap := min(caps, default=self._longest_output if self._thinking_budget else 0):
+            arguments["max_tokens"] = cap
+        if 0 < cap <= self._thinking_budget:
+            # Anthropic wants a budget below the cap, and the answer needs room too.
+            del arguments["reasoning_effort"]
+            arguments["thinking"] = {"type": "enabled", "budget_tokens": max(cap // 2, SMALLEST_THINKING_BUDGET)}
         return arguments
 
-    def _reply_in(self, error: Exception) -> Reply:
-        if billed := billed_completion(error):
-            return Reply(_without_text("error"), self.pricing.spend(billed["usage"], None))
-        failure = classify(error)
-        if failure.kind == "content_policy":
-            return Reply(_without_text("content_filter"), Spend(0, 0, 0, 0, 0.0))
-        self._lost_replies += lost_a_reply(error)
-        raise failure from error
+    def _checked(self, completion: dict[str, Any], body: dict[str, Any]) -> Reply:
+        choice = _first_choice(completion)
+        said = choice.get("message") or {}
+        calls = said.get("tool_calls") or []
+        wrote = bool(calls or said.get("content"))
+        spend = self.pricing.spend(completion.get("usage"), completion.get("service_tier"), wrote=wrote)
+        kind, reason = _ending(choice, _first_choice(body))
+        # Whole calls can be run, whatever else the server has to say of the reply.
+        if kind == "passing" or (kind and not (calls and all(map(_is_whole, calls)))):
+            raise ProviderError(f"the reply ended with {reason}", kind, spend)
+        return Reply(completion, spend)
+
+    def _failure(self, error: Exception, body: dict[str, Any]) -> ProviderError:
+        """litellm guesses a class and a status from an error's words, so the provider's own are dug out."""
+        causes = _causes(error)
+        classes = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
+        text = _LIBRARY_PREFIX.sub("", str(error)) or type(error).__name__
+        headers = getattr(error, "litellm_response_headers", None) or {}
+        unknown = self.pricing.unknown()
+        for cause in reversed(causes):
+            if type(cause).__name__.endswith("HTTPStatusError"):
+                response = cause.response  # type: ignore[attr-defined]
+                said = _last_object([response.text])
+                return failure(response.status_code, said.get("error") or said or response.text, headers, unknown)
+        if isinstance(error, litellm().UnsupportedParamsError):
+            return ProviderError(text, "account")
+        if classes & _NEVER_SENT:
+            return ProviderError(text, "passing")
+        if classes & _BROKEN_REPLY:
+            return ProviderError(f"no whole reply came: {text}", "passing", unknown)
+
+        choice = _first_choice(body)
+        fault = failure(0, choice.get("error") or body.get("error") or text, headers, unknown)
+        kind, reason = _ending({}, choice)
+        if kind and (kind == "malformed" or fault.kind == "unknown"):
+            fault = ProviderError(f"the reply ended with {reason}: {fault}", kind, retry_after=fault.retry_after)
+        if usage := body.get("usage") or body.get("usageMetadata"):
+            fault.spend = self.pricing.spend(usage)
+        elif choice or not (body.get("error") or fault.kind == "account"):
+            fault.spend = unknown
+        return fault
 
 
-def _without_text(finish_reason: str) -> dict[str, Any]:
-    """The provider's own words stay out, as they may quote the key."""
-    return {"choices": [{"index": 0, "message": {"role": "assistant", "content": ""}, "finish_reason": finish_reason}]}
+def _ending(read: dict[str, Any], sent: dict[str, Any]) -> tuple[Kind | None, str]:
+    """What the end of a reply shows, from its choice as litellm read it and as the provider sent it."""
+    native = (read.get("provider_specific_fields") or {}).get("native_finish_reason")
+    reason = sent.get("finish_reason") or native or read.get("finish_reason")
+    # A router states its upstream's reason beside its own. That one is free text, so only a known fault counts.
+    upstream = sent.get("native_finish_reason")
+    if kind_of_ending(upstream) not in (None, "unknown"):
+        reason = upstream
+    return kind_of_ending(reason), str(reason)
+
+
+def _is_whole(call: dict[str, Any]) -> bool:
+    return bool(_last_object([(call.get("function") or {}).get("arguments")]))
+
+
+def _first_choice(completion: dict[str, Any]) -> dict[str, Any]:
+    choices = completion.get("choices")
+    return choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+
+
+def _last_object(texts: list[Any]) -> dict[str, Any]:
+    for text in reversed(texts):
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            if isinstance(value := json.loads(text), dict):
+                return value
+    return {}
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    causes: list[BaseException] = []
+    while error is not None and error not in causes:
+        causes.append(error)
+        error = error.__cause__ or error.__context__
+    return causes
 
 
 def _call_timeout() -> float:
@@ -98,14 +195,18 @@ def _call_timeout() -> float:
     )
 
 
-def _require_effort(name: str, model_id: str, provider: str, effort: str) -> None:
+def _thinking_budget(name: str, model_id: str, provider: str, effort: str) -> int:
+    """The tokens that litellm turns `effort` into, as it does for older Claude models. Otherwise 0."""
+    if not effort:
+        return 0
     try:
-        litellm().get_optional_params(model=model_id, custom_llm_provider=provider, reasoning_effort=effort)
+        sent = litellm().get_optional_params(model=model_id, custom_llm_provider=provider, reasoning_effort=effort)
     except Exception as error:  # The class varies by provider.
         raise UnusableModel(
             f"model {name} does not take the reasoning effort {effort!r}. Remove #{effort} from its name, or, if it "
             "is a reasoning model, use an effort that it knows, such as low, medium or high."
         ) from error
+    return int((sent.get("thinking") or {}).get("budget_tokens") or 0)
 
 
 def _locate(name: str) -> tuple[str, str]:
@@ -117,12 +218,6 @@ def _locate(name: str) -> tuple[str, str]:
             "anthropic or openrouter. For a server of your own, use openai/ID and set OPENAI_API_BASE."
         ) from error
     return model_id, provider
-
-
-def _require_settings(name: str, provider: str) -> None:
-    if missing := litellm().validate_environment(name)["missing_keys"]:
-        hint = " (to any text, if the server at OPENAI_API_BASE needs no key)" if provider == "openai" else ""
-        raise UnusableModel(f"model {name} needs {', '.join(missing)}. Set it in the environment{hint}.")
 
 
 def _registry_entry(name: str) -> dict[str, Any]:

@@ -1,19 +1,62 @@
-"""What a reply cost, and whose word that is."""
+"""What a call cost, and whose word that is. Every route prices its calls with `Pricing.spend`."""
 
 from __future__ import annotations
 
-import functools
-import importlib.metadata
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from miniswen.protocols import Spend
+from miniswen.provider.library import litellm
+from miniswen.provider.settings import base_url, host_of, region
 
 _BILLING_PROVIDERS = ("openrouter",)
 _LOCAL_PROVIDERS = ("llamafile", "lm_studio", "ollama", "ollama_chat")
-# What Anthropic charges, relative to the input price, for writing to its five-minute cache.
+# What Anthropic charges, relative to the input price, for writing to its cache for five minutes and for an hour.
 _CACHE_WRITE_FACTOR = 1.25
+_HOUR_WRITE_FACTOR = 2
+_RESIDENCIES = {"eu.api.openai.com": "eu", "us.api.openai.com": "us"}
+_BYTES_PER_TOKEN = 4
+_USUAL_OUTPUT_TOKENS = 500
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input: int
+    """With those read from the cache and those written to it."""
+    output: int
+    """With the reasoning."""
+    cached: int = 0
+    written: int = 0
+    written_for_an_hour: int = 0
+    reasoning: int = 0
+
+    @classmethod
+    def of(cls, usage: dict[str, Any]) -> Tokens:
+        """From the usage of a chat completion, or of the API of Anthropic, Gemini or OpenAI's Responses."""
+        given = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+        given = given if isinstance(given, dict) else {}
+        cached = _count(usage, "cache_read_input_tokens", "cachedContentTokenCount") or _count(given, "cached_tokens")
+        written = _count(usage, "cache_creation_input_tokens") or _count(given, "cache_write_tokens")
+        input_tokens = _count(usage, "prompt_tokens", "promptTokenCount")
+        if not input_tokens:
+            # Anthropic counts the cache beside the input, and OpenAI within it.
+            beside = _count(usage, "cache_read_input_tokens") + _count(usage, "cache_creation_input_tokens")
+            input_tokens = _count(usage, "input_tokens") + beside
+        if cached + written > input_tokens:
+            input_tokens += cached + written
+
+        made = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
+        reasoning = _count(made, "reasoning_tokens") or _count(usage, "reasoning_tokens", "thoughtsTokenCount")
+        output_tokens = _count(usage, "completion_tokens", "output_tokens", "candidatesTokenCount")
+        # Some count the reasoning beside the output, and some show it only in the total.
+        if reasoning > output_tokens:
+            output_tokens += reasoning
+        output_tokens = max(output_tokens, _count(usage, "total_tokens", "totalTokenCount") - input_tokens)
+
+        lifetimes = usage.get("cache_creation") or given.get("cache_creation_token_details")
+        for_an_hour = min(written, _count(lifetimes, "ephemeral_1h_input_tokens"))
+        return cls(input_tokens, output_tokens, cached, written, for_an_hour, reasoning)
 
 
 @dataclass(frozen=True)
@@ -24,11 +67,11 @@ class Prices:
     output: float
     cached_input: float | None = None
 
-    def cost(self, input_tokens: int, cached_tokens: int, output_tokens: int, written_tokens: int = 0) -> float:
-        """`input_tokens` includes those read from the cache and those written to it."""
+    def cost(self, tokens: Tokens) -> float:
         cached_price = self.input if self.cached_input is None else self.cached_input
-        uncached_tokens = input_tokens - cached_tokens + written_tokens * (_CACHE_WRITE_FACTOR - 1)
-        return (uncached_tokens * self.input + cached_tokens * cached_price + output_tokens * self.output) / 1e6
+        uncached = tokens.input - tokens.cached + tokens.written * (_CACHE_WRITE_FACTOR - 1)
+        uncached += tokens.written_for_an_hour * (_HOUR_WRITE_FACTOR - _CACHE_WRITE_FACTOR)
+        return (uncached * self.input + tokens.cached * cached_price + tokens.output * self.output) / 1e6
 
 
 @dataclass(frozen=True)
@@ -37,43 +80,78 @@ class Pricing:
     provider: str
     priced_as: str
     prices: Prices | None
-    in_registry: bool
-    """With a price above zero: the registry gives 0 for names that merely look familiar."""
+    registry: str | None
+    """The price list that has a price above zero for it. litellm gives 0 for names that merely look familiar."""
 
     @property
     def possible(self) -> bool:
-        return self.prices is not None or self.in_registry or self.provider in _BILLING_PROVIDERS + _LOCAL_PROVIDERS
+        return bool(self.prices or self.registry) or self.provider in _BILLING_PROVIDERS + _LOCAL_PROVIDERS
 
-    def spend(self, usage: dict[str, Any], registry_cost: float | None) -> Spend:
-        billed = _bill(usage)
-        input_tokens = _count(usage, "prompt_tokens")
+    def spend(self, usage: Any, service_tier: Any = None, *, wrote: bool = False, whole: bool = True) -> Spend:
+        """`wrote` says that the reply has content, and `whole` that `usage` is the provider's last word on it."""
+        usage = usage if isinstance(usage, dict) else {}
+        tokens = Tokens.of(usage)
         # No prompt is empty: zero is how litellm shows a reply that stated no usage.
-        if not input_tokens:
-            return Spend() if billed is None else Spend(cost_usd=billed, cost_source=self._source("provider_reported"))
+        spend = Spend(tokens.input, tokens.output, tokens.cached, tokens.reasoning) if tokens.input else Spend()
+        if (billed := _bill(usage)) is not None:
+            cost, source = billed, "provider_reported"
+        elif self.prices == Prices(0, 0) or self.prices == Prices(0, 0, 0):
+            return replace(spend, cost_usd=0.0, cost_source=self._source("agent_prices"))
+        elif self.provider in _LOCAL_PROVIDERS and not self.prices:
+            return replace(spend, cost_usd=0.0, cost_source=self._source("local_provider"))
+        elif tokens.input and (listed := self._cost(tokens, usage, service_tier)) is not None:
+            cost, source = listed, "agent_prices" if self.prices else "model_registry"
+            whole = whole and bool(tokens.output or not wrote)
+        else:
+            return spend
+        spend = replace(spend, cost_source=self._source(source))
+        return replace(spend, cost_usd=cost) if whole else replace(spend, known_cost_usd=cost)
 
-        output_tokens = _count(usage, "completion_tokens")
-        cached_tokens = min(input_tokens, _count(usage.get("prompt_tokens_details"), "cached_tokens"))
-        thinking_tokens = _count(usage.get("completion_tokens_details"), "reasoning_tokens")
-        spend = functools.partial(Spend, input_tokens, output_tokens, cached_tokens, thinking_tokens)
-        if billed is not None:
-            return spend(billed, self._source("provider_reported"))
-        if self.prices is not None:
-            written_tokens = min(input_tokens - cached_tokens, _cache_writes(usage))
-            cost = self.prices.cost(input_tokens, cached_tokens, output_tokens, written_tokens)
-            return spend(cost, self._source("agent_prices"))
-        if self.provider in _LOCAL_PROVIDERS:
-            return spend(0.0, self._source("local_provider"))
-        if self.in_registry and _amount(registry_cost):
-            return spend(registry_cost, self._source("model_registry", _registry()))
-        return spend()
+    def unknown(self) -> Spend:
+        """Of a call that may be billed and stated nothing. Only a free model's is known."""
+        return self.spend({})
 
-    def _source(self, name: str, registry: str | None = None) -> dict[str, Any]:
+    def guess(self, request_bytes: int) -> float:
+        """What to set aside for such a call, where no other gives a better idea."""
+        return self._cost(Tokens(request_bytes // _BYTES_PER_TOKEN, _USUAL_OUTPUT_TOKENS), {}, None) or 0.0
+
+    def _cost(self, tokens: Tokens, usage: dict[str, Any], service_tier: Any) -> float | None:
+        if self.prices:
+            return self.prices.cost(tokens)
+        if not self.registry:
+            return None
+        given: dict[str, Any] = {"cached_tokens": tokens.cached, "cache_write_tokens": tokens.written}
+        if tokens.written_for_an_hour:
+            given["cache_creation_token_details"] = {
+                "ephemeral_5m_input_tokens": tokens.written - tokens.written_for_an_hour,
+                "ephemeral_1h_input_tokens": tokens.written_for_an_hour,
+            }
+        try:
+            counted = litellm().Usage(
+                prompt_tokens=tokens.input,
+                completion_tokens=tokens.output,
+                total_tokens=tokens.input + tokens.output,
+                prompt_tokens_details=given,
+                reasoning_tokens=tokens.reasoning,
+                **{name: usage[name] for name in ("inference_geo", "speed") if usage.get(name)},
+            )
+            costs = litellm().cost_per_token(
+                model=self.priced_as,
+                custom_llm_provider=self.provider,
+                prompt_tokens=tokens.input,
+                completion_tokens=tokens.output,
+                usage_object=counted,
+                service_tier=service_tier or usage.get("service_tier"),
+                data_residency=_RESIDENCIES.get(host_of(base_url(self.provider)) or ""),
+                **{"vertex_location" if self.provider == "vertex_ai" else "region_name": region(self.provider)},
+            )
+        except Exception:  # The class varies by provider. The call is then recorded with an unknown cost.
+            return None
+        return _amount(sum(costs)) or None
+
+    def _source(self, name: str) -> dict[str, Any]:
+        registry = self.registry if name == "model_registry" else None
         return {"name": name, "model": self.model, "priced_as": self.priced_as, "registry": registry}
-
-
-@functools.cache
-def _registry() -> str:
-    return f"litellm {importlib.metadata.version('litellm')}"
 
 
 def _bill(usage: dict[str, Any]) -> float | None:
@@ -85,15 +163,12 @@ def _bill(usage: dict[str, Any]) -> float | None:
     return None if upstream is None else cost + upstream
 
 
-def _cache_writes(usage: dict[str, Any]) -> int:
-    details = usage.get("prompt_tokens_details")
-    return _count(usage, "cache_creation_input_tokens") or _count(details, "cache_write_tokens")
-
-
 def _amount(value: Any) -> float | None:
     is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
     return float(value) if is_number and 0 <= value < math.inf else None
 
 
-def _count(counts: dict[str, Any] | None, name: str) -> int:
-    return int(_amount((counts or {}).get(name)) or 0)
+def _count(counts: Any, *names: str) -> int:
+    """Under the first of `names` that has one."""
+    stated = (_amount(counts.get(name)) for name in names) if isinstance(counts, dict) else ()
+    return int(next(filter(None, stated), 0))

@@ -8,7 +8,14 @@ from urllib.parse import urlsplit
 
 from pytest_lemans.agents.claude_code_atif import Event, reported_usage, trajectory
 from pytest_lemans.agents.claude_code_launch import BASE_URL, CREDENTIALS, Launch, first_message
-from pytest_lemans.agents.installed import ProgramRun, gateway_url, open_agent_directory, provide_program, run_program
+from pytest_lemans.agents.installed import (
+    ProgramRun,
+    gateway_url,
+    open_agent_directory,
+    provide_program,
+    run_program,
+    stopped_by,
+)
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError, GatewayError
@@ -24,17 +31,12 @@ _LIMITS: dict[str, OutcomeName] = {
     "error_max_turns": "step_limit_reached",
     "error_max_budget_usd": "cost_ceiling_reached",
 }
-_GATEWAY_ENDINGS: dict[str, OutcomeName] = {
-    "cost_limit": "cost_ceiling_reached",
-    "accounting": "accounting_error",
-    "context_overflow": "completed",
-    "content_policy": "completed",
-}
 _BAD_REQUESTS = ("invalid_request", "forbidden")
 _MODELS_OWN_FAULTS = (
     *("refusal", "max_tokens", "max_output_tokens", "model_context_window_exceeded"),
-    *("prompt_too_long", "blocking_limit", "rapid_refill_breaker", "image_error", "malformed_tool_use_exhausted"),
+    *("image_error", "malformed_tool_use_exhausted"),
 )
+_OVERFLOWS = ("prompt_too_long", "blocking_limit", "rapid_refill_breaker")
 
 
 class ClaudeCodeAgent(Agent):
@@ -83,9 +85,9 @@ class ClaudeCodeAgent(Agent):
         events = ran.events()
         result = next((event for event in reversed(events) if event.get("type") == "result"), None)
         usage = reported_usage(result) if result else None
-        response = _ending(ran, events, result)
+        response = _ending(ran, events, result, self._model)
         if context.grant:
-            response = _metered(response, context.grant, result)
+            response = _metered(replace(response, stops_run=False), context.grant, result)
             usage = usage and usage.model_copy(update={"cost_usd": None})
         else:
             response = self._self_reported(response, usage)
@@ -121,7 +123,7 @@ class ClaudeCodeAgent(Agent):
         return replace(response, usage=usage)
 
 
-def _ending(ran: ProgramRun, events: list[dict[str, object]], result: Event | None) -> AgentResponse:
+def _ending(ran: ProgramRun, events: list[dict[str, object]], result: Event | None, model: str) -> AgentResponse:
     """What the program itself tells of how it ended."""
     if ran.timed_out:
         return AgentResponse("agent_timeout", "claude ran out of time")
@@ -138,8 +140,11 @@ def _ending(ran: ProgramRun, events: list[dict[str, object]], result: Event | No
         return AgentResponse(limit)
     signs = [result.get("stop_reason"), result.get("terminal_reason"), *(reply.get("error") for reply in replies[-1:])]
     said = result.get("result") or result.get("errors") or result.get("subtype")
-    own_fault = any(sign in _MODELS_OWN_FAULTS for sign in signs)
-    return AgentResponse("completed" if own_fault else "agent_error", f"claude stopped: {one_line(str(said), 1000)}")
+    # The program words its own errors as replies too.
+    replied = any(not reply.get("error") for reply in replies)
+    if any(sign in _MODELS_OWN_FAULTS or (replied and sign in _OVERFLOWS) for sign in signs):
+        return AgentResponse("completed", f"claude stopped: {one_line(str(said), 1000)}")
+    return stopped_by(f"claude stopped: {said}", model, replied=replied)
 
 
 def _succeeded(result: Event) -> bool:
@@ -156,7 +161,7 @@ def _metered(response: AgentResponse, grant: Grant, result: Event | None) -> Age
         return response
     # A bad request may be the agent's own, from its shell. It is a fault of ours only if the program stopped for it.
     if ending and (ending.reason not in _BAD_REQUESTS or (result and response.outcome == "agent_error")):
-        return AgentResponse(_GATEWAY_ENDINGS.get(ending.reason, "agent_error"), ending.message)
+        return AgentResponse(ending.outcome, ending.message)
     return replace(response, outcome="completed") if turns and response.outcome == "agent_error" else response
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pytest_lemans.agents.codex_atif import trajectory
 from pytest_lemans.agents.codex_config import TOKEN_VARIABLE, config_arguments, config_of, gateway_config
 from pytest_lemans.agents.codex_login import Estimator, read_login, require_hosts
-from pytest_lemans.agents.codex_outcome import outcome_of
+from pytest_lemans.agents.codex_outcome import ending_of
 from pytest_lemans.agents.codex_thread import Thread
 from pytest_lemans.agents.installed import (
     AGENT_DIRECTORY,
@@ -66,7 +66,7 @@ class CodexAgent(Agent):
             require_api(model, "responses")
         elif name not in (self._model_id, f"openai/{self._model_id}"):
             raise ConfigError(f"a ChatGPT subscription cannot call {model}; name the model as openai/ID")
-        elif settings.cost_limit is not None:
+        elif settings.cost_limit:
             raise ConfigError(
                 "codex cannot keep to agent.cost_limit with agent.expose_credentials, since its calls then bypass "
                 "the gateway; remove one of the two"
@@ -103,10 +103,8 @@ class CodexAgent(Agent):
 
         thread = earlier.after(run)
         usage, spent = thread.usage(), thread.usage(since=earlier)
-        outcome, detail = outcome_of(run, context.grant, replies=spent.steps)
-        response = AgentResponse(
-            outcome,
-            detail,
+        response = replace(
+            ending_of(run, context.grant, self._model, replies=spent.steps),
             raw_result=thread.to_json(),
             artifacts={"codex.jsonl": run.stdout},
             notes={"version": version},

@@ -1,9 +1,7 @@
 """A ChatGPT subscription, used by Codex from inside the sandbox."""
 
 import base64
-import functools
 import hashlib
-import importlib.metadata
 import json
 import os
 import time
@@ -13,14 +11,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pytest_lemans.bench.task import AgentSettings, Network, Prices
+from miniswen.provider import registry
+from miniswen.provider.pricing import Prices, Tokens
+from pytest_lemans.bench.task import AgentSettings, Network
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import CostSource, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
 
 _HOURS_NEEDED = 10
 _HOSTS = {"openai_base_url": ("chatgpt.com",), "chatgpt_base_url": ("chatgpt.com", "auth.openai.com")}
-_REGISTRY_FILE = "litellm/model_prices_and_context_window_backup.json"
 
 
 def read_login() -> bytes:
@@ -69,25 +68,22 @@ class Estimator:
 
     def __init__(self, settings: AgentSettings, model: str, model_id: str) -> None:
         stated = settings.prices_of(model)
-        prices = stated or _registry_prices(model_id)
+        prices = Prices(stated.input, stated.output, stated.cached_input) if stated else _registry_prices(model_id)
         if prices is None:
             raise ConfigError(
                 f"model {model} has no known price, so its cost could not be estimated. Check its name, or price it "
                 f'in dollars per million tokens: agent: {{prices: {{"{model}": {{input: 1.25, output: 10}}}}}}'
             )
         self._prices = prices
-        registry = None if stated else f"litellm {importlib.metadata.version('litellm')}"
-        self._source = CostSource(name="codex_estimate", model=model, priced_as=f"openai/{model_id}", registry=registry)
-        self.note = f"estimated from Codex's own token counts, at the prices of {registry or 'agent.prices'}"
+        listed = None if stated else registry.installed_name()
+        self._source = CostSource(name="codex_estimate", model=model, priced_as=f"openai/{model_id}", registry=listed)
+        self.note = f"estimated from Codex's own token counts, at the prices of {listed or 'agent.prices'}"
 
     def priced(self, usage: Usage) -> Usage:
         if usage.input_tokens is None:
             return usage
-        prices, cached = self._prices, usage.cached_tokens or 0
-        cached_price = prices.input if prices.cached_input is None else prices.cached_input
-        cost = (usage.input_tokens - cached) * prices.input + cached * cached_price
-        cost += (usage.output_tokens or 0) * prices.output
-        return usage.model_copy(update={"cost_usd": cost / 1e6, "cost_source": self._source})
+        cost = self._prices.cost(Tokens(usage.input_tokens, usage.output_tokens or 0, usage.cached_tokens or 0))
+        return usage.model_copy(update={"cost_usd": cost, "cost_source": self._source})
 
 
 def _expiry(jwt: str) -> float:
@@ -106,12 +102,9 @@ def _host_of(key: str, url: Any) -> str:
         raise ConfigError(f"agent.options.config: {key} must be a URL, such as https://chatgpt.com/") from None
 
 
-@functools.cache
 def _registry_prices(model_id: str) -> Prices | None:
-    """From litellm's data file, since importing litellm costs each worker seconds and 250 MB."""
-    registry = Path(str(importlib.metadata.distribution("litellm").locate_file(_REGISTRY_FILE)))
-    entry = json.loads(registry.read_bytes()).get(model_id) or {}
+    entry = registry.installed().get(model_id) or {}
     if not entry.get("input_cost_per_token") or not entry.get("output_cost_per_token"):
         return None
-    cached = entry.get("cache_read_input_token_cost", entry["input_cost_per_token"])
+    cached = entry.get("cache_read_input_token_cost") or entry["input_cost_per_token"]
     return Prices(entry["input_cost_per_token"] * 1e6, entry["output_cost_per_token"] * 1e6, cached * 1e6)

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from miniswen.provider.faults import MODELS_OWN, ProviderError, explained, kind_of_error
 from pytest_lemans.agents.gateway_port import GatewayPort
-from pytest_lemans.agents.protocol import AgentContext
+from pytest_lemans.agents.protocol import AgentContext, AgentResponse
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
@@ -66,6 +67,14 @@ def gateway_url(context: AgentContext) -> Iterator[str]:
         yield f"http://127.0.0.1:{port.number}"
     finally:
         port.close()
+
+
+def stopped_by(words: str, model: str, *, replied: bool) -> AgentResponse:
+    """The ending of a program that quotes its provider's error, for where no gateway has seen that error."""
+    status = re.search(r"(?:API Error|status):? (\d{3})\b", words)
+    error = ProviderError(one_line(words, 1000), kind_of_error(int(status[1]) if status else 0, words))
+    kind, detail = explained(error, model, first_call=not replied)
+    return AgentResponse("completed" if kind in MODELS_OWN else "agent_error", detail, stops_run=kind == "account")
 
 
 def open_agent_directory(task: Task, sandbox: Sandbox) -> None:

@@ -65,7 +65,6 @@ def limits_of(context: AgentContext) -> Limits:
 
 def response_of(result: Result, context: AgentContext, model: str, settings: AgentSettings) -> AgentResponse:
     """The gateway has metered the spend, so the response states none."""
-    lost = sum(turn.get("lost_replies", 0) for turn in result.history.turns)
     return AgentResponse(
         outcome="accounting_error" if result.history.ends_unpriced else _OUTCOMES.get(result.status, "agent_error"),
         detail=result.detail,
@@ -78,7 +77,6 @@ def response_of(result: Result, context: AgentContext, model: str, settings: Age
             prompts=prompts_of(settings),
         ),
         raw_result=result.to_json(),
-        notes={"lost_replies": f"{lost}, which the provider may have billed beyond the stored cost"} if lost else {},
     )
 
 

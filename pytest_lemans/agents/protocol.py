@@ -48,6 +48,8 @@ class AgentResponse:
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
     notes: Mapping[str, str] = field(default_factory=dict)
     """A few short facts for the result, such as the program's version."""
+    stops_run: bool = False
+    """Every other trial would meet the fault in `detail` too, as when an account is out of credit."""
 
 
 class Agent(Protocol):

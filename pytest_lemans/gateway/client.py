@@ -10,21 +10,33 @@ from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.address import CONTROL_SOCKET, LOG, MODEL_SOCKET
 from pytest_lemans.gateway.purse import Purse
+from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
 
 # Both only guard against a gateway that hangs. The first covers its start-up; the second, the slowest model call.
 _CONTROL_TIMEOUT = 300
 _CLOSE_TIMEOUT = 3600
+_OUTCOMES: dict[str, OutcomeName] = {
+    "cost_limit": "cost_ceiling_reached",
+    "accounting": "accounting_error",
+    "context_overflow": "completed",
+    "refusal": "completed",
+    "malformed": "completed",
+}
 
 
 @dataclass(frozen=True)
 class Ending:
-    """Why the latest Messages or Responses call got no reply."""
+    """Why the latest call got no reply."""
 
     reason: str
-    """`cost_limit`, `context_overflow`, `content_policy`, `accounting`, `provider`, or another `refusal.Reason`."""
+    """A `refusal.Reason`."""
     message: str
+
+    @property
+    def outcome(self) -> OutcomeName:
+        return _OUTCOMES.get(self.reason, "agent_error")
 
 
 @dataclass(frozen=True)
@@ -32,11 +44,17 @@ class GrantReport:
     waited: float
     fatal: str | None
     """A fault that every other trial of this model would meet too, such as a bad key."""
+    uncounted: str | None = None
+    """Why no more calls were allowed after one whose cost could not be counted."""
     over_budget: bool = False
     """A call was refused because the whole run's budget is spent."""
     ending: Ending | None = None
     turns: int = 0
-    """The Messages and Responses calls that got a reply."""
+    """The calls that the model answered."""
+    first_turn_after: float | None = None
+    """Seconds from the grant to the first of them, without those `waited`."""
+    stalled: bool = False
+    """The last of them took far longer than its length explains."""
 
 
 class GatewayClient:
@@ -62,7 +80,7 @@ class GatewayClient:
         step: int,
         purse: Purse | None = None,
     ) -> "Grant":
-        """Each billed call is appended to `ledger` before its reply is sent. Raises what `check` would."""
+        """Each call is in `ledger` from its start, and its cost before its reply is sent. Raises as `check`."""
         reply = _control(
             self.address,
             "/grant",
@@ -90,7 +108,7 @@ class Grant:
         return float(_control(self._address, "/waited", token=self.token)["waited"])
 
     def ending(self) -> Ending | None:
-        """None if the latest Messages or Responses call got its reply."""
+        """None if the latest call got its reply."""
         ending = _control(self._address, "/ending", token=self.token)["ending"]
         return Ending(**ending) if ending else None
 

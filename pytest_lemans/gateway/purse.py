@@ -17,15 +17,22 @@ class Purse:
     path: Path
     cap: float
 
-    def add(self, dollars: float) -> None:
+    def add(self, dollars: float, reserve: float = 0) -> None:
+        """`reserve` changes what is set aside for calls of unknown cost."""
         with shared_record(self.path) as record:
             record["spent"] = record.get("spent", 0) + dollars
+            record["reserved"] = record.get("reserved", 0) + reserve
 
     def spent(self) -> float:
+        """Known dollars only."""
         return float(_read(self.path).get("spent", 0))
 
+    def reserved(self) -> float:
+        return float(_read(self.path).get("reserved", 0))
+
     def left(self, set_aside: float = 0) -> float:
-        return round(self.cap - self.spent() - set_aside, _PLACES)
+        record = _read(self.path)
+        return round(self.cap - float(record.get("spent", 0) + record.get("reserved", 0)) - set_aside, _PLACES)
 
 
 @contextmanager

@@ -10,6 +10,8 @@ Reason = Literal[
     "cost_limit",
     "accounting",
     "context_overflow",
+    "refusal",
+    "malformed",
     "provider",
     "internal",
 ]
@@ -22,6 +24,8 @@ _STATUSES: dict[Reason, int] = {
     "cost_limit": 402,
     "accounting": 402,
     "context_overflow": 400,
+    "refusal": 400,
+    "malformed": 400,
     "provider": 502,
     "internal": 500,
 }

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import socket
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from miniswen.protocols import Reply, Spend
 from miniswen.provider.endpoint import Endpoint
-from miniswen.provider.errors import UnusableModel
+from miniswen.provider.faults import ProviderError, UnusableModel
 from miniswen.provider.pricing import Prices
 from miniswen.provider.retries import Backoff
 from pytest_lemans.gateway.account import Account
@@ -25,7 +25,7 @@ from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
 
 _LARGEST_REQUEST = 64 * 2**20
-_LONGEST_MESSAGE = 600
+_LONGEST_MESSAGE = 1000
 
 
 class Gateway:
@@ -43,13 +43,10 @@ class Gateway:
         await self._serve(model, {"/v1/chat/completions": self._chat, **passthrough.routes})
 
     async def drain(self, seconds: float) -> None:
-        """Close every grant. A call that is still in flight after `seconds` is recorded with an unknown cost."""
+        """Close every grant. A call that is still in flight after `seconds` stays in its ledger as it began."""
         closing = [asyncio.create_task(account.settle()) for account in self._accounts.values()]
         if closing:
             await asyncio.wait(closing, timeout=seconds)
-        for account in self._accounts.values():
-            with suppress(Refusal):
-                account.write_off()
 
     async def _serve(self, listener: socket.socket, routes: dict[str, Handler]) -> None:
         @web.middleware
@@ -57,9 +54,7 @@ class Gateway:
             try:
                 return await handler(request)
             except Exception as error:
-                refusal = _as_refusal(error)
-                body = {"error": {"type": refusal.reason, "message": self._safe(str(refusal))}}
-                return web.json_response(body, status=refusal.status)
+                return self._refuse(error)
 
         application = web.Application(middlewares=[explain_failures], client_max_size=_LARGEST_REQUEST)
         application.add_routes(web.post(path, handler) for path, handler in routes.items())
@@ -103,22 +98,46 @@ class Gateway:
     async def _close(self, request: web.Request) -> web.Response:
         account = self._account((await request.json())["token"])
         await account.close()
-        fatal = account.fatal and self._safe(account.fatal)
         return web.json_response(
             {
                 "waited": account.waited,
-                "fatal": fatal,
+                "fatal": account.fatal and self._safe(account.fatal),
+                "uncounted": account.uncounted and self._safe(account.uncounted),
                 "over_budget": account.over_budget,
                 "ending": account.ending,
                 "turns": account.turns,
+                "first_turn_after": account.first_turn_after,
+                "stalled": account.stalled,
             }
         )
 
     async def _chat(self, request: web.Request) -> web.Response:
         account = self._account(request.headers.get("Authorization", "").removeprefix("Bearer "))
-        fields = read_request(await request.read(), account.model)
-        reply = await account.complete(fields, wanted=lambda: request.transport is not None)
-        return web.json_response({**reply.completion, "spend": asdict(reply.spend)})
+        body = await request.read()
+        fields = read_request(body, account.model)
+        lost: list[Spend] = []
+        try:
+            reply = await account.metered(
+                account.endpoint.complete,
+                fields,
+                size=len(body),
+                wanted=lambda: request.transport is not None,
+                lost=lost,
+            )
+        except Refusal as refusal:
+            error = refusal.__cause__
+            if refusal.reason not in ("refusal", "malformed") or not isinstance(error, ProviderError):
+                if refusal.reason == "provider":
+                    account.ending = {"reason": refusal.reason, "message": self._safe(str(refusal))}
+                return self._refuse(refusal, lost=list(map(asdict, lost)))
+            reply = Reply.of_error(self._safe(str(error)), error.spend, refused=refusal.reason == "refusal")
+        account.ending = None
+        return web.json_response({**reply.completion, "spend": asdict(reply.spend), "lost": list(map(asdict, lost))})
+
+    def _refuse(self, error: Exception, **more: Any) -> web.Response:
+        refusal = self._explain(error)
+        body = {"error": {"type": refusal.reason, "message": str(refusal)}, **more}
+        return web.json_response(body, status=refusal.status)
 
     def _account(self, token: str) -> Account:
         if token not in self._accounts:
@@ -135,7 +154,8 @@ class Gateway:
 
 
 def _endpoint(body: dict[str, Any]) -> Endpoint:
-    return Endpoint(body["model"], body["prices"] and Prices(**body["prices"]), body.get("max_output_tokens", 0))
+    prices = body["prices"] and Prices(**body["prices"])
+    return Endpoint(body["model"], prices, body.get("max_output_tokens", 0), look_up=True)
 
 
 def _as_refusal(error: Exception) -> Refusal:

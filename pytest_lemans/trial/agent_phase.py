@@ -7,7 +7,8 @@ from pytest_lemans.agents.oracle import OracleAgent
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant, GrantReport
-from pytest_lemans.results.ledger import Spend, append_spend, read_spend, usage_of
+from pytest_lemans.gateway.purse import Purse
+from pytest_lemans.results.ledger import Spend, append_spend, presumed_cost, read_spend, reserve_for
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.acting import Acting
@@ -67,23 +68,41 @@ def run_agent(
         wait_awake(closing, math.inf)
     wait([work], GRACE_SECONDS if grant else 0)
     limited.stop()
+    if closing and closing.exception() and purse:
+        _reserve_for_last_call(purse, read_spend(record.ledger)[len(spends) :])
     if closing and work.done() and work.exception():
         _heed(record, closing.result())
     response = work.result() if work.done() else AgentResponse("agent_timeout", "the agent did not stop by itself")
-    if purse and response.usage and response.usage.cost_usd:
-        purse.add(response.usage.cost_usd)
+    if purse and response.usage:
+        purse.add(response.usage.known_cost)
     _store(record, stage, response)
+    if response.stops_run:
+        raise ConfigError(response.detail)
     if closing:
         _heed(record, closing.result())
-        failure = closing.result().ending
-        if failure and failure.reason == "provider" and (limited.ran_out_of_time or not work.done()):
-            # The time ran out on a call that the provider then failed.
-            raise TrialFailure("agent_error", failure.message)
+        if limited.ran_out_of_time or response.outcome == "agent_timeout":
+            _require_fair_timeout(closing.result(), settings.timeout, recovering=history is not None)
     return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
 
 
 def _left(cost_limit: float | None, spends: list[Spend]) -> float | None:
-    return None if cost_limit is None else max(cost_limit - (usage_of(spends).cost_usd or 0), 0)
+    return max(cost_limit - presumed_cost(spends), 0) if cost_limit else None
+
+
+def _reserve_for_last_call(purse: Purse, spends: list[Spend]) -> None:
+    """A gateway that died told the purse nothing of the call that it had in flight."""
+    purse.add(0, reserve_for(spends) - reserve_for([spend for spend in spends if not spend.in_flight]))
+
+
+def _require_fair_timeout(report: GrantReport, timeout: float, *, recovering: bool) -> None:
+    """Raises if it was the provider that used up the time."""
+    if report.ending and report.ending.reason == "provider":
+        raise TrialFailure("agent_error", report.ending.message)
+    if report.stalled:
+        raise TrialFailure("agent_error", "the time ran out while the provider stalled on a call")
+    # A recovered conversation may have used up its time before its first call.
+    if (not report.turns and not recovering) or (report.first_turn_after or 0) >= timeout > 0:
+        raise TrialFailure("agent_error", f"the model's first reply did not come within agent.timeout ({timeout:g} s)")
 
 
 def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit: float | None) -> Grant:
@@ -109,6 +128,8 @@ def _heed(record: TrialRecord, report: GrantReport) -> None:
         raise ConfigError(report.fatal)
     if report.over_budget:
         raise TrialFailure("cancelled", _OVER_BUDGET)
+    if report.uncounted:
+        raise AccountingError(report.uncounted)
 
 
 def _session_id(record: TrialRecord, stage: Stage) -> str:
@@ -133,10 +154,9 @@ def _settle(record: TrialRecord, response: AgentResponse, ran_out_of_time: bool,
     ending = outcome(response.outcome, response.detail)
     if not ending.scored:
         raise TrialFailure(ending.name, ending.detail)
-    cost = record.usage().cost_usd
-    if cost is None:
+    if response.usage and response.usage.cost_usd is None:
         raise AccountingError(f"some of the spend on {record.result.model} has no price; set agent.prices for it")
-    if cost_limit is not None and cost > cost_limit:
+    if cost_limit and record.usage().known_cost > cost_limit:
         return outcome("cost_ceiling_reached", ending.detail)
     if ran_out_of_time and ending.name == "completed":
         return outcome("agent_timeout", ending.detail)

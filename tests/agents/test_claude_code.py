@@ -156,7 +156,8 @@ def test_it_outlasts_rate_limits_longer_than_its_time_a_server_error_and_a_cut_o
 
     assert ending(trial) == ("completed", 1)
     assert trial.result.usage.input_tokens == 3000
-    assert trial.result.usage.cost_usd > 2 * COST_PER_REPLY
+    assert trial.result.usage.known_cost > 2 * COST_PER_REPLY
+    assert trial.result.usage.unknown_calls == 1
 
 
 def test_a_provider_that_keeps_failing_makes_the_trial_invalid(attempt):
@@ -201,6 +202,19 @@ def test_a_timeout_is_scored_and_keeps_the_trajectory(attempt):
     assert ending(trial) == ("agent_timeout", 1)
     assert trial.result.usage.cost_usd == pytest.approx(len(scripted.requests) * COST_PER_REPLY)
     assert re.search("time", observations(stored_trajectory(trial)["steps"][2])[0])
+
+
+@pytest.mark.parametrize("exposed", [False, True])
+def test_a_first_request_that_is_too_long_is_invalid_and_an_empty_account_stops_the_run(attempt, exposed):
+    login = {"expose_credentials": True, "environment": LOOPBACK, "options": {"env": {"no_proxy": "", "NO_PROXY": ""}}}
+    settings = login if exposed else {}
+
+    trial = attempt(messages_script(failure(400, "prompt is too long: 9000 tokens > 4096 maximum")).model, **settings)
+
+    assert ending(trial) == ("agent_error", None)
+    assert "larger context" in trial.result.outcome.detail
+    with pytest.raises(ConfigError, match=r"(?i)credit balance is too low"):
+        attempt(messages_script(shell(SOLVE), failure(400, "Your credit balance is too low.")).model, **settings)
 
 
 def test_a_program_that_cannot_start_makes_the_trial_invalid(attempt):

@@ -17,7 +17,7 @@ from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
 from tests.support.benches import GREETING, write_bench
 from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, shared_gateway
-from tests.support.streams import RESPONSES_USAGE, cut, response, responses_script
+from tests.support.streams import RESPONSES_USAGE, broken, cut, response, responses_script
 from tests.support.trials import request_for
 
 codex_cli_bin = pytest.importorskip("codex_cli_bin", reason="the codex extra is not installed")
@@ -134,13 +134,15 @@ def test_its_token_opens_neither_another_model_nor_a_web_search(attempt):
     assert ending(trial) == ("completed", 0)
 
 
-def test_rate_limits_longer_than_its_time_and_server_errors_cost_it_nothing(attempt):
-    script = responses_script(shell(SOLVE), response("Done.")).inject(failure(429, retry_after=11), failure(500))
+def test_it_outlasts_rate_limits_longer_than_its_time_a_server_error_and_a_cut_off_reply(attempt):
+    script = responses_script(shell(SOLVE), response("Done.")).inject(
+        failure(429, retry_after=11), failure(500), cut(shell(SOLVE))
+    )
 
     trial = attempt(script, timeout=10)
 
     assert ending(trial) == ("completed", 1)
-    assert trial.result.usage.cost_usd == pytest.approx(2 * COST_PER_REPLY)
+    assert (trial.result.usage.known_cost, trial.result.usage.unknown_calls) == (pytest.approx(2 * COST_PER_REPLY), 1)
 
 
 @pytest.mark.parametrize(
@@ -151,9 +153,9 @@ def test_rate_limits_longer_than_its_time_and_server_errors_cost_it_nothing(atte
         (shell("kill -9 $PPID"), {}, ("completed", 1)),
         (failure(500), {}, ("agent_error", None)),
         (response("Done.", usage=None), {}, ("accounting_error", None)),
-        (cut(response("Done.")), {}, ("accounting_error", None)),
+        (failure(400, "Failed to call a function.", code="tool_use_failed"), {}, ("completed", 1)),
     ],
-    ids=["cost limit", "context overflow", "kills itself", "outage", "no usage", "cut off"],
+    ids=["cost limit", "context overflow", "kills itself", "outage", "no usage", "bad tool call"],
 )
 def test_its_own_failures_are_scored_and_others_are_not(attempt, last, settings, expected):
     trial = attempt(responses_script(shell(SOLVE), last), **settings)
@@ -162,6 +164,13 @@ def test_its_own_failures_are_scored_and_others_are_not(attempt, last, settings,
     assert trial.result.outcome.detail
     assert trial.result.usage.input_tokens >= 1000
     assert_valid(stored(trial, "trajectory.json"))
+
+
+def test_a_first_request_that_is_too_long_is_no_zero(attempt):
+    trial = attempt(responses_script(failure(400, "Too long.", code="context_length_exceeded")))
+
+    assert ending(trial) == ("agent_error", None)
+    assert "larger context" in trial.result.outcome.detail
 
 
 def test_a_setting_that_codex_rejects_is_no_zero(attempt):
@@ -277,6 +286,14 @@ def test_a_subscription_is_estimated_and_its_tokens_are_stored_nowhere(request_o
     for secret in (tokens["access_token"], tokens["id_token"], "made-up-refresh-token", "made-up-api-key"):
         assert secret not in everything_stored(trial)
     assert_valid(stored(trial, "trajectory.json"))
+
+
+def test_a_subscription_that_is_refused_stops_the_run(request_of, log_in, stand_in):
+    log_in(hours=11)
+    stand_in.script = script = responses_script(broken(response(), "insufficient_quota", "You exceeded your quota."))
+
+    with pytest.raises(ConfigError, match="cannot be used"):
+        run_trial(request_of(script.model, **stand_in.settings))
 
 
 EXPOSED = {"expose_credentials": True, "environment": {"network": {"mode": "public"}}}

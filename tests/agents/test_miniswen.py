@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from pytest_lemans.bench.task import AgentTerms
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.sandboxes.registry import builtin_backends
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
@@ -136,7 +138,7 @@ def test_a_rate_limit_longer_than_the_time_limit_costs_no_time(request_of):
         (failure(503, "Down."), {}, "agent_error", "Down.", 0.003),
         (Reply({**submit().body, "choices": []}), {}, "agent_error", "empty completion", 0.006),
         (reply("", usage={**USAGE, "completion_tokens": 0}), {}, "agent_error", "empty completion", 0.005),
-        (reply("Half a", finish_reason="error"), {}, "agent_error", "middle of a reply", 0.006),
+        (reply("Half a", finish_reason="gremlins"), {}, "agent_error", "ended with gremlins", 0.006),
         (submit(usage=None), {}, "accounting_error", "no token usage", None),
     ],
     ids=["steps", "cost", "format", "refusal", "overflow", "outage", "no-choice", "no-tokens", "half", "no-usage"],
@@ -173,7 +175,7 @@ def test_a_dead_sandbox_is_invalid_and_the_model_is_not_called_again(request_of,
     assert trial.result.usage.cost_usd == 2 * COST_PER_REPLY
 
 
-def test_a_dead_gateway_is_invalid_and_keeps_the_history_and_the_spend(request_of):
+def test_a_dead_gateway_is_invalid_and_keeps_the_history_and_the_spend(request_of, tmp_path):
     gateway = GatewayProcess.start(shared_provider().gateway_environment())
 
     def crash(request):
@@ -181,14 +183,17 @@ def test_a_dead_gateway_is_invalid_and_keeps_the_history_and_the_spend(request_o
         return submit()
 
     try:
-        trial = run_trial(request_of(script(bash(SOLVE), crash).model, GatewayClient(gateway.address)))
+        request = request_of(script(bash(SOLVE), crash).model, GatewayClient(gateway.address))
+        purse = Purse(tmp_path / "purse.json", 1)
+        trial = run_trial(replace(request, run=replace(request.run, purse=purse)))
     finally:
         gateway.stop()
 
     assert (trial.result.outcome.name, trial.result.reward) == ("agent_error", None)
     assert "gateway does not answer" in trial.result.outcome.detail
-    assert trial.result.usage.cost_usd == COST_PER_REPLY
-    assert stored(trial, "agent.result.json")["steps"] == 1
+    assert (trial.result.usage.known_cost, trial.result.usage.calls_of_unknown_cost) == (COST_PER_REPLY, 1)
+    assert (purse.spent(), purse.reserved()) == (COST_PER_REPLY, COST_PER_REPLY)
+    assert [stored(trial, "agent.result.json")[key] for key in ("steps", "cost_usd", "unknown_calls")] == [1, None, 1]
 
 
 def test_an_unknown_model_stops_the_run(request_of, tmp_path):
@@ -224,13 +229,52 @@ def test_reasoning_goes_back_to_the_model_unchanged(request_of):
     assert stored(trial, "trajectory.json")["steps"][2]["reasoning_content"] == "Plan."
 
 
-def test_passing_trouble_ends_solved_and_a_lost_reply_is_noted(request_of):
+def test_passing_trouble_ends_solved_and_a_lost_reply_is_a_call_of_unknown_cost(request_of):
     scripted = script(bash(SOLVE), submit()).inject(failure(429), failure(500), cut_off())
 
     trial = run_trial(request_of(scripted.model))
 
-    assert (trial.result.solved, trial.result.usage.cost_usd) == (True, 2 * COST_PER_REPLY)
-    assert trial.result.agent_notes["lost_replies"].startswith("1, which the provider may have billed")
+    usage, own = trial.result.usage, stored(trial, "agent.result.json")
+    assert (trial.result.solved, usage.steps) == (True, 2)
+    assert (usage.cost_usd, usage.known_cost_usd, usage.unknown_calls) == (None, 2 * COST_PER_REPLY, 1)
+    assert (own["cost_usd"], own["known_cost_usd"], own["unknown_calls"]) == (None, 2 * COST_PER_REPLY, 1)
+    assert "total_cost_usd" not in stored(trial, "trajectory.json")["final_metrics"]
+
+
+def test_known_dollars_stay_known_after_a_reply_without_usage(request_of):
+    result = run_trial(request_of(script(*[bash("true")] * 9, submit(usage=None)).model)).result
+
+    assert (result.outcome.name, result.usage.calls_of_unknown_cost) == ("accounting_error", 1)
+    assert result.usage.known_cost == pytest.approx(9 * COST_PER_REPLY)
+
+
+@pytest.mark.parametrize("agent", ["miniswen", "miniswen-installed"])
+def test_a_first_reply_that_comes_after_the_time_limit_is_invalid(request_of, agent):
+    trial = run_trial(request_of(script(lambda request: time.sleep(2.5) or submit()).model, name=agent, timeout=2))
+
+    assert (trial.result.outcome.name, trial.result.reward) == ("agent_error", None)
+    assert "first reply did not come within agent.timeout" in trial.result.outcome.detail
+
+
+@pytest.mark.parametrize("agent", ["miniswen", "miniswen-installed"])
+def test_a_blocked_account_stops_the_run_with_the_providers_words(request_of, agent, tmp_path):
+    words = "Your resource has been temporarily blocked because we detected behavior against our content policy."
+
+    with pytest.raises(ConfigError, match=words):
+        run_trial(request_of(script(bash(SOLVE), failure(403, words)).model, name=agent))
+
+    [result] = stored_results(tmp_path / "runs")
+    assert (result["outcome"]["scored"], words in result["outcome"]["detail"]) == (False, True)
+
+
+def test_bad_tool_calls_that_come_as_errors_are_graded_though_their_cost_is_unknown(request_of):
+    bad = failure(400, "Failed to call a function.", code="tool_use_failed")
+
+    result = run_trial(request_of(script(bash(SOLVE), bad).model)).result
+
+    assert (result.outcome.name, result.reward, result.usage.steps) == ("completed", 1, 4)
+    assert (result.usage.known_cost, result.usage.unknown_calls) == (COST_PER_REPLY, 3)
+    assert "Failed to call a function." in result.outcome.detail
 
 
 def test_its_prompts_are_options_and_the_trajectory_shows_them(request_of):

@@ -118,6 +118,7 @@ def test_keys_and_prices(doctor, tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("ANTHROPIC_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("LITELLM_MODEL_COST_MAP_URL", (tmp_path / "no-prices.json").as_uri())
     expected = {
         "openai/gpt-4o": "ok",
         "openai/priced-here": "ok",

@@ -117,6 +117,15 @@ def test_a_call_that_cannot_be_recorded_ends_the_spending(grant_for, ledger):
     grant = grant_for(scripted.model)
     ledger.mkdir()
 
+    assert "cannot record a call, so it was not made" in refusal(grant)["message"]
+    assert refusal(grant)["type"] == "accounting"
+    assert scripted.requests == []
+
+
+def test_a_cost_that_cannot_be_recorded_ends_the_spending(grant_for, ledger):
+    scripted = script(lambda request: ledger.unlink() or reply("Hi"))
+    grant = grant_for(scripted.model)
+
     assert "cannot record a call that cost $0.003" in refusal(grant)["message"]
     assert refusal(grant)["type"] == "accounting"
     assert len(scripted.requests) == 1
@@ -232,7 +241,7 @@ def test_a_call_whose_client_left_is_still_metered(grant_for, ledger):
 
 
 @pytest.mark.parametrize("provider", ["openai", "openrouter"])
-def test_passing_trouble_is_retried_and_billed_once(grant_for, ledger, provider):
+def test_passing_trouble_is_retried_and_only_a_cut_off_reply_may_be_billed(grant_for, ledger, provider):
     scripted = script(reply("Hi"), model=f"{provider}/flaky")
     scripted.inject(cut_off(), *map(failure, (408, 409, 500, 502, 503, 529)), failure(429, retry_after=0.2))
     grant = grant_for(scripted.model)
@@ -240,7 +249,7 @@ def test_passing_trouble_is_retried_and_billed_once(grant_for, ledger, provider)
     assert call(grant)[0] == 200
 
     assert len(scripted.requests) == 9
-    assert len(read_spend(ledger)) == 1
+    assert [spend.cost_usd for spend in read_spend(ledger)] == [None, COST_PER_REPLY]
     assert grant.close().waited >= 1.2
 
 
@@ -284,7 +293,7 @@ def test_lasting_failures_are_not_retried_and_leak_no_key(grant_for, provider, s
     scripted = script(failure(status, message), model=f"{provider}/failing")
     grant = grant_for(scripted.model)
 
-    error = refusal(grant)
+    error = refusal(grant, messages=[*HELLO["messages"], {"role": "assistant", "content": "Hi"}, *HELLO["messages"]])
 
     assert error["type"] == reason
     assert message.replace(KEY, "<filtered>") in error["message"]

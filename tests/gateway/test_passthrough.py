@@ -11,7 +11,7 @@ import pytest
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.passthrough.pairing import require_api
-from pytest_lemans.results.ledger import read_spend
+from pytest_lemans.results.ledger import read_spend, usage_of
 from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, shared_gateway, wait_until
 from tests.support.streams import (
     COUNTED_TOKENS,
@@ -66,6 +66,11 @@ class Caller:
     @property
     def costs(self):
         return [spend.cost_usd for spend in read_spend(self.ledger)]
+
+    def after_a_reply(self):
+        self.script.inject(REPLY[self.api]("Hi"))
+        assert self.call().status == 200
+        return self
 
     def send(self, route="", headers=None, **fields):
         body = {"model": self.script.model.partition("/")[2], "stream": True, **HELLO[self.api], **fields}
@@ -283,11 +288,11 @@ def test_a_provider_that_stays_down_is_not_asked_again(caller, api):
     ],
 )
 def test_context_overflow_is_told_apart(caller, api, turn):
-    program = caller(api, turn)
+    program = caller(api, turn).after_a_reply()
 
     program.call()
 
-    assert (program.grant.ending().reason, program.costs) == ("context_overflow", [])
+    assert (program.grant.ending().reason, program.costs) == ("context_overflow", [COST_PER_REPLY])
 
 
 def test_a_rejected_key_is_fatal(caller):
@@ -298,31 +303,34 @@ def test_a_rejected_key_is_fatal(caller):
     assert "invalid x-api-key" in program.grant.close().fatal
 
 
-@pytest.mark.parametrize("damage", [lambda stream: cut(stream, 3), broken])
-def test_a_broken_stream_is_billed_for_what_it_stated_and_retried(caller, damage):
+@pytest.mark.parametrize(("damage", "unknown_calls"), [(lambda stream: cut(stream, 3), 1), (broken, 0)])
+def test_a_broken_stream_is_billed_for_what_it_stated_and_retried(caller, damage, unknown_calls):
     program = caller("messages", message("Whole"))
     program.script.inject(damage(message("Lost")))
 
     text = program.call().text
 
     assert ("Whole" in text, "Lost" in text, text.count("event: message_start")) == (True, False, 1)
-    assert program.costs == pytest.approx([(1000 * 2 + 1 * 10) / 1e6, COST_PER_REPLY])
+    usage = usage_of(read_spend(program.ledger))
+    assert usage.known_cost == pytest.approx((1000 * 2 + 1 * 10) / 1e6 + COST_PER_REPLY)
+    assert usage.calls_of_unknown_cost == unknown_calls
     assert [spend.turns for spend in read_spend(program.ledger)] == [0, 1]
 
 
 @pytest.mark.parametrize(("api", "stream"), [("responses", True), ("responses", False), ("messages", False)])
 def test_a_cut_off_reply_that_stated_nothing_has_an_unknown_cost(caller, api, stream):
-    program = caller(api, cut(REPLY[api]("Lost")))
+    program = caller(api, REPLY[api]("Whole"))
+    program.script.inject(cut(REPLY[api]("Lost")))
 
-    assert "Lost" not in program.call(stream=stream).text
-    assert (program.costs, program.grant.ending().reason) == ([None], "accounting")
+    assert "Whole" in program.call(stream=stream).text
+    assert (program.costs, program.grant.ending()) == ([None, COST_PER_REPLY], None)
 
 
 def test_waiting_clients_are_pinged_and_billed_even_if_they_hang_up(tmp_path):
     held = stalled(message("Hi"))
     failing = stalled(broken(response("Hi"), "context_length_exceeded"), after=1)
     patient, impatient = (Caller(tmp_path / name, "messages", held) for name in "ab")
-    unlucky = Caller(tmp_path / "c", "responses", failing)
+    unlucky = Caller(tmp_path / "c", "responses", failing).after_a_reply()
     connections = [program.send() for program in (patient, impatient, unlucky)]
     replies = [connection.getresponse() for connection in connections]
 
@@ -336,7 +344,7 @@ def test_waiting_clients_are_pinged_and_billed_even_if_they_hang_up(tmp_path):
     assert patient.costs == pytest.approx([COST_PER_REPLY])
     last_event = json.loads(replies[2].read().rpartition(b"data: ")[2])
     assert last_event["response"]["error"]["code"] == "context_length_exceeded"
-    wait_until(lambda: impatient.costs)
+    wait_until(lambda: any(impatient.costs))
     assert impatient.costs == pytest.approx([COST_PER_REPLY])
     for connection in connections:
         connection.close()

@@ -132,7 +132,7 @@ def test_anthropic_gets_its_thinking_back_also_after_a_recovery(converse, blocks
     ],
 )
 def test_how_anthropic_ends_a_run(converse, answer, status):
-    assert converse(script(answer, model=SONNET).model).status == status
+    assert converse(script(claude(command="ls"), answer, model=SONNET).model).status == status
 
 
 @pytest.mark.parametrize(
@@ -168,10 +168,12 @@ def test_openrouter_names_the_upstream_provider_and_bills_for_it(converse):
 def test_a_reply_that_openrouter_breaks_off_and_bills_is_in_the_ledger(converse, ledger):
     broken = bash("ls", finish_reason="error", usage={**USAGE, "cost": 0.25})
 
-    result = converse(script(broken, model="openrouter/lab/broken").model, None)
+    scripted = script(submit(usage={**USAGE, "cost": 0.5}), model="openrouter/lab/broken").inject(broken)
 
-    assert (result.status, result.detail) == ("error", "the provider failed in the middle of a reply")
-    assert [spend.cost_usd for spend in read_spend(ledger)] == [0.25]
+    result = converse(scripted.model, None)
+
+    assert (result.status, result.history.cost_usd) == ("submitted", 0.75)
+    assert [(spend.turns, spend.cost_usd) for spend in read_spend(ledger)] == [(0, 0.25), (1, 0.5)]
 
 
 def test_an_openai_model_that_is_served_as_responses_gets_its_reasoning_back(converse, ledger):
@@ -212,6 +214,7 @@ def test_a_content_policy_error_is_a_refusal_that_costs_nothing(converse, provid
 
     assert (result.status, result.history.cost_usd, len(scripted.requests)) == ("content_filter", 0, 3)
     assert KEY not in result.to_json()
+    assert answer.body["error"]["message"][:20] in result.detail
 
 
 @pytest.mark.parametrize("model", ["openai/gpt-4o#high", f"{SONNET}#furious"])
@@ -260,5 +263,5 @@ def test_a_stalled_call_is_an_invalid_trial_with_spend_of_an_unknown_size(tmp_pa
     stall.release.set()
 
     assert (trial.result.outcome.name, trial.result.reward) == ("accounting_error", None)
-    assert trial.result.outcome.detail == "a call got no reply in 1 s, so its cost is unknown"
+    assert trial.result.outcome.detail == "the cost of a call is unknown: it got no reply in 1 s"
     assert [spend.cost_usd for spend in read_spend(trial.directory.path / "spend.jsonl")] == [None]

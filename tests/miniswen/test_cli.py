@@ -66,7 +66,9 @@ def test_a_run_is_interrupted_and_then_continued_in_a_jail_on_stored_prices(star
     assert "\x1b" not in out
     assert "\nSay héllo.\n" in scripted.requests[0]["messages"][1]["content"]
 
-    assert finish(start(*common, "--continue-from=r.json", "--jail", "-q", "--no-refresh-registry")) == (0, "", "")
+    assert finish(
+        start(*common, "--continue-from=r.json", "--jail", "-q", "--no-refresh-registry", "--max-cost=0")
+    ) == (0, "", "")
 
     result = json.loads((tmp_path / "r.json").read_text())
     assert (result["status"], result["steps"], result["cost_usd"]) == ("submitted", 4, pytest.approx(0.012))

@@ -29,6 +29,16 @@ USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
 COST_PER_REPLY = 0.003
 """USAGE at PRICES."""
 
+NEWER_PRICES = {
+    "just-released": {
+        "litellm_provider": "openai",
+        "mode": "chat",
+        "input_cost_per_token": 2e-6,
+        "output_cost_per_token": 1e-5,
+    }
+}
+"""The price list that the provider serves."""
+
 _serial = itertools.count(1)
 
 
@@ -121,11 +131,12 @@ class Provider:
 
     @property
     def environment(self):
-        """The variables that send `anthropic/`, `openai/`, `openrouter/` and `lm_studio/` models here."""
+        """The variables that send the models of several providers here, and the search for a missing price."""
         base = f"http://127.0.0.1:{self._server.server_port}/v1"
         variables = {"OPENAI_BASE_URL": base, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-        for name in ("OPENAI", "OPENROUTER", "LM_STUDIO"):
+        for name in ("OPENAI", "OPENROUTER", "LM_STUDIO", "GEMINI", "GROQ", "DEEPSEEK", "XAI"):
             variables |= {f"{name}_API_BASE": base, f"{name}_API_KEY": KEY}
+        variables["LITELLM_MODEL_COST_MAP_URL"] = f"{base}/prices.json"
         return variables | {"ANTHROPIC_API_BASE": base.removesuffix("/v1"), "ANTHROPIC_API_KEY": KEY}
 
     def script(self, *turns, model=None):
@@ -175,8 +186,15 @@ class _Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(NEWER_PRICES).encode())
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        # Gemini names the model in the path.
+        request.setdefault("model", self.path.rpartition("/")[2].partition(":")[0])
         answer = self._answer(request)
         if hasattr(answer, "send"):  # A stream of tests.support.streams.
             with suppress(ConnectionError):
@@ -193,6 +211,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, request):
         key = self.headers.get("x-api-key") or self.headers.get("Authorization", "").removeprefix("Bearer ")
+        key = key or self.headers.get("x-goog-api-key")
         if key != KEY:
             return failure(401, f"Incorrect API key provided: {key}", code="invalid_api_key")
         if request["model"] not in self.server.scripts:

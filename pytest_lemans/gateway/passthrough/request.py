@@ -2,13 +2,11 @@
 
 import json
 
-from miniswen.provider.endpoint import Endpoint
+from miniswen.provider.endpoint import SMALLEST_THINKING_BUDGET, Endpoint
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.passthrough.allowed import Json, check_messages, check_responses
 from pytest_lemans.gateway.passthrough.pairing import Api, require_api
 from pytest_lemans.gateway.refusal import Refusal
-
-_SMALLEST_THINKING_BUDGET = 1024
 
 
 def read_request(body: bytes, api: Api, endpoint: Endpoint) -> Json:
@@ -41,6 +39,6 @@ def with_output_cap(request: Json, api: Api, cap: int) -> Json:
     thinking = request.get("thinking")
     # Anthropic wants a thinking budget below the cap.
     if isinstance(thinking, dict) and isinstance(budget := thinking.get("budget_tokens"), int) and budget >= cap:
-        fits = cap > _SMALLEST_THINKING_BUDGET
+        fits = cap > SMALLEST_THINKING_BUDGET
         capped["thinking"] = thinking | {"budget_tokens": cap - 1} if fits else {"type": "disabled"}
     return capped

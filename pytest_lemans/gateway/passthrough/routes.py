@@ -3,14 +3,15 @@
 import asyncio
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from miniswen.provider.errors import ProviderError
+from miniswen.loop import MAX_FORMAT_ERRORS
+from miniswen.provider.faults import ProviderError
 from pytest_lemans.gateway.account import Account
 from pytest_lemans.gateway.passthrough.allowed import Json
 from pytest_lemans.gateway.passthrough.pairing import Api
@@ -73,14 +74,16 @@ class Passthrough:
         try:
             upstream = Upstream(self._session, account.endpoint, api, request.headers)
             capped = with_output_cap(fields, api, account.endpoint.output_cap)
-            answer = await account.metered(functools.partial(upstream.call, capped), wanted)
+            size = len(await request.read())
+            answer = await _until_well_formed(
+                functools.partial(account.metered, upstream.call, capped, size=size, wanted=wanted, lost=[])
+            )
         except Exception as error:
             refusal = self._ended(account, error)
             # The program's own retries would multiply ours, and a later success could hide the failure.
-            if _kind(error) == "fatal" or (_kind(error) == "transient" and wanted()):
+            if _kind(error) == "account" or (_kind(error) == "passing" and wanted()):
                 account.given_up = refusal
             return refusal
-        account.turns += 1
         if not account.given_up:
             account.ending = None
         return answer
@@ -106,9 +109,19 @@ class Passthrough:
     def _ended(self, account: Account, error: Exception) -> Refusal:
         refusal = self._explain(error)
         if refusal.reason != "invalid_token" and not account.given_up:
-            reason = "content_policy" if _kind(error) == "content_policy" else refusal.reason
-            account.ending = {"reason": reason, "message": str(refusal)}
+            account.ending = {"reason": refusal.reason, "message": str(refusal)}
         return refusal
+
+
+async def _until_well_formed(call: Callable[[], Awaitable[Answer]]) -> Answer:
+    """A program would stop at the first malformed reply that comes as an error. It gets the tries that miniswen has."""
+    for _ in range(MAX_FORMAT_ERRORS - 1):
+        try:
+            return await call()
+        except Refusal as refusal:
+            if refusal.reason != "malformed":
+                raise
+    return await call()
 
 
 def _kind(error: Exception) -> str | None:

@@ -10,7 +10,8 @@ from pytest_lemans.gateway.passthrough.allowed import Json
 
 _FINAL_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 _FAILURES = ("error", "response.error", "response.failed")
-_OPENING_EVENTS = ("ping", "keepalive", "response.created", "response.queued", "response.in_progress")
+_OPENING_EVENTS = ("message_start", "response.created", "response.queued", "response.in_progress")
+_OUTPUT_EVENTS = ("content_block_", "response.output_", "response.reasoning_", "response.content_part")
 
 
 @dataclass
@@ -18,8 +19,9 @@ class Transcript:
     usage: Json = field(default_factory=dict)
     service_tier: str | None = None
     error: Json | None = None
-    began: bool = False
-    """The provider took up the request."""
+    stop_reason: str | None = None
+    counted: bool = False
+    """`usage` covers all that the model wrote."""
     wrote: bool = False
     """The model is known to have run."""
     whole: bool = False
@@ -31,6 +33,10 @@ class Transcript:
             # Counts are running totals, and a later event may give null or 0 for what it does not repeat.
             self.usage |= {name: value for name, value in usage.items() if value or not self.usage.get(name)}
         self.service_tier = reply.get("service_tier") or self.service_tier
+        stop = reply.get("incomplete_details")
+        stop = stop.get("reason") if isinstance(stop, dict) else reply.get("stop_reason")
+        self.stop_reason = stop or ("cancelled" if reply.get("status") == "cancelled" else self.stop_reason)
+        self.wrote |= bool(reply.get("content") or reply.get("output"))
         if error := reply.get("error"):
             self.error = error if isinstance(error, dict) else {"message": error}
 
@@ -39,22 +45,21 @@ def read_stream(body: bytes) -> Transcript:
     transcript = Transcript()
     for event in _events(body):
         kind = event.get("type")
-        for part in (event, event.get("message"), event.get("response")):
+        for part in (event, event.get("message"), event.get("response"), event.get("delta")):
             transcript.absorb(part)
+            transcript.counted |= kind not in _OPENING_EVENTS and isinstance(part, dict) and bool(part.get("usage"))
         if kind in _FAILURES:
             transcript.error = transcript.error or event
-        transcript.began = True
-        transcript.wrote |= kind not in _OPENING_EVENTS + _FAILURES
+        transcript.wrote |= str(kind).startswith(_OUTPUT_EVENTS)
         transcript.whole |= kind in _FINAL_EVENTS
     return transcript
 
 
 def read_document(body: bytes) -> Transcript:
-    transcript = Transcript(began=bool(body.strip()))
+    transcript = Transcript()
     if (reply := _object(body)) is not None:
         transcript.absorb(reply)
-        transcript.whole = True
-        transcript.wrote = bool(reply.get("content") or reply.get("output"))
+        transcript.whole = transcript.counted = True
     return transcript
 
 
