@@ -11,7 +11,7 @@ import pytest
 from pytest_lemans.agents.miniswen import MiniswenAgent
 from pytest_lemans.bench.task import AgentTerms
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.gateway.client import GatewayClient, Grant
 from pytest_lemans.gateway.process import GatewayProcess
 from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.sandboxes.registry import builtin_backends
@@ -254,6 +254,16 @@ def test_a_first_reply_that_comes_after_the_time_limit_is_invalid(request_of, ag
 
     assert (trial.result.outcome.name, trial.result.reward) == ("agent_error", None)
     assert "first reply did not come within agent.timeout" in trial.result.outcome.detail
+
+
+@pytest.mark.parametrize(("stalled", "outcome"), [(False, "agent_timeout"), (True, "agent_error")])
+def test_a_later_call_that_outlasts_the_time_is_graded_unless_it_stalled(request_of, monkeypatch, stalled, outcome):
+    close = Grant.close
+    # A real stall takes over a minute.
+    monkeypatch.setattr(Grant, "close", lambda grant: replace(close(grant), stalled=stalled))
+    scripted = script(bash(SOLVE), lambda request: time.sleep(3) or submit())
+
+    assert run_trial(request_of(scripted.model, timeout=3)).result.outcome.name == outcome
 
 
 @pytest.mark.parametrize("agent", ["miniswen", "miniswen-installed"])

@@ -1,6 +1,7 @@
 """Whose fault a failed call is, and what it cost: the same provider's reply, on every route."""
 
 import asyncio
+import errno
 import json
 from dataclasses import replace
 from email.utils import formatdate
@@ -16,6 +17,8 @@ from miniswen.provider.endpoint import Endpoint
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.gateway import account
 from pytest_lemans.gateway.purse import Purse
+from pytest_lemans.gateway.refusal import Refusal
+from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.ledger import read_spend, usage_of
 from tests.gateway.test_passthrough import REPLY, Caller
 from tests.gateway.test_wire import Echo, claude
@@ -382,17 +385,42 @@ def test_a_cost_limit_that_the_providers_failures_use_up_is_not_the_models(conve
     assert (own.history.known_cost_usd, own.history.unknown_calls) == (COST_PER_REPLY, 2)
 
 
-def test_time_in_which_the_provider_stalled_is_not_the_agents(alone, ledger, monkeypatch):
-    monkeypatch.setattr(account, "_STALL_SECONDS", -USAGE["completion_tokens"])
-    endpoint = Endpoint(script(submit()).model, pricing.Prices(**PRICES))
+@pytest.fixture
+def call_in_process(alone, ledger):
+    """Makes one call on an account of this process, and gives the account and any refusal."""
 
     async def call():
-        books = account.Account(endpoint, cost_limit=None, ledger_file=ledger, step=1)
+        endpoint = Endpoint(script(submit()).model, pricing.Prices(**PRICES))
+        books, refusal = account.Account(endpoint, cost_limit=None, ledger_file=ledger, step=1), None
         request = {"messages": [{"role": "user", "content": "Hello"}]}
-        await books.metered(endpoint.complete, request, size=0, wanted=lambda: True, lost=[])
-        return books
+        try:
+            await books.metered(endpoint.complete, request, size=0, wanted=lambda: True, lost=[])
+        except Refusal as error:
+            refusal = error
+        await books.settle()
+        return books, refusal
 
-    books = asyncio.run(call())
+    return lambda: asyncio.run(call())
+
+
+def test_time_in_which_the_provider_stalled_is_not_the_agents(call_in_process, monkeypatch):
+    assert not call_in_process()[0].stalled
+    monkeypatch.setattr(account, "_STALL_SECONDS", -USAGE["completion_tokens"])
+
+    books, _ = call_in_process()
 
     assert books.stalled
     assert books.waited > 0
+
+
+def test_a_full_disk_fails_the_call_and_its_cost_is_stored_when_there_is_room(call_in_process, ledger, monkeypatch):
+    def full(path, content):
+        monkeypatch.setattr("pytest_lemans.results.ledger.write_atomically", write_atomically)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("pytest_lemans.results.ledger.write_atomically", full)
+
+    _, refusal = call_in_process()
+
+    assert "No space left" in str(refusal)
+    assert [spend.cost_usd for spend in read_spend(ledger)] == [COST_PER_REPLY]
