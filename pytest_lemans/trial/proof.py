@@ -148,7 +148,7 @@ def _likely_cause(trial: StoredTrial, evidence: list[str]) -> str:
         return f"it asks for more than this machine gives ({short})"
     if result.outcome.name != "completed":
         return one_line(f"{result.outcome.name}: {result.outcome.detail or 'see its log'}", 300)
-    if result.grade_detail:
+    if result.grade_detail and not result.grade_detail.startswith("the grader exited"):
         return one_line(result.grade_detail, 300)
     return "the tests need something that this sandbox lacks, or they and the solution no longer agree"
 

@@ -1,6 +1,7 @@
 """The list of trials. Its rows travel as JSON, a column at a time, and the browser draws a page of them."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlencode
 
@@ -34,12 +35,14 @@ def trials_page(listing: Listing, site: Site) -> str:
         # A server works them out only when the page asks, and scores alone have none.
         "flags": None if site.live or site.scores_only else Flagger().flags(listing),
     }
+    # What differs is named by its setting.
+    left_out = [replace(row, differs=("not shown here",)) if site.scores_only else row for row in listing.left_out]
     return render(
         "trials.html",
         site,
         page="trials",
         table=table,
-        summary=summary_lines(rows, len(listing.unreadable), listing.left_out) if rows else [],
+        summary=summary_lines(rows, len(listing.unreadable), left_out) if rows else [],
         unreadable=listing.unreadable,
     )
 

@@ -34,7 +34,7 @@ def lemans(capfd):
 
 def scripted_bench(root=".", **scripts):
     tasks = {name: {**GREETING, "instruction.md": script} for name, script in scripts.items()}
-    write_bench(root, tasks, agent={"name": "scripted"}, verifer={})
+    write_bench(root, tasks, agent={"name": "scripted"}, remarks={})
 
 
 def test_a_run_takes_the_users_extensions_and_none_of_their_pytest_settings(lemans, monkeypatch):
@@ -51,7 +51,7 @@ def test_a_run_takes_the_users_extensions_and_none_of_their_pytest_settings(lema
     assert out.startswith(f"bench {Path.cwd()}/benches/one (2 tasks, 1 attempt)\n")
     assert out.splitlines()[-1] == "2 trials: 2 scored, 0 invalid, 1 solved (50%) · $0.0000"
     assert out.count("\n   completed  good  reward=1.0") == 1
-    assert "verifer" in err
+    assert "remarks" in err
     assert "test session" not in out + err
     assert Path("workers").read_text() == "2"
     assert len(list(ElementTree.parse("out.xml").iter("testcase"))) == 2

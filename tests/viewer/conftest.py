@@ -79,7 +79,7 @@ def run_tasks(root):
     provider = shared_provider()
     model = provider.script(bash("echo hello > greeting.txt", reasoning_content="One file will do."), submit()).model
     write_bench(root, TASKS, agent={"name": "miniswen", "model": model, "prices": {model: PRICES}})
-    command = [Path(sys.executable).with_name("lemans"), "run", "-c2"]
+    command = [Path(sys.executable).with_name("lemans"), "run", "-c2", "--no-proof"]
     run = subprocess.run(command, cwd=root, env=os.environ | provider.environment, capture_output=True, text=True)
     rewards = {result["task"]: result.get("reward") for result in stored_results(root / "runs")}
     assert rewards == {"solved": 1, "unsolved": 0, "invalid": None, "multistep": 1}, run.stdout + run.stderr

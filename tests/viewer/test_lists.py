@@ -141,7 +141,7 @@ def test_scores_only_pages_hold_nothing_of_a_task(tmp_path):
         store(tmp_path, f"add__{number}", outcome=outcome, **secrets)
     (store(tmp_path, "add__AAAAAAA", folder="SECRET") / "result.json").write_text(json.dumps(["SECRET"]))
     listing = Catalogue(tmp_path).current()
-    assert (len(listing.entries), len(listing.unreadable)) == (2, 1)
+    assert (len(listing.entries), len(listing.left_out), len(listing.unreadable)) == (1, 1, 1)
     for page in (overview_page, trials_page):
         assert "SECRET" in page(listing, Site())
         assert "SECRET" not in page(listing, Site(live=False, scores_only=True))
