@@ -235,7 +235,6 @@ def test_open_agent_networks(check, hosts, count):
         ({"agent": {"timeout": "1m", "exec_timeout": "2m"}}, "agent.exec_timeout", "warning"),
         ({"agent": {"timeout": 0}}, "agent.timeout", "warning"),
         ({"agent": {"exec_timeout": 0}}, "agent.exec_timeout", "fault"),
-        ({"agent": {"exec_timeout": 0}}, "agent.exec_timeout", "fault"),
         ({"agent": {"variants": {"a": {}, "b": {"exec_timeout": 0}}}}, "agent.variants.b.exec_timeout", "fault"),
         ({"agent": {"exec_timeout": 0, "variants": {"a": {}, "b": {}}}}, "agent.exec_timeout", "fault"),
         ({"verifier": {"timeout": 0}}, "verifier.timeout", "fault"),
@@ -252,7 +251,7 @@ def test_contradictory_limits(check, sections, key, severity):
 
 
 def test_limits_that_just_fit(check):
-    agent = {"timeout": "30m", "exec_timeout": "30m", "step_limit": 0, "exec_timeout": 0.01}
+    agent = {"timeout": "30m", "exec_timeout": "30m", "step_limit": 0, "cost_limit": 0}
     assert check(agent=agent, environment={"sandbox_ttl": "50m"}) == []
 
 

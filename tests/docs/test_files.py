@@ -67,9 +67,12 @@ def test_a_task_toml_loads(block, tmp_path):
 def test_the_graders_pass_right_work_and_write_the_checks_that_are_shown(pytester):
     graders = {block.place.replace("/", "-").replace(":", "-"): block for block in blocks("grader")}
     project = Project(pytester)
-    project.bench(
-        {name: {**HIDDEN, each.file: each.text, "solution.patch": adding(CART)} for name, each in graders.items()}
-    )
+
+    def task(grader):
+        named = {path: text for path, text in HIDDEN.items() if path.rpartition("/")[2] in grader.text}
+        return {**named, grader.file: grader.text, "solution.patch": adding(CART)}
+
+    project.bench({name: task(grader) for name, grader in graders.items()})
     project.run(BENCH).assert_outcomes(passed=len(graders))
 
     def stored_checks(task):

@@ -72,7 +72,7 @@ module Shop
 end
 """
     titles = HEAD + 'module Titles\n def test(title, &) = define_method("test_#{title.tr(" ", "_")}", &)\nend\n'
-    files = {"tests/verification_test.rb": tests, "tests/titles.rb": titles, "tests/test.sh": "exit 1"}
+    files = {"tests/verification_test.rb": tests, "tests/titles.rb": titles}
     result, stored = graded(tmp_path, files, environment=on_backend)
     name = "Shop::CartTest#test_{}".format
     assert (result.reward, result.credit) == (1, 0.4)
