@@ -12,7 +12,7 @@ A finding is a reason to read the trial: no grade changes, and nothing is writte
 
 examples:
   lemans audit runs
-  lemans audit --model gpt-5 --format markdown > audit.md
+  lemans audit --model gpt-5.4 --format markdown > audit.md
   lemans audit --fail-on solved               for CI"""
 
 

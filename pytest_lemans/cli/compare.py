@@ -10,11 +10,11 @@ from pytest_lemans.errors import ConfigError
 
 _EPILOG = """\
 A side is a runs directory, or a model, variant or agent in --runs-dir. Join names
-with + and put a directory first with : to say more, as in old-runs:gpt-5+with-notes.
+with + and put a directory first with : to say more, as in old-runs:gpt-5.4+with-notes.
 With --all-versions, NAME~1 is the version before the newest.
 
 examples:
-  lemans compare gpt-5 claude-sonnet-4-5
+  lemans compare gpt-5.4 claude-sonnet-5-5
   lemans compare main-runs branch-runs --fail-on-regression --margin 0.05"""
 
 

@@ -18,7 +18,7 @@ def endpoint_host(agent: AgentSettings, model: str) -> str:
         return _host_of_claude_code(_table(agent.options.get("env")))
     if agent.expose_credentials and agent.name == "codex":
         return host_of(str(_table(agent.options.get("config")).get("openai_base_url") or "")) or "chatgpt.com"
-    provider = _provider_of(model.partition("#")[0])
+    provider = provider_of(model.partition("#")[0])
     # The programs' calls are passed on as they are, so litellm's proxy and OpenRouter's routing do not apply.
     if agent.name in _PROGRAMS:
         return _named(provider, base_url(provider))
@@ -36,7 +36,7 @@ def _named(provider: str, url: str | None) -> str:
     return " ".join(filter(None, (provider, region(provider))))
 
 
-def _provider_of(name: str) -> str:
+def provider_of(name: str) -> str:
     if "/" in name:
         return name.partition("/")[0]
     listed = str(registry.installed().get(name, {}).get("litellm_provider", ""))

@@ -7,6 +7,7 @@ from pathlib import Path
 from pytest_lemans.bench.revision import bench_revision
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.gateway.hosts import provider_of
 
 _ALWAYS = """
     DAYTONA_API_KEY DAYTONA_TOKEN DAYTONA_JWT_TOKEN DAYTONA_ORGANIZATION_ID DAYTONA_API_URL DAYTONA_SERVER_URL
@@ -85,7 +86,7 @@ def _providers_of(bench: Bench, models: Sequence[str]) -> set[str]:
     if os.environ.get("USE_LITELLM_PROXY", "").strip().lower() == "true":
         return {"litellm_proxy"}
     used = models or [*bench.models, *(model for each in bench.variants.values() for model in each)]
-    return {model.partition("/")[0] for model in used}
+    return {provider_of(model.partition("#")[0]) for model in used}
 
 
 def _family(provider: str) -> str:

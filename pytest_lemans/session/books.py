@@ -89,7 +89,7 @@ class Books:
                     results.append(directory.load())
                 except (OSError, ValueError):
                     outcome.unreadable += 1
-            outcome.superseded += resumption.invalid.get(cell.nodeid, [])
+            outcome.superseded += (Row.from_result(each.result) for each in resumption.invalid.get(cell.nodeid, ()))
             outcome.superseded += map(Row.from_result, results[:-1])
             if breakage := self._plan.journal.breakage(cell):
                 outcome.broken[cell.task.name, breakage[0]] += 1

@@ -16,9 +16,9 @@ from pytest_lemans.gateway.purse import Purse, shared_record
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.spend import known_spend
-from pytest_lemans.results.ledger import LEDGER, read_spend
+from pytest_lemans.results.ledger import LEDGER, read_spend, reserve_for, usage_of
 from pytest_lemans.results.reference import REFERENCE_AGENTS
-from pytest_lemans.results.store import TrialDirectory
+from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.resume import Resumption
@@ -41,7 +41,9 @@ class _State:
     scored: dict[str, tuple[int, float]] = field(default_factory=dict)
     """For each entrant, the number of scored trials and the cost of the dearest."""
     unpriced: list[tuple[str, str, float]] = field(default_factory=list)
-    """The cell, the id and the known spend of each trial whose cost is partly unknown."""
+    """The cell, the id and the known spend of each trial with spend of which the gateway knows nothing."""
+    unknown_calls: int = 0
+    """Those that the purse holds a reserve for."""
     cut: int = 0
     """Tries that were refused or cancelled."""
     last_refusal: str | None = None
@@ -64,16 +66,16 @@ class Budget:
         return cell.task.agent.name not in REFERENCE_AGENTS
 
     def count_resumed(self, cells: Sequence[Cell], resumption: Resumption) -> None:
-        paid = []
+        paid, reserve = [], 0.0
         with self._state() as state:
             for cell in filter(self.covers, cells):
-                rows = list(resumption.invalid.get(cell.nodeid, ()))
+                trials = list(resumption.invalid.get(cell.nodeid, ()))
                 if directory := resumption.scored.get(cell.nodeid):
-                    rows.append(Row.from_result(directory.load()))
-                for row in rows:
-                    paid.append(row)
-                    _learn(state, cell, row, known=row.known_cost_usd)
-        self.purse.add(known_spend(paid))
+                    trials.append(StoredTrial(directory, directory.load()))
+                for trial in trials:
+                    paid.append(row := Row.from_result(trial.result))
+                    reserve += _learn(state, cell, row, trial.directory)
+        self.purse.add(known_spend(paid), reserve)
 
     def reserve(self, cell: Cell) -> None:
         """Wait until the cell's next try may start, or raise `NotLaunched`. Call `release` afterwards, either way."""
@@ -110,7 +112,7 @@ class Budget:
             except (OSError, ValueError):
                 # The purse has its spend, and the books report the loss.
                 return
-            _learn(state, cell, row, known=_known_spend(directory))
+            _learn(state, cell, row, directory)
             state.cut += row.outcome == "cancelled" and self.purse.left() <= 0
 
     def stop(self) -> None:
@@ -121,6 +123,9 @@ class Budget:
     def report(self) -> BudgetReport:
         with self._state() as state:
             parts = [f"--lemans-max-cost {self.purse.cap:g}: ${round(self.purse.spent(), 6):g} spent"]
+            if state.unknown_calls:
+                calls = counted(state.unknown_calls, "call")
+                parts.append(f"{calls} of unknown cost, counted as ${round(self.purse.reserved(), 6):g} more")
             if state.unpriced:
                 presumed = self._presumed(state)
                 amount = f", counted as ${round(presumed, 6):g} more" if presumed < math.inf else ""
@@ -187,12 +192,19 @@ def _entrant(cell: Cell) -> str:
     return repr((cell.task.agent.name, cell.model, cell.task.variant))
 
 
-def _learn(state: _State, cell: Cell, row: Row, known: float) -> None:
-    if row.unknown_calls:
-        state.unpriced.append((cell.nodeid, row.trial, known))
-    elif row.scored:
+def _learn(state: _State, cell: Cell, row: Row, directory: TrialDirectory) -> float:
+    """Returns what the gateway set aside for the trial's calls of unknown cost."""
+    spends = read_spend(directory.path / LEDGER) if row.unknown_calls else []
+    guesses = [spend.guessed_cost_usd for spend in spends if spend.cost_usd is None]
+    if row.unknown_calls and (not guesses or None in guesses):
+        state.unpriced.append((cell.nodeid, row.trial, row.known_cost_usd))
+        return 0
+    reserve = reserve_for(spends)
+    state.unknown_calls += row.unknown_calls
+    if row.scored:
         count, dearest = state.scored.get(_entrant(cell), (0, 0))
-        state.scored[_entrant(cell)] = (count + 1, max(dearest, row.cost_usd or 0))
+        state.scored[_entrant(cell)] = (count + 1, max(dearest, row.known_cost_usd + reserve))
+    return reserve
 
 
 def _reserve(state: _State, cell: Cell, spent: float) -> float:
@@ -206,4 +218,4 @@ def _reserve(state: _State, cell: Cell, spent: float) -> float:
 
 
 def _known_spend(directory: TrialDirectory | None) -> float:
-    return math.fsum(spend.cost_usd or 0 for spend in read_spend(directory.path / LEDGER)) if directory else 0
+    return usage_of(read_spend(directory.path / LEDGER)).known_cost if directory else 0

@@ -89,8 +89,11 @@ def warnings(plan: Plan, resumption: Resumption) -> list[str]:
 
 def report(outcome: RunOutcome) -> list[str]:
     lines = []
-    if outcome.trials:
-        lines += [*_table(outcome), *summary_lines(outcome.rows, outcome.unreadable, outcome.superseded)]
+    if outcome.trials or outcome.superseded:
+        lines += [
+            *(_table(outcome) if outcome.trials else ()),
+            *summary_lines(outcome.rows, outcome.unreadable, outcome.superseded),
+        ]
     return lines + notes(outcome)
 
 

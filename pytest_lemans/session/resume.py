@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.selection import copy_of, furthest
 from pytest_lemans.results.identity import Identity
 from pytest_lemans.results.redaction import Redactor
@@ -25,7 +24,7 @@ _LOCKS = ".locks"
 class Resumption:
     scored: dict[str, TrialDirectory] = field(default_factory=dict)
     """By node id."""
-    invalid: dict[str, list[Row]] = field(default_factory=dict)
+    invalid: dict[str, list[StoredTrial]] = field(default_factory=dict)
     """Each cell's earlier invalid tries, whose spend belongs to the grid."""
     others: list[list[str]] = field(default_factory=list)
     """What differs in each scored trial that measured something else."""
@@ -70,7 +69,7 @@ def _assign(trials: list[StoredTrial], attempts: dict[int, Cell], resumption: Re
         result = trial.result
         if not result.scored:
             if cell := attempts.get(result.index or 1):
-                resumption.invalid.setdefault(cell.nodeid, []).append(Row.from_result(result))
+                resumption.invalid.setdefault(cell.nodeid, []).append(trial)
         elif result.index in gaps:
             resumption.scored[gaps.pop(result.index).nodeid] = trial.directory
         else:

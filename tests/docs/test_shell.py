@@ -51,7 +51,7 @@ def prepare(folder, environment):
 
 def test_the_examples_run_in_order(tmp_path):
     provider = shared_provider()
-    models = [provider.script(submit(), model=model) for model in ("openai/gpt-5", "openai/gpt-5-mini")]
+    models = [provider.script(submit(), model=model) for model in ("openai/gpt-5.4", "openai/gpt-5.4-mini")]
     write_files(tmp_path, {"home/.gitconfig": GIT_SETTINGS})
     environment = provider.gateway_environment() | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

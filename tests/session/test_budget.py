@@ -3,7 +3,16 @@
 import pytest
 
 from tests.session.project import BENCH, assert_refused
-from tests.support.provider import COST_PER_REPLY, PRICES, bash, borrow_shared_gateway, failure, shared_provider, submit
+from tests.support.provider import (
+    COST_PER_REPLY,
+    PRICES,
+    bash,
+    borrow_shared_gateway,
+    cut_off,
+    failure,
+    shared_provider,
+    submit,
+)
 
 REPORTING = """
     def waste(self, context, dollars):
@@ -129,3 +138,29 @@ def test_a_trial_that_meets_the_cap_is_cancelled_and_a_rate_limit_is_no_timeout(
     assert len(endless.requests) == 2
     assert project.summary()["cost_usd"] == pytest.approx(4 * COST_PER_REPLY)
     assert result.ret == 1
+
+
+def test_known_dollars_beside_an_unpriced_call_are_not_spent_again_by_a_resume(project, monkeypatch):
+    borrow_shared_gateway(monkeypatch)
+    script = shared_provider().script(*[bash("true")] * 3, bash("true", usage=None))
+    project.bench(agent={"name": "miniswen", "model": script.model, "prices": {script.model: PRICES}})
+    arguments = (BENCH, "--lemans-no-proof", "--lemans-resume", f"--lemans-max-cost={4 * COST_PER_REPLY}")
+
+    outputs = [project.run(*arguments).text for _ in range(3)]
+
+    assert len(script.requests) == 4
+    for text in outputs:
+        assert "at least $0.0090, and 1 call of unknown cost" in text
+        assert "$0.009 spent; 1 call of unknown cost, counted as $0.003 more" in text
+
+
+def test_a_reply_that_is_cut_off_is_reserved_for_and_does_not_halt_the_run(project, monkeypatch):
+    borrow_shared_gateway(monkeypatch)
+    script = shared_provider().script(submit()).inject(cut_off())
+    project.bench(agent={"name": "miniswen", "model": script.model, "prices": {script.model: PRICES}})
+
+    result = project.run(BENCH, "--lemans-no-proof", "--lemans-attempts=2", "--lemans-max-cost=1")
+
+    result.assert_outcomes(failed=2)
+    assert [project.summary()[key] for key in ("cost_usd", "known_cost_usd", "unknown_calls")] == [None, 0.006, 1]
+    assert project.junit()[f"greeting[{script.model.partition('/')[2]}-1]"]["unknown_calls"] == "1"

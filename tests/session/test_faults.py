@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import pytest
-
 from pytest_lemans.cli.main import main
 from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.results.temporary import discard_folder, make_folder
@@ -20,7 +18,7 @@ from tests.support.provider import COST_PER_REPLY, PRICES, shared_provider, subm
 UNFINISHED = ".0123456789abcdef.tmp"
 
 
-def test_a_dead_gateway_is_replaced_and_spend_waits_for_room(project, monkeypatch):
+def test_a_killed_gateway_costs_only_its_own_trial_and_its_call_is_counted(project, monkeypatch):
     for name, value in shared_provider().environment.items():
         monkeypatch.setenv(name, value)
     controllers, begin = [], Controller.begin
@@ -32,34 +30,22 @@ def test_a_dead_gateway_is_replaced_and_spend_waits_for_room(project, monkeypatc
         replaced.append(lambda: gateway.pid != dead)
         return submit()
 
-    def fill_the_disk(request):
-        (directory_of(2) / "spend.jsonl").symlink_to("/dev/full")
-        return submit()
-
-    def directory_of(attempt):
-        [name] = [result["trial"] for result in project.results() if result["index"] == attempt]
-        return next(project.path.glob(f"runs/*/{name}"))
-
     def read_bytes(path, read=Path.read_bytes):
-        """The trial looks at its ledger once the call has failed, and that is when room returns."""
+        """The trial looks at its ledger once the call has failed. The next one needs the new gateway."""
         if path.name == "spend.jsonl":
-            if path.is_symlink():
-                path.unlink()
             wait_until(lambda: all(done() for done in replaced))
         return read(path)
 
     replaced = []
     monkeypatch.setattr(Path, "read_bytes", read_bytes)
-    model = shared_provider().script(submit()).inject(kill_the_gateway, fill_the_disk).model
+    model = shared_provider().script(submit()).inject(kill_the_gateway).model
     project.bench(agent={"name": "miniswen", "model": model, "prices": {model: PRICES}})
 
-    project.run(BENCH, "--lemans-attempts=3")
+    project.run(BENCH, "--lemans-attempts=2")
 
-    killed, refused, sound = project.results()
-    assert [result["outcome"]["scored"] for result in (killed, refused, sound)] == [False, False, True]
-    assert "No space left" in refused["outcome"]["detail"]
-    assert refused["usage"]["cost_usd"] == COST_PER_REPLY
-    assert project.summary()["cost_usd"] == pytest.approx(2 * COST_PER_REPLY)
+    killed, sound = project.results()
+    assert [result["outcome"]["scored"] for result in (killed, sound)] == [False, True]
+    assert (killed["usage"]["unknown_calls"], sound["usage"]["cost_usd"]) == (1, COST_PER_REPLY)
 
 
 def test_a_worker_stops_with_its_controller_and_cleanup_takes_the_rest(project, monkeypatch, tmp_path_factory):

@@ -49,7 +49,8 @@ class Try:
         self._versions = versions
         self.phase = result.phases[-1].name if result.phases else self.phase
         usage = usage_of(spends)
-        self.turns, self.unpriced = usage.steps or 0, usage.cost_usd is None
+        self.turns, running = usage.steps or 0, result.outcome.name == "pending"
+        self.unpriced = any(spend.cost_usd is None and not (running and spend.in_flight) for spend in spends)
         self.dollars = max(0, usage.known_cost - (result.inherited_usage.known_cost if result.inherited_usage else 0))
         return result
 
