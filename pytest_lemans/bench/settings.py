@@ -47,7 +47,8 @@ def instruction_digest(task: Task) -> str:
 def _shared_tests(task: Task) -> str | None:
     """The task digest misses tests from outside the task's folder, such as those behind a linked `tests`."""
     files = [file for step in task.steps for file in step.tests if not file.source.is_relative_to(task.directory)]
-    return digest_of([(file.name, file.sha256) for file in files]) if files else None
+    graders = [step.grader for step in task.steps if step.grader]
+    return digest_of([*((file.name, file.sha256) for file in files), *graders]) if files else None
 
 
 def _plain(value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Self
 from pytest_lemans.results.charsets import wide_charset
 
 FILTERED = "<filtered>"
-_SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_JWT", "_TOKEN_BEDROCK")
+_SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_JWT", "_TOKEN_BEDROCK", "VERTEXAI_CREDENTIALS", "AZURE_PASSWORD")
 _ENV_FILES = (".env", ".env.local")
 _CREDENTIAL = re.compile(
     r"api|auth|access|secret|priv|pass|admin|master|root|sign|crypt|licen[cs]e|session|bearer|refresh|client|app|jwt"

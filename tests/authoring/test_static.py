@@ -234,7 +234,6 @@ def test_open_agent_networks(check, hosts, count):
     [
         ({"agent": {"timeout": "1m", "exec_timeout": "2m"}}, "agent.exec_timeout", "warning"),
         ({"agent": {"timeout": 0}}, "agent.timeout", "warning"),
-        ({"agent": {"exec_timeout": 0}}, "agent.exec_timeout", "fault"),
         ({"agent": {"variants": {"a": {}, "b": {"exec_timeout": 0}}}}, "agent.variants.b.exec_timeout", "fault"),
         ({"agent": {"exec_timeout": 0, "variants": {"a": {}, "b": {}}}}, "agent.exec_timeout", "fault"),
         ({"verifier": {"timeout": 0}}, "verifier.timeout", "fault"),

@@ -40,8 +40,9 @@ def test_credentials(daytona, monkeypatch, tmp_path):
     with pytest.raises(ConfigError, match="Set DAYTONA_API_KEY"):
         Service.connect()
 
-    (tmp_path / ".env").write_text(f"DAYTONA_API_KEY={key}\n")
-    assert Service.connect().snapshots() == []
+    for encoding in ("utf-8", "utf-16"):
+        (tmp_path / ".env").write_text(f"DAYTONA_API_KEY={key}\n", encoding=encoding)
+        assert Service.connect().snapshots() == []
 
     monkeypatch.setenv("DAYTONA_TOKEN", "mistyped")
     with pytest.raises(ConfigError, match=r"HTTP 401.*Check DAYTONA_API_KEY"):

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from pytest_lemans.bench.task import Network, Resources
 from pytest_lemans.errors import ConfigError, LemansError, SandboxError
+from pytest_lemans.results.redaction import read_env_file
 from pytest_lemans.sandboxes.daytona.policies import TIER_ADVICE, TIER_REFUSAL, network_settings
 from pytest_lemans.sandboxes.daytona.retries import (
     CallError,
@@ -76,7 +77,10 @@ class Service:
     def connect(cls) -> Service:
         """Reads the credentials and sends nothing."""
         import daytona
+        import daytona._utils.env
 
+        # The SDK reads `.env` whether or not it has a key, and only as UTF-8.
+        vars(daytona._utils.env)["dotenv_values"] = read_env_file
         if os.environ.get("DEBUG_DAYTONA") == "1":
             _log_requests()
         key = os.environ.get("DAYTONA_API_KEY", "").strip() or os.environ.get("DAYTONA_TOKEN", "").strip()
