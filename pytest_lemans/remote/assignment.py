@@ -25,8 +25,8 @@ class Assignment:
     attempt: int | None = None
     sources: Sequence[Path] = ()
     """Stored trials that go along."""
-    retried: Sequence[Path] = ()
-    """Stored trials that go to the trash once this is launched."""
+    retried: Sequence[str] = ()
+    """The ids of the invalid trials that this replaces."""
 
 
 def run_id(bench: Bench, assignment: Assignment, now: datetime) -> str:

@@ -12,11 +12,10 @@ from pathlib import Path
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Overrides, Task
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.remote import job
+from pytest_lemans.remote import job, retries
 from pytest_lemans.remote.assignment import Assignment, backend_arguments
 from pytest_lemans.remote.launch_flags import budget_share, dollars, extensions, task_variable_arguments
-from pytest_lemans.results.claims import is_claimed
-from pytest_lemans.results.store import Store, StoredTrial
+from pytest_lemans.reports.rows import Row
 from pytest_lemans.text import one_line, printable, tail
 
 _SET_BY_US = ("bench", "runs_dir", "shard", "require")
@@ -92,30 +91,50 @@ class FanOut:
         return tasks
 
     def _retries(self, runs: Path) -> list[Assignment]:
-        if not runs.is_dir():
-            raise ConfigError(f"--retry-runs {runs} is not a folder; name a runs directory")
         tasks = {task.name: task for task in self._tasks}
-        # The trial that each retry replaces. One of another model replaces none.
-        invalid: dict[tuple[str, str | None], Path | None] = {}
-        for found in Store(runs).scan():
-            if isinstance(found, StoredTrial) and not found.result.scored and not is_claimed(found.directory.path):
-                result = found.result
-                if result.task in tasks:
-                    for model in self._models or [result.model]:
-                        own = found.directory.path if model == result.model else None
-                        invalid[result.task, model] = invalid.get((result.task, model)) or own
+        # The trials that each retry could replace. One of another model replaces none.
+        invalid: dict[tuple[str, str | None], list[Row]] = {}
+        for row in retries.due(runs, tasks):
+            if row.variant and self.bench.variants and row.variant not in self.bench.variants:
+                continue
+            for model in self._models or [row.model]:
+                invalid.setdefault((row.task, model), []).extend([row] if model == row.model else [])
+        for rows in invalid.values():
+            first = min((row.attempt or 1 for row in rows), default=1)
+            rows[:] = [row for row in rows if (row.attempt or 1) == first]
         in_band = self._options.run_in_band or self._options.sync
         assignments = []
         for pairs in filter(None, [list(invalid)] if in_band else [[pair] for pair in invalid]):
-            by_model = {model: [tasks[name] for name, its in pairs if its == model] for _, model in pairs}
-            commands = [
-                self._command(chosen, [model] if model else [], len(invalid), len(chosen))
-                for model, chosen in by_model.items()
-            ]
+            commands = []
+            whole: dict[str | None, list[Task]] = {}
+            for name, model in pairs:
+                cells = self._cells(invalid[name, model])
+                for attempt, number, count in cells:
+                    # The shard takes its own part of the share.
+                    command = self._command([tasks[name]], [model] if model else [], len(invalid) * len(cells), count)
+                    commands.append([*command, f"--attempts={attempt}", f"--shard={number}/{count}"])
+                if not cells:
+                    whole.setdefault(model, []).append(tasks[name])
+            for model, chosen in whole.items():
+                commands.append(self._command(chosen, [model] if model else [], len(invalid), len(chosen)))
             chosen = [tasks[name] for name in dict.fromkeys(name for name, _ in pairs)]
-            retried = [trial for pair in pairs if (trial := invalid[pair])]
-            assignments.append(Assignment(chosen, list(filter(None, by_model)), commands, retried=retried))
+            models = list(dict.fromkeys(model for _, model in pairs if model))
+            retried = [row.trial for pair in pairs for row in invalid[pair]]
+            assignments.append(Assignment(chosen, models, commands, retried=retried))
         return assignments
+
+    def _cells(self, rows: Sequence[Row]) -> list[tuple[int, int, int]]:
+        """For each trial, the attempts and the shard that hold just its variant and attempt; none if no cut is needed.
+
+        A try replaces only one of its own attempt, and the other variants must not be paid for again.
+        """
+        variants: list[str | None] = [*self.bench.variants] or [None]
+        cells = set()
+        for row in rows:
+            attempt = row.attempt or 1
+            if row.variant in variants and attempt * len(variants) > 1:
+                cells.add((attempt, attempt * (variants.index(row.variant) + 1), attempt * len(variants)))
+        return sorted(cells)
 
 
 def _shard(attempt: int, attempts: int) -> list[str]:

@@ -18,7 +18,7 @@ from pathlib import Path
 from pytest_lemans import __version__
 from pytest_lemans.bench.task import Bench, Network, Overrides
 from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.remote import job, layout, payload
+from pytest_lemans.remote import job, layout, payload, retries
 from pytest_lemans.remote.assignment import Assignment, run_id
 from pytest_lemans.remote.following import follow
 from pytest_lemans.remote.launch_flags import extensions
@@ -115,7 +115,7 @@ class _Launcher:
             self.launched.append((machine, name))
             print(f"launched {name} in sandbox {one_line(machine.id)}\n", end="", flush=True)
             for trial in assignment.retried:
-                _move_to_trash(trial, self._options.retry_runs)
+                retries.note_launch(self._options.retry_runs, trial, name)
 
     def _next(self, pause: float) -> Assignment | None:
         if self._waiting and not self._given_up.wait(pause):
@@ -212,12 +212,3 @@ def _discard(machine: Machine, name: str) -> None:
             machine.delete()
         except SandboxError as error:
             warn(f"sandbox {machine.id} is left to expire: {error}")
-
-
-def _move_to_trash(trial: Path, runs: Path) -> None:
-    target = runs / "_trash" / trial.relative_to(runs)
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        trial.rename(target)
-    except OSError as error:
-        warn(f"{trial} was retried, but cannot be moved to {target}: {error.strerror}")

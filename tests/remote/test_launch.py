@@ -62,10 +62,58 @@ def test_retries_in_band_run_only_the_invalid_pairs(bench):
     store(bench / "runs", "Fix_Cart__ddddddd", None, folder="n", model="host/n")
     [only] = fan_out("--retry-runs=runs", "--run-in-band", "--max-cost=1").assignments()
     assert [" ".join(command) for command in only.commands] == [
-        "run --task=greeting --model=host/m --backend=daytona --max-cost=0.500000",
         "run --task=Fix_Cart --model=host/n --backend=daytona --max-cost=0.500000",
+        "run --task=greeting --model=host/m --backend=daytona --max-cost=0.500000",
     ]
-    assert [path.name for path in only.retried] == ["greeting__aaaaaaa", "Fix_Cart__ddddddd"]
+    assert only.retried[0] == "Fix_Cart__ddddddd"
+
+
+def tried(bench, letter, reward, hour, **facts):
+    phases = [{"name": "agent", "started_at": f"2026-03-01T{hour:02}:00:00Z"}]
+    return store(bench / "runs", f"greeting__{letter * 7}", reward, phases=phases, **facts)
+
+
+@pytest.mark.parametrize(
+    ("later", "reward", "retried"),
+    [
+        ({"index": 3}, 0.0, []),
+        ({"index": 3}, None, ["greeting__bbbbbbb"]),
+        ({"index": 1}, 1.0, ["greeting__aaaaaaa"]),
+        ({"index": 3, "model": "host/n"}, 1.0, ["greeting__aaaaaaa"]),
+        ({"index": 3, "variant": "terse"}, 1.0, ["greeting__aaaaaaa"]),
+        ({"index": 1, "task_digest": "edited"}, 1.0, []),
+    ],
+)
+def test_only_what_nothing_has_replaced_is_retried_and_as_the_same_attempt(bench, later, reward, retried):
+    tried(bench, "a", None, 1, index=3)
+    tried(bench, "b", reward, 2, **later)
+    found = fan_out("--retry-runs=runs", "--max-cost=1").assignments()
+    assert [trial for each in found for trial in each.retried] == retried
+    # The shard takes a third of that budget.
+    assert all(each.commands[0][-3:] == ["--max-cost=3.000000", "--attempts=3", "--shard=3/3"] for each in found)
+
+
+def test_a_retry_holds_only_the_invalid_variant_and_attempt(bench, pytester):
+    variants = {"variants": {"plain": {}, "terse": {}, "long": {}}, "name": "miniswen", "model": "host/m"}
+    write_bench(bench, {"greeting": GREETING}, environment={"image": "python:3.12"}, agent=variants)
+    tried(bench, "a", None, 1, index=2, variant="terse")
+    [only] = fan_out(f"--bench={bench}", f"--retry-runs={bench}/runs").assignments()
+    [[_, *flags]] = only.commands
+    flags = [flag.replace("--", "--lemans-", 1) for flag in flags]
+    items, _ = pytester.inline_genitems(f"--lemans-bench={bench}", *flags)
+    assert [item.name for item in items] == ["greeting[m+terse-2]"]
+
+
+def test_a_retried_trial_stays_in_the_store_and_is_not_retried_twice(bench, daytona, monkeypatch, capsys):
+    trial = tried(bench, "a", None, 1, index=1, model=None)
+    monkeypatch.setattr(launch._Launcher, "_launch", lambda *_: argparse.Namespace(id="sandbox"))
+    monkeypatch.setattr(FanOut, "rehearse", lambda _: None)
+    assert main.main(["provision"]) == 0
+    assert main.main(["run", "--retry-runs=runs"]) == main.main(["run", "--retry-runs=runs"]) == 0
+    shown = capsys.readouterr()
+    assert shown.out.count("launched ") == 1
+    assert "was launched before" in shown.err
+    assert trial.is_dir()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +129,7 @@ def test_each_invalid_task_is_retried_once_with_each_named_model(bench, models, 
     store(bench / "runs", "greeting__bbbbbbb", None, folder="b", model="host/n")
     store(bench / "runs", "Fix_Cart__ccccccc", None, folder="c")
     found = fan_out("--retry-runs=runs", *(f"--model={model}" for model in models)).assignments()
-    assert [(each.tasks[0].name, *each.models, len(each.retried)) for each in found] == launched
+    assert sorted((each.tasks[0].name, *each.models, len(each.retried)) for each in found) == sorted(launched)
     assert all(f"--model={each.models[0]}" in each.commands[0] for each in found)
 
 
@@ -207,6 +255,7 @@ def test_a_failed_launch_leaves_no_sandbox_and_keeps_the_invalid_trial(bench, da
     assert not daytona.sandboxes
     assert not list(daytona.add_volume(layout.VOLUME).iterdir())
     assert trial.is_dir()
+    assert fan_out("--retry-runs=runs").assignments()
 
 
 def test_sync_brings_back_a_run_and_then_its_restart(bench, daytona, monkeypatch, capsys):

@@ -1,13 +1,16 @@
 import gzip
+import json
 import os
 import tarfile
 
 import pytest
 
+from pytest_lemans.cli.main import main as lemans
 from pytest_lemans.errors import ConfigError, TransferError
 from pytest_lemans.remote.unpacking import unpack
 from pytest_lemans.results.claims import claim, release
 from pytest_lemans.results.store import Store
+from tests.support.stored import store
 from tests.support.trial_archives import packed, trial_files
 
 A, B = "cart__aaaaaaa", "cart__bbbbbbb"
@@ -65,6 +68,27 @@ def test_a_trial_that_was_regraded_or_trashed_stays_so(pull, runs):
     (runs / "oracle" / B).rename(runs / "_trash/oracle" / B)
     assert pull(packed(trial_files(A) | trial_files(B))) == []
     assert rewards(runs) == {A: 0}
+
+
+@pytest.mark.parametrize("folder", ["", "shards/2-of-3/", "earlier/1-runs/"])
+def test_a_broken_task_is_known_until_it_has_been_tried_again(pull, runs, capsys, folder):
+    def shown(*command):
+        lemans([*command, str(runs)])
+        return capsys.readouterr().out
+
+    summary = {"finished_at": "2026-03-01T10:00:00Z", "trial_ids": [], "superseded_trial_ids": [], "skipped": 0}
+    summary["broken"] = [{"task": "slug", "reason": "it has rotted", "trials": 2}]
+    store(runs, "slug__aaaaaaa", 1.0, phases=[{"name": "agent", "started_at": "2026-03-01T09:00:00Z"}])
+    for _ in range(2):
+        pull(packed({f"runs/{folder}summary.json": json.dumps(summary)}))
+    pull(packed(trial_files(A)))
+    for command in ("report", "leaderboard"):
+        assert "2 trials of 1 task not run, because the task is BROKEN" in shown(command)
+    assert "broken or unsupported: slug" in shown("compare", "--fail-on-regression", str(runs / "m"))
+
+    store(runs, "slug__bbbbbbb", 1.0, phases=[{"name": "agent", "started_at": "2026-03-01T11:00:00Z"}])
+    pull(packed(trial_files(B)))
+    assert "BROKEN" not in shown("report")
 
 
 def test_a_pending_trial_gives_way_only_to_its_finished_form(pull, runs):
