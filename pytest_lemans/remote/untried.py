@@ -17,7 +17,7 @@ from pytest_lemans.results.unfinished import SHARDS, SUMMARY
 EARLIER = "earlier"
 """Where an orchestrator keeps the summaries that its next command would replace."""
 _KINDS = ("broken", "unsupported")
-_NO_RUN = {"format": FORMAT, "trial_ids": [], "superseded_trial_ids": [], "skipped": 0}
+_NO_RUN: dict[str, Any] = {"format": FORMAT, "trial_ids": [], "superseded_trial_ids": [], "skipped": 0}
 
 
 def summary_folders(runs: Path) -> list[Path]:
