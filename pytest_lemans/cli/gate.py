@@ -26,7 +26,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from pytest_lemans.reports.summary import summary_lines
-    from pytest_lemans.reports.untried import broken_lines, unsupported_lines
+    from pytest_lemans.reports.untried import untried_lines
     from pytest_lemans.session.merged import merge_shards, read_shards
 
     for flag, rate in (("--fail-under", options.fail_under), ("--max-invalid", options.max_invalid)):
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         raise ConfigError(f"the summary cannot be written to {runs}: {error.strerror}") from error
     passed, reason = outcome.gate(options.fail_under, options.max_invalid)
     lines = summary_lines(outcome.rows, uncounted=outcome.superseded)
-    lines += broken_lines(outcome.broken) + unsupported_lines(outcome.unsupported)
+    lines += untried_lines(outcome.broken, outcome.unsupported)
     print_verdict(unprefixed("\n".join([*lines, f"the gate {'passes' if passed else 'fails'}: {reason}"])))
     return int(not passed)
 

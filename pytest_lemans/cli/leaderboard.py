@@ -27,13 +27,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from pytest_lemans.reports.run_files import broken_task_lines
     from pytest_lemans.reports.selection import Filters
     from pytest_lemans.reports.statistics import pages
     from pytest_lemans.reports.statistics.cautions import cautions
     from pytest_lemans.reports.statistics.leaderboard import Leaderboard, leaderboard
     from pytest_lemans.reports.statistics.tasks import task_board
     from pytest_lemans.reports.statistics.trials import read_trials
+    from pytest_lemans.reports.untried import note_lines, standing_notes
 
     if options.k is not None and options.k < 1:
         raise ConfigError(f"-k {options.k} is not a number of attempts; give 1 or more")
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         problem = f"no {'matching ' if filtered else ''}results in {', '.join(map(str, directories))}"
         raise ConfigError("; ".join([problem, *cautions({}, (), unreadable)]))
     board = task_board(trials, unreadable) if options.by == "task" else leaderboard(trials, unreadable, options.k)
-    board.warnings.extend(broken_task_lines(directories, filters.tasks))
+    board.warnings.extend(note_lines(standing_notes(directories, (trial.row for trial in trials), filters.tasks)))
     if options.format == "json":
         print(pages.as_json(board))
     elif options.format == "csv":

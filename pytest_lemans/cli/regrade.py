@@ -42,6 +42,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     running.add_argument("--backend", metavar="NAME", help="where they run (where each trial ran)")
     running.add_argument("--host-path", action="append", metavar="DIR", help="a host folder for `local`; repeatable")
     running.add_argument("--env", action="append", metavar="NAME", help="a host variable for ${NAME}; repeatable")
+    running.add_argument("--no-proof", action="store_true", default=None, help="do not prove each task first")
 
 
 def run(options: argparse.Namespace) -> int:

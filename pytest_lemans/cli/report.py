@@ -53,9 +53,9 @@ def run(options: argparse.Namespace) -> int:
 def _report(options: argparse.Namespace) -> None:
     from pytest_lemans.reports.aggregate import aggregate_view, parse_keys
     from pytest_lemans.reports.formats import Report, unreadable_lines
-    from pytest_lemans.reports.run_files import broken_task_lines
     from pytest_lemans.reports.selection import Filters, read_rows
     from pytest_lemans.reports.table import trial_view
+    from pytest_lemans.reports.untried import note_lines, standing_notes
     from pytest_lemans.reports.versions import left_out_lines
     from pytest_lemans.reports.view import View
 
@@ -65,10 +65,11 @@ def _report(options: argparse.Namespace) -> None:
     rows, unreadable, left_out = read_rows(
         directories, filters, skip_invalid=options.skip_invalid, all_versions=options.all_versions
     )
+    untried = note_lines(standing_notes(directories, [*rows, *left_out], filters.tasks))
     if not rows:
         filtered = options.skip_invalid or options.task or options.tag or options.model or options.metadata
         problem = f"no {'matching ' if filtered else ''}results in {', '.join(map(str, directories))}"
-        raise ConfigError("\n".join([problem, *unreadable_lines(unreadable), *broken_task_lines(directories)]))
+        raise ConfigError("\n".join([problem, *unreadable_lines(unreadable), *untried]))
 
     view: View[Any] = (
         aggregate_view(rows, keys, options.show_features) if keys else trial_view(rows, options.show_features)
@@ -77,7 +78,7 @@ def _report(options: argparse.Namespace) -> None:
         view = view.sorted_by(options.sort)
     if options.hide_columns:
         view = view.hiding(options.hide_columns)
-    report = Report(view, rows, unreadable, left_out, broken_task_lines(directories, filters.tasks))
+    report = Report(view, rows, unreadable, left_out, untried)
 
     if options.format == "table":
         sys.stdout.write(report.table(_wants_colour()))

@@ -15,11 +15,10 @@ from pathlib import Path
 
 from pytest_lemans.commandline import INTERRUPTED
 from pytest_lemans.errors import LemansError
-from pytest_lemans.remote import job, layout, untried
+from pytest_lemans.remote import job, layout
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import RESULT, Store, StoredTrial
-from pytest_lemans.results.unfinished import SUMMARY
 from pytest_lemans.sandboxes.daytona.service import Service
 
 _POLL = 1.0
@@ -51,18 +50,12 @@ class Orchestrator:
 
     def _run_commands(self) -> int:
         worst = 0
-        for number, arguments in enumerate(self._order.commands):
-            self._set_summaries_aside(number)
+        for arguments in self._order.commands:
             code = self._run_harness(arguments)
             if code in (job.TIMED_OUT, INTERRUPTED):
                 return code
             worst = max(worst, code)
         return worst
-
-    def _set_summaries_aside(self, number: int) -> None:
-        for folder in untried.summary_folders(self._runs):
-            if (folder / SUMMARY).exists():
-                os.renames(folder / SUMMARY, self._runs / untried.EARLIER / f"{number}-{folder.name}" / SUMMARY)
 
     def _run_harness(self, arguments: list[str]) -> int:
         process = subprocess.Popen(

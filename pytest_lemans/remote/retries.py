@@ -8,8 +8,7 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote.vault import warn
 from pytest_lemans.reports.rows import Row, in_default_order
 from pytest_lemans.reports.selection import Filters, select
-from pytest_lemans.reports.statistics.regression import _unreplaced
-from pytest_lemans.reports.versions import versioned
+from pytest_lemans.reports.versions import unreplaced, versioned
 from pytest_lemans.results.claims import is_claimed
 from pytest_lemans.results.store import safe_name
 
@@ -27,7 +26,7 @@ def due(runs: Path, tasks: Collection[str]) -> list[Row]:
         if not row.left_out:
             by_entrant[row.agent, row.model, row.variant].append(row)
     found = []
-    for row in in_default_order(row for rows in by_entrant.values() for row in _unreplaced(rows)):
+    for row in in_default_order(row for rows in by_entrant.values() for row in unreplaced(rows)):
         if (note := _note(runs, row.trial)).exists():
             warn(f"a retry of {row.trial} was launched before: pull it, or delete {note} to pay for another")
         elif not is_claimed(paths[row.trial]):

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, cast
 
 from pytest_lemans.errors import ConfigError, TransferError
-from pytest_lemans.remote import untried
+from pytest_lemans.reports.untried import stored_notes
 from pytest_lemans.results.claims import is_claimed
 from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.store import RESULT, TRIAL_ID, TrialDirectory
@@ -59,7 +59,8 @@ class Unpacker:
                 top = staged / _TOP if os.listdir(staged) == [_TOP] else staged
                 trials = list(_trials_below(top))
                 added = [trial.name for trial in trials if self._add(trial, trial.relative_to(top), replaced)]
-                untried.record(top, self._root)
+                for note in stored_notes(top).values():
+                    note.store(self._root)
                 return added
         except (OSError, EOFError, ValueError, RecursionError, tarfile.TarError, zlib.error) as error:
             if isinstance(error, OSError) and (error.errno in _DISK_FAULTS or not os.path.isdir(self._root)):

@@ -46,6 +46,7 @@ class Group:
 
     @classmethod
     def of(cls, keys: Sequence[str], rows: Sequence[Row]) -> Self:
+        rows = [row for row in rows if not row.restarted]
         durations = task_means(rows, attrgetter("duration"))
         return cls(
             key={key: _name(rows[0], key) for key in keys},

@@ -13,6 +13,9 @@ from pytest_lemans.results.reference import REFERENCE_AGENTS
 
 _NO_USAGE = Usage()
 
+Place = tuple[str, str, str | None, str | None]
+"""A task, an agent, a model and a variant."""
+
 
 class Inheritance(NamedTuple):
     """The part of a restart's cost that its source paid."""
@@ -55,6 +58,10 @@ class Row:
     identity: Identity
     regraded: float | None
     """When today's tests were last run on its stored work, as a timestamp."""
+    renewed: float | None
+    """When a resume last took it in place of a newer version, likewise."""
+    restarted: bool = False
+    """It is scored, and so is a restart of it, which counts in its place."""
     differs: tuple[str, ...] = ()
     """What differs in the newest trials of its task and entrant."""
     older: int = 0
@@ -91,7 +98,12 @@ class Row:
             attempt=result.index,
             identity=Identity.of(result),
             regraded=_regraded(result) if result.previous_grades else None,
+            renewed=result.renewed_at.timestamp() if result.renewed_at else None,
         )
+
+    @property
+    def place(self) -> Place:
+        return self.task, self.agent, self.model, self.variant
 
     @property
     def left_out(self) -> bool:

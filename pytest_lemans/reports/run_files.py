@@ -1,7 +1,7 @@
 """The files that sum up one run, at the top of the runs directory. The next run replaces them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,7 +15,7 @@ from pytest_lemans.reports.rows import Row, in_default_order
 from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.table import trial_csv, trial_markdown
 from pytest_lemans.reports.tally import Tally, tally_by_entrant
-from pytest_lemans.reports.untried import Untried, broken_lines, unsupported_lines
+from pytest_lemans.reports.untried import Untried, untried_lines
 from pytest_lemans.results.encoding import json_text, timestamp
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.model import FORMAT
@@ -75,7 +75,7 @@ class RunFiles:
         lines = summary_lines(rows, uncounted=self.superseded)
         if self._all_skipped:
             lines.append(f"{counted(self._all_skipped, 'trial')} skipped")
-        lines += broken_lines(self.broken, most=None) + unsupported_lines(self.unsupported, most=None)
+        lines += untried_lines(self.broken, self.unsupported, most=None)
         if self.budget_cut:
             lines.append(self.budget_cut)
         return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"
@@ -117,15 +117,5 @@ def read_summary(folder: Path) -> Summary | None:
         return None
 
 
-def untried(tasks: Iterable[UntriedTask], only: Collection[str] = ()) -> Counter[tuple[str, str]]:
-    found = Counter[tuple[str, str]]()
-    for each in tasks:
-        if not only or each.task in only:
-            found[each.task, each.reason] += each.trials
-    return found
-
-
-def broken_task_lines(directories: Iterable[Path], only: Collection[str] = ()) -> list[str]:
-    """A task that was never tried has no result, so only the latest run's summary can tell a report of it."""
-    summaries = filter(None, map(read_summary, directories))
-    return broken_lines(untried((task for summary in summaries for task in summary.broken), only))
+def untried(tasks: Iterable[UntriedTask]) -> Counter[tuple[str, str]]:
+    return Counter({(each.task, each.reason): each.trials for each in tasks})

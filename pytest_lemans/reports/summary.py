@@ -23,6 +23,8 @@ def summary_lines(rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[
     lines += [label + _rate_with_invalid(tally) for label, tally in labelled if tally.invalid]
     if total.replaced:
         lines.append(f"the cost includes {counted(total.replaced, 'invalid try', 'invalid tries')} since replaced")
+    if restarted := sum(row.restarted for row in rows):
+        lines.append(f"{counted(restarted, 'scored trial')} replaced by a restart, and only in the cost")
     if any(row.older for row in rows):
         lines.append("the total has the cost of every version, and the trials of the newest")
     return lines + left_out_lines(uncounted)

@@ -64,6 +64,7 @@ class Tally:
         """`uncounted` are replaced tries and the trials that were left out. Only their spend counts."""
         paid = [*rows, *uncounted]
         older = sum(bool(row.differs) for row in uncounted)
+        rows = [row for row in rows if not row.restarted]
         scored = [row for row in rows if row.scored]
         solved = [row for row in scored if row.solved]
         return cls(

@@ -1,9 +1,9 @@
-"""Keeps apart the trials of one task and entrant that measured different things."""
+"""Which stored trials count: of the versions of a task the newest, and of a trial and its restarts one."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
+from itertools import count
 
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
@@ -11,7 +11,6 @@ from pytest_lemans.results.identity import Identity
 from pytest_lemans.text import one_line
 
 _MOST_NAMED = 5
-_PLACE = attrgetter("task", "agent", "model", "variant")
 
 
 @dataclass
@@ -32,7 +31,7 @@ def versioned(rows: Sequence[Row], *, all_versions: bool) -> list[Row]:
     """In the same order. A trial of an older identity says what differs, and is an entrant of its own or left out."""
     places: dict[object, dict[Identity, list[int]]] = {}
     for position, row in enumerate(rows):
-        places.setdefault(_PLACE(row), {}).setdefault(row.identity, []).append(position)
+        places.setdefault(row.place, {}).setdefault(row.identity, []).append(position)
     marked = list(rows)
     for by_identity in places.values():
         if len(by_identity) == 1:
@@ -43,13 +42,41 @@ def versioned(rows: Sequence[Row], *, all_versions: bool) -> list[Row]:
             differs = tuple(next(filter(None, found)))
             for position in version.rows:
                 marked[position] = replace(rows[position], differs=differs, older=age if all_versions else 0)
+    if any(row.inheritance for row in rows):
+        for _, *replaced in lineages(marked):
+            for position in replaced:
+                marked[position] = replace(marked[position], restarted=marked[position].scored)
     return marked
+
+
+def lineages(rows: Sequence[Row]) -> list[list[int]]:
+    """The positions of each trial and its restarts, which share their work. The one that counts comes first."""
+    sources = {row.trial: row.inheritance.source for row in rows if row.inheritance}
+    found: dict[object, list[tuple[tuple[bool, int, float, str], int]]] = {}
+    for position, row in enumerate(rows):
+        ancestry = [row.trial]
+        while (source := sources.get(ancestry[-1])) and source not in ancestry:
+            ancestry.append(source)
+        if not row.left_out:
+            rank = row.scored, len(ancestry), row.start, row.trial
+            found.setdefault((row.place, row.older, ancestry[-1]), []).append((rank, position))
+    return [[position for _, position in sorted(lineage, reverse=True)] for lineage in found.values()]
+
+
+def unreplaced(rows: Sequence[Row]) -> list[Row]:
+    """Of one entrant's trials, each invalid last try of an attempt: no retry or resume has scored it since."""
+    unnumbered = count(-1, -1)
+    in_order = sorted(rows, key=lambda row: (row.start, not row.scored))
+    latest = {(row.task, row.attempt or next(unnumbered)): row for row in in_order}
+    # A resume takes an invalid trial without a number for the first attempt.
+    first = {task: row.start for (task, attempt), row in latest.items() if attempt == 1 and row.scored}
+    return [row for row in latest.values() if not row.scored and (row.attempt or first.get(row.task, -1) < row.start)]
 
 
 def _newest_first(by_identity: dict[Identity, list[int]], rows: Sequence[Row]) -> list[_Version]:
     """By when each way of grading was last used, since a regrade renews old trials; then by the latest start."""
-    started = {each: max(rows[row].start for row in own) for each, own in by_identity.items()}
-    graded = {each: max(rows[row].regraded or rows[row].start for row in own) for each, own in by_identity.items()}
+    started = {each: max(rows[row].renewed or rows[row].start for row in own) for each, own in by_identity.items()}
+    graded = {each: max(started[each], *(rows[row].regraded or 0 for row in own)) for each, own in by_identity.items()}
 
     def recency(identity: Identity) -> tuple[float, float]:
         alike = (time for other, time in graded.items() if not identity.grading_differences(other))

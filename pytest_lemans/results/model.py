@@ -232,6 +232,8 @@ class Result(Record):
     """Why the grade is what it is, where the checks do not say."""
     previous_grades: list[PreviousGrade] | None = None
     """Oldest first."""
+    renewed_at: datetime | None = None
+    """When a resume reused it though trials of another version had run since. Reports then show its version again."""
     outcome: Outcome = Outcome()
     usage: Usage | None = None
     inherited_usage: Usage | None = None

@@ -37,7 +37,7 @@ _UNFILTERED = frozenset(
     {"trial", "task", "agent", "model", "variant", "run_id", "restarted_from", "revision", "lemans_version"}
     | {"profile_digest", "task_digest", "settings_digest", "instruction_digest", "backend", "isolation", "image_id"}
     | {"files_digest", "endpoint", "granted"}
-    | {"phases", "started_at", "finished_at", "replaced_at", "inherited_usage", "usage", "name"}
+    | {"phases", "started_at", "finished_at", "replaced_at", "renewed_at", "inherited_usage", "usage", "name"}
 )
 
 

@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import Literal
 
 import pytest
 
-from pytest_lemans.reports.rows import Row
+from pytest_lemans.reports.rows import Place, Row
+from pytest_lemans.reports.untried import Note, stored_notes
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.results.store import CUT_SHORT, StoredTrial, TrialDirectory
 from pytest_lemans.session.grid import Cell
@@ -106,6 +108,26 @@ class Books:
             else:
                 outcome.missing += 1
         return outcome
+
+    def note_untried(self, selected: Sequence[Cell]) -> None:
+        plan, runs = self._plan, self._plan.options.runs_directory
+        found: Counter[tuple[Place, str, str]] = Counter()
+        tried = set()
+        for cell in selected:
+            if breakage := plan.journal.breakage(cell):
+                found[cell.place, "broken", breakage[0]] += 1
+            elif reason := plan.unsupported(cell):
+                found[cell.place, "unsupported", reason] += 1
+            elif plan.journal.tries(cell):
+                tried.add(cell.place)
+        renewed = tried | {place for place, _, _ in found}
+        for file, note in stored_notes(runs).items():
+            if note.place in tried or (note.place in renewed and not plan.shard):
+                file.unlink(missing_ok=True)
+        for ((task, agent, model, variant), kind, reason), trials in found.items():
+            who = {"task": task, "agent": agent, "model": model, "variant": variant}
+            what = {"kind": kind, "reason": reason, "trials": trials, "found_at": datetime.now(UTC)}
+            Note.model_validate({**who, **what, "shard": plan.shard and plan.shard.number}).store(runs)
 
     def _release(self, cell: Cell) -> None:
         # On a full disk the reservation stays, which errs towards spending less.

@@ -140,6 +140,7 @@ class Controller:
             self._gateway.keep_alive()
         if self._runner.budget:
             self._runner.budget.count_resumed(selected, self._resumption)
+        self._resumption.renew(plan.reused[cell.nodeid] for cell in selected if cell.nodeid in plan.reused)
         self.selected = selected
 
     def _prove(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> None:
@@ -260,6 +261,7 @@ class Controller:
         outcome, runs, shard = self.outcome, self.plan.options.runs_directory, self.plan.shard
         folder = shard.folder(runs) if shard else runs
         try:
+            self._books.note_untried(self.selected)
             outcome.files(self.plan.run_id, **({"shard": asdict(shard)} if shard else {})).write(folder)
         except OSError as error:
             self.closing_lines.append(f"warning: the summary could not be written to {folder}: {error.strerror}")

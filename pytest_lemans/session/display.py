@@ -6,7 +6,7 @@ from pytest_lemans.errors import LemansError
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.table import trial_table
-from pytest_lemans.reports.untried import broken_lines, unsupported_lines
+from pytest_lemans.reports.untried import untried_lines
 from pytest_lemans.reports.versions import what_differs
 from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.sandboxes.protocol import granted
@@ -104,7 +104,7 @@ def notes(outcome: RunOutcome) -> list[str]:
     for word, description in _FAULTY_TASKS.items():
         if tasks := [row.task for found, row in outcome.trials if found == word]:
             lines.append(f"{description}: {listed(tasks)}")
-    lines += broken_lines(outcome.broken) + unsupported_lines(outcome.unsupported)
+    lines += untried_lines(outcome.broken, outcome.unsupported)
     if outcome.missing:
         lines.append(f"{counted(outcome.missing, 'trial')} not run; --lemans-resume runs what is left")
     return lines

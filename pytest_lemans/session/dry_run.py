@@ -14,7 +14,8 @@ from pytest_lemans.reports.forecast import Forecast
 from pytest_lemans.reports.layout import text_table
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.tally import Entrant, entrant_labels
-from pytest_lemans.reports.untried import unsupported_lines
+from pytest_lemans.reports.untried import untried_lines
+from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import Store, StoredTrial
 from pytest_lemans.session import display, readiness
 from pytest_lemans.session.grid import Cell
@@ -68,7 +69,7 @@ class DryRun:
         reasons = readiness.check_tasks(to_run, self._runner, only_support=True)
         skipped = Counter((cell.task.name, reasons[cell.nodeid]) for cell in cells if cell.nodeid in reasons)
         others = [cell for cell in cells if cell.nodeid not in reasons]
-        return (self._forecast(others) if others else ["no trial would run"]) + unsupported_lines(skipped)
+        return (self._forecast(others) if others else ["no trial would run"]) + untried_lines({}, skipped)
 
     def _forecast(self, cells: Sequence[Cell]) -> list[str]:
         rows = [Row.from_result(found.result) for found in self._store.scan() if isinstance(found, StoredTrial)]
@@ -94,7 +95,7 @@ class DryRun:
 
     def _trial(self, cell: Cell, entrant: Entrant, costs: Forecast, times: Forecast) -> _Trial:
         task, tries = cell.task, 1 + self._plan.options.retries
-        spends = self._runner.request(cell).agent.uses_model
+        spends = task.agent.name not in REFERENCE_AGENTS
         limit = math.inf if task.agent.cost_limit is None else task.agent.cost_limit
         steps = [(task.during(step), step) for step in task.steps]
         seconds = sum(

@@ -3,6 +3,7 @@
 import io
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TextIO
 
 import pytest
@@ -20,10 +21,14 @@ from pytest_lemans.text import tail
 
 
 class Front:
-    def __init__(self, cells: Callable[[Bench], list[CellSpec]] | None, *, quiet: bool = False) -> None:
+    def __init__(
+        self, cells: Callable[[Bench], list[CellSpec]] | None, *, quiet: bool = False, hidden: tuple[Path, ...] = ()
+    ) -> None:
         """With `quiet`, there is no header, and no progress that stays on the screen."""
         self.cells = cells
+        self.hidden = hidden
         self._quiet = quiet
+        self.breakages: dict[int, str] = {}
         self.trials: dict[int, TrialDirectory] = {}
         """Each cell's last try, by the cell's place in the grid."""
         self.unsupported: dict[int, str] = {}
@@ -62,6 +67,8 @@ class Front:
             plan = self.leader.plan
             self.trials = {cell.number: tries[-1] for cell in plan.cells.values() if (tries := plan.tries(cell))}
             self.unsupported = {cell.number: why for cell in plan.cells.values() if (why := plan.unsupported(cell))}
+            broken = {cell.number: plan.journal.breakage(cell) for cell in plan.cells.values()}
+            self.breakages = {number: f"the task is broken: {why[0]}" for number, why in broken.items() if why}
 
     def require_a_whole_run(self) -> None:
         if self.broken or not self.leader:

@@ -10,6 +10,7 @@ import pytest
 
 from pytest_lemans.bench.task import Bench, Task
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.reports.rows import Place
 from pytest_lemans.results.model import short_model
 from pytest_lemans.session.guard import node_path
 from pytest_lemans.session.options import Options
@@ -34,6 +35,10 @@ class Cell:
     @property
     def nodeid(self) -> str:
         return f"{self.file_id}::{self.name}"
+
+    @property
+    def place(self) -> Place:
+        return self.task.name, self.task.agent.name, self.model, self.task.variant
 
 
 @dataclass(frozen=True)

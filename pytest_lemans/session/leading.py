@@ -64,6 +64,7 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
         shuffled=front is not None,
         shard=shard,
         elsewhere=elsewhere,
+        hidden=front.hidden if front else (),
     )
 
 

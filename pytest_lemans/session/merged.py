@@ -50,8 +50,9 @@ def _stale(summaries: list[ShardSummary], runs: Path) -> list[ShardSummary]:
         if any(marked_since(folder, summary.finished_at) for folder in (runs, summary.shard.folder(runs)))
     ]
     gated = read_summary(runs)
-    used = [summary for summary in summaries if gated and summary.run_id in gated.shard_runs]
-    return marked or (used if len(used) < len(summaries) else [])
+    if marked or not gated or all(set(summary.trial_ids) <= set(gated.trial_ids) for summary in summaries):
+        return marked
+    return [summary for summary in summaries if summary.trial_ids and summary.run_id in gated.shard_runs]
 
 
 def merge_shards(runs: Path, summaries: list[ShardSummary]) -> RunOutcome:

@@ -1,6 +1,7 @@
 """What a run is to do. The controller makes it and hands each worker a copy, so that all agree."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.results.model import Result, Revision
@@ -29,6 +30,7 @@ class Plan:
     shard: Shard | None = None
     elsewhere: tuple[Cell, ...] = ()
     """The cells of the other shards."""
+    hidden: tuple[Path, ...] = ()
 
     def resume(self) -> Resumption:
         """Stored trials are assigned over the whole grid, so that no two shards count the same one."""

@@ -31,8 +31,8 @@ _SECONDS_TO_STOP = 10
 
 
 def is_paid(cell: Cell) -> bool:
-    """An agent that calls no model of ours may still call one of its own."""
-    return cell.task.agent.name not in REFERENCE_AGENTS and (not cell.restart or cell.restart.needs_agent(cell.task))
+    """An agent that calls no model of ours may call one of its own, and stored work was paid for once."""
+    return cell.task.agent.name not in REFERENCE_AGENTS
 
 
 class Proofs:
@@ -76,7 +76,8 @@ class Proofs:
             )
         for done, (subject, trials) in enumerate(self._run(due), 1):
             step = f"proof {done}/{len(due)}: {requests[subject].task.name}"
-            faults = (each if isinstance(each, Breakage) else proof.breakage_in(each) for each in trials)
+            task = requests[subject].task
+            faults = (each if isinstance(each, Breakage) else proof.breakage_in(each, task) for each in trials)
             if breakage := next(filter(None, faults), None):
                 broken[subject] = breakage
                 self._say(f"{step} is BROKEN: {breakage.reason}")

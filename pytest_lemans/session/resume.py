@@ -7,16 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
+from pytest_lemans.reports.rows import Place, Row
 from pytest_lemans.reports.selection import copy_of, furthest
-from pytest_lemans.results.identity import Identity
+from pytest_lemans.reports.versions import versioned
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import Store, StoredTrial, TrialDirectory, Unreadable
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.trial.record import identity_of
 
-_Place = tuple[str, str, str | None, str | None]
 _LOCKS = ".locks"
 
 
@@ -29,12 +30,20 @@ class Resumption:
     others: list[list[str]] = field(default_factory=list)
     """What differs in each scored trial that measured something else."""
     unreadable: list[Unreadable] = field(default_factory=list)
+    outdated: set[TrialDirectory] = field(default_factory=set)
+    """Trials of today's version that reports leave out, because another version has run since."""
+
+    def renew(self, reused: Iterable[TrialDirectory]) -> None:
+        """The settings are back to those of these trials, so reports must show them again."""
+        for directory in self.outdated.intersection(reused):
+            with suppress(OSError, ValueError):
+                directory.save(directory.load().model_copy(update={"renewed_at": datetime.now(UTC)}))
 
 
 def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
-    attempts: dict[_Place, dict[int, Cell]] = defaultdict(dict)
+    attempts: dict[Place, dict[int, Cell]] = defaultdict(dict)
     for cell in cells:
-        attempts[_place(cell)][cell.attempt] = cell
+        attempts[cell.place][cell.attempt] = cell
 
     resumption = Resumption()
     copies = defaultdict(list)
@@ -48,17 +57,16 @@ def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
     for place, stored in copies.items():
         cell = attempts[place][1]
         today, same = identity_of(cell.task, cell.model, redactor), []
-        for trial in furthest(stored):
-            if not (differences := today.differences(Identity.of(trial.result))):
+        trials = furthest(stored)
+        rows = versioned([Row.from_result(trial.result) for trial in trials], all_versions=True)
+        for trial, row in zip(trials, rows, strict=True):
+            if differences := today.differences(row.identity):
+                resumption.others += [differences] if row.scored else []
+            elif not row.restarted:
                 same.append(trial)
-            elif trial.result.scored:
-                resumption.others.append(differences)
+                resumption.outdated |= {trial.directory} if row.differs else set()
         _assign(same, attempts[place], resumption)
     return resumption
-
-
-def _place(cell: Cell) -> _Place:
-    return cell.task.name, cell.task.agent.name, cell.model, cell.task.variant
 
 
 def _assign(trials: list[StoredTrial], attempts: dict[int, Cell], resumption: Resumption) -> None:
@@ -125,4 +133,4 @@ class CellLocks:
 
 def _byte(cell: Cell) -> int:
     """A task's attempts lie side by side, where the system holds them as one lock."""
-    return (int.from_bytes(hashlib.sha256(ascii(_place(cell)).encode()).digest()[:5]) << 20) + cell.attempt
+    return (int.from_bytes(hashlib.sha256(ascii(cell.place).encode()).digest()[:5]) << 20) + cell.attempt

@@ -92,7 +92,8 @@ class Runner:
 
     def request(self, cell: Cell) -> TrialRequest:
         plan, task = self._plan, cell.task
-        agent = self._known("agent", task.agent.name, self._agents, "agent.name")
+        replays = cell.restart and cell.restart.mode == "replay"
+        agent = self._known("agent", "nop" if replays else task.agent.name, self._agents, "agent.name")
         if agent.uses_model and cell.model is None:
             raise ConfigError(
                 f"the agent {task.agent.name} needs a model: "
@@ -109,7 +110,7 @@ class Runner:
             revision=plan.revision,
             gateway=GatewayClient(plan.gateway_address) if plan.gateway_address else None,
             host_paths=plan.options.host_paths,
-            hidden_paths=(*plan.bench.source_directories, runs),
+            hidden_paths=(*plan.bench.source_directories, runs, *plan.hidden),
             host_variables=plan.options.host_variables,
             progress=self.progress,
             purse=budget.purse if budget else None,

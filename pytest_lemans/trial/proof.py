@@ -114,16 +114,19 @@ def run_half(half: TrialRequest, scratch: Path, retries: int) -> StoredTrial:
     return trial
 
 
-def breakage_in(trial: StoredTrial) -> Breakage | None:
+def breakage_in(trial: StoredTrial, task: Task) -> Breakage | None:
     result = trial.result
     if result.agent == "nop":
         if result.scored and not result.solved:
             return None
         fault = "doing nothing scores 1" if result.scored else "it cannot be graded here when nothing is done"
     else:
-        if result.scored and result.reward:
+        # In a mean, the other steps would hide one that nobody can pass.
+        steps = enumerate(result.steps or (), 1) if task.scoring == "mean" else ()
+        where = next((f" in step {number}" for number, step in steps if step.reward == 0), "")
+        if result.scored and result.reward and not where:
             return None
-        fault = "its own solution scores 0 here" if result.scored else "its own solution fails here"
+        fault = f"its own solution scores 0 here{where}" if result.scored else "its own solution fails here"
     evidence = quoted(result.outcome.detail) if result.outcome.detail else []
     evidence += grading_lines(trial)
     if result.scored and (log := end_of(trial.directory.path / "oracle.log")):

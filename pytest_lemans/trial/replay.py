@@ -1,11 +1,8 @@
 """Grades stored patches with today's tests, in new sandboxes, calling no model."""
 
-import tempfile
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from pytest_lemans.agents.nop import NopAgent
 from pytest_lemans.bench.digests import short_digest
 from pytest_lemans.bench.settings import instruction_digest
 from pytest_lemans.bench.task import Task
@@ -15,12 +12,9 @@ from pytest_lemans.results.identity import BENCH_FILES, Identity
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.revisions import graded_file, revise
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.artifacts import GRADING_FILE, TRIAL_FILE
-from pytest_lemans.trial.procedure import run_trial
-from pytest_lemans.trial.request import RunContext, TrialRequest
-from pytest_lemans.trial.restart import plan_restart
+from pytest_lemans.trial.restart import Restart, plan_restart
 
 _GRADE = (
     "reward",
@@ -48,31 +42,24 @@ class Replayed:
     """Whether the agent worked under today's settings, so that a resume may count the trial."""
 
 
-def replay_request(trial: StoredTrial, task: Task, backend: Backend, run: RunContext) -> TrialRequest:
+def plan_replay(trial: StoredTrial, task: Task) -> Restart:
     """Raises `ConfigError` with the reason why this trial cannot be graded again."""
     result = trial.result
     if not result.scored and result.outcome.name != "verifier_error":
         raise ConfigError(f"it is invalid ({result.outcome.name}), and not through its grader")
     if result.instruction_digest not in (None, instruction_digest(task)):
         raise ConfigError("the instruction has changed since, so its agent was given another task")
-    restart = plan_restart(trial, task, "replay")
-    return TrialRequest(task, result.model, result.index or 1, NopAgent, backend, run, restart)
+    return plan_restart(trial, task, "replay")
 
 
-def replay(request: TrialRequest) -> Replayed:
+def regraded_by(source: StoredTrial, replay: StoredTrial) -> Replayed:
     """Changes nothing on disk. Raises `ConfigError` if there is no new grade."""
-    assert request.restart
-    old = request.restart.source.result
-    with tempfile.TemporaryDirectory(prefix="lemans-replay-") as scratch:
-        trial = run_trial(replace(request, run=replace(request.run, runs_directory=Path(scratch))))
-        new = trial.result
-        if not new.scored:
-            raise ConfigError(f"{new.outcome.name}: {one_line(' '.join((new.outcome.detail or '').split()), 300)}")
-        found = {path.relative_to(trial.directory.path).as_posix(): path for path in trial.directory.path.rglob("*")}
-        gradings = {name: path for name, path in found.items() if path.is_file() and not TRIAL_FILE.fullmatch(name)}
-        files = {name: path.read_bytes() for name, path in gradings.items()}
-
-    if _lost_work(request.restart.source, new, files):
+    old, new, folder = source.result, replay.result, replay.directory.path
+    if not new.scored:
+        raise ConfigError(f"{new.outcome.name}: {one_line(' '.join((new.outcome.detail or '').split()), 300)}")
+    found = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+    files = {name: path.read_bytes() for name, path in found.items() if not TRIAL_FILE.fullmatch(name)}
+    if _lost_work(source, new, files):
         raise IncompleteWork(
             f"the same tests give its patch {new.reward:g} where they gave its sandbox {old.reward:g}, "
             "so the patch lacks some of its work, or the tests are flaky"

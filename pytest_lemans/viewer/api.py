@@ -15,7 +15,8 @@ from pytest_lemans.viewer.catalogue import Entry, Listing
 def runs_json(listing: Listing) -> str:
     """What `lemans report --format json` prints, with the summary's lines and each row's `id` in the other routes."""
     rows = in_default_order(with_total_steps(entry.row for entry in listing.entries))
-    document = json.loads(Report(trial_view(rows, False), rows, listing.unreadable, listing.left_out).json())
+    report = Report(trial_view(rows, False), rows, listing.unreadable, listing.left_out, listing.untried)
+    document = json.loads(report.json())
     keys = {
         (entry.row.trial, entry.row.agent, entry.row.model, entry.row.variant): entry.key for entry in listing.entries
     }

@@ -14,6 +14,7 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.selection import Copy, copy_of, furthest
 from pytest_lemans.reports.statistics.trials import Trial, with_versions
+from pytest_lemans.reports.untried import Note, note_lines, standing_notes, stored_notes
 from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.store import RESULT, StoredTrial, Unreadable, trial_at, walk
 
@@ -39,6 +40,8 @@ class Listing:
     """Those of `entries`, and those that are left out."""
     unreadable: list[Unreadable]
     version: str
+    untried: list[str]
+    """Lines on the tasks that were found broken or unsupported."""
 
     @property
     def left_out(self) -> list[Row]:
@@ -64,7 +67,8 @@ class Catalogue:
         self._all_versions = all_versions
         self._readings: dict[str, _Reading] = {}
         self._found: list[_Found] = []
-        self._listing = _listing([], {}, all_versions)
+        self._notes: dict[Path, Note] = {}
+        self._listing = self._list()
 
     def current(self) -> Listing:
         readings: dict[str, _Reading] = {}
@@ -77,14 +81,26 @@ class Catalogue:
             return readings[folder].found
 
         with self._lock:
-            found = list(walk(self.runs, look))
-            if (found, readings) != (self._found, self._readings):
-                self._found, self._readings, self._listing = (
-                    found,
-                    readings,
-                    _listing(found, readings, self._all_versions),
-                )
+            found, notes = list(walk(self.runs, look)), stored_notes(self.runs)
+            if (found, readings, notes) != (self._found, self._readings, self._notes):
+                self._found, self._readings, self._notes = found, readings, notes
+                self._listing = self._list()
             return self._listing
+
+    def _list(self) -> Listing:
+        chosen = furthest(each for each in self._found if not isinstance(each, Unreadable))
+        trials = with_versions([trial for trial, _ in chosen], all_versions=self._all_versions)
+        # Some file systems ignore case.
+        uses = Counter(trial.row.trial.lower() for trial in trials)
+        entries = [
+            Entry(_key(trial, uses[trial.row.trial.lower()] > 1), trial.row, path)
+            for trial, (_, path) in zip(trials, chosen, strict=True)
+            if not trial.row.left_out
+        ]
+        unreadable = [each for each in self._found if isinstance(each, Unreadable)]
+        untried = note_lines(standing_notes([self.runs], (trial.row for trial in trials)))
+        stamps = [(folder, reading.stamp) for folder, reading in self._readings.items()]
+        return Listing(entries, trials, unreadable, _digest((unreadable, stamps, untried)), untried)
 
     def _read(self, folder: str, stamp: _Stamp) -> _Found | None:
         if any(file and stat.S_ISLNK(file[0]) for file in stamp):
@@ -106,21 +122,6 @@ def _file_stamp(path: str) -> tuple[int, ...]:
     except OSError:
         return ()
     return status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns
-
-
-def _listing(found: list[_Found], readings: dict[str, _Reading], all_versions: bool) -> Listing:
-    chosen = furthest(each for each in found if not isinstance(each, Unreadable))
-    trials = with_versions([trial for trial, _ in chosen], all_versions=all_versions)
-    # Some file systems ignore case.
-    uses = Counter(trial.row.trial.lower() for trial in trials)
-    entries = [
-        Entry(_key(trial, uses[trial.row.trial.lower()] > 1), trial.row, path)
-        for trial, (_, path) in zip(trials, chosen, strict=True)
-        if not trial.row.left_out
-    ]
-    unreadable = [each for each in found if isinstance(each, Unreadable)]
-    version = _digest((unreadable, [(folder, reading.stamp) for folder, reading in readings.items()]))
-    return Listing(entries, trials, unreadable, version)
 
 
 def _key(trial: Trial, shared: bool) -> str:

@@ -26,6 +26,7 @@ class Cell:
 
 def overview_page(listing: Listing, site: Site) -> str:
     board = leaderboard(listing.trials)
+    board.warnings.extend(listing.untried)
     header, *lines = leaderboard_page(board).tables[0]
     entrants = [Entrant(each.agent, each.model, each.variant, each.older) for each in board.standings]
     return render(

@@ -10,6 +10,7 @@ import pytest
 from pytest_lemans.cli.main import main
 from pytest_lemans.reports.run_files import RunFiles
 from pytest_lemans.reports.selection import read_rows
+from pytest_lemans.reports.untried import Note
 from tests.reports.statistics.stores import store, sweep
 
 GATE = "--fail-on-regression"
@@ -97,15 +98,25 @@ def test_an_unreadable_trial_is_missing_evidence_and_a_replaced_one_is_not(tmp_p
     assert compare("a", "b", GATE)[0] == 3
 
 
-@pytest.mark.parametrize(
-    "gap", [{"skipped": 2}, {"broken": {("t9", "it rotted"): 1}}, {"unsupported": {("t9", "GPU"): 1}}]
-)
-def test_what_the_latest_run_did_not_try_is_missing_evidence(tmp_path, compare, gap):
+def test_what_the_latest_run_did_not_try_is_missing_evidence(tmp_path, compare):
     for name in "ab":
         sweep(tmp_path / name, "1 " * 6)
-    RunFiles(run_id="r", rows=read_rows([tmp_path / "b"]).rows, **gap).write(tmp_path / "b")
+    RunFiles(run_id="r", rows=read_rows([tmp_path / "b"]).rows, skipped=2).write(tmp_path / "b")
     status, output = compare("a", "b", GATE)
     assert (status, "B: the latest run in b" in output) == (3, True)
+
+
+@pytest.mark.parametrize("kind", ["broken", "unsupported"])
+def test_a_task_that_neither_side_could_try_is_missing_evidence(tmp_path, compare, kind):
+    for name in "ab":
+        sweep(tmp_path / name, "1 " * 6)
+    _, agent, model, variant = read_rows([tmp_path / "b"]).rows[0].place
+    note = {"task": "t9", "agent": agent, "variant": variant, "kind": kind, "reason": "GPU", "trials": 1}
+    Note(**note, model="another/model", found_at="2026-01-01T00:00:00Z").store(tmp_path / "b")
+    assert compare("a", "b", GATE)[0] == 0
+    Note(**note, model=model, found_at="2026-01-01T00:00:00Z").store(tmp_path / "b")
+    status, output = compare("a", "b", GATE)
+    assert (status, "B: its runs found broken or unsupported: t9" in output) == (3, True)
 
 
 def test_an_earlier_run_does_not_pass_for_one_that_died(tmp_path, compare):

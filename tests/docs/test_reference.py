@@ -21,6 +21,7 @@ FLAG = re.compile(r"(?<![\w-])--?[a-zA-Z][\w-]*")
 SPANS = [span for page in PAGES for span in page.code_spans]
 SHELL_LINES = [line for block in blocks("shell") for line in block.lines]
 OTHER_PROGRAMS_FLAGS = {
+    "bash": {"-e"},
     "Claude Code": {"--effort", "--max-turns", "--max-budget-usd"},
     "Docker": {"--privileged", "--iptables"},
     "Java": {"-Dhttps"},

@@ -70,17 +70,16 @@ def test_a_trial_that_was_regraded_or_trashed_stays_so(pull, runs):
     assert rewards(runs) == {A: 0}
 
 
-@pytest.mark.parametrize("folder", ["", "shards/2-of-3/", "earlier/1-runs/"])
-def test_a_broken_task_is_known_until_it_has_been_tried_again(pull, runs, capsys, folder):
+def test_a_broken_task_is_known_until_it_has_been_tried_again(pull, runs, capsys):
     def shown(*command):
         lemans([*command, str(runs)])
         return capsys.readouterr().out
 
-    summary = {"finished_at": "2026-03-01T10:00:00Z", "trial_ids": [], "superseded_trial_ids": [], "skipped": 0}
-    summary["broken"] = [{"task": "slug", "reason": "it has rotted", "trials": 2}]
+    note = {"task": "slug", "agent": "miniswen", "model": "host/m", "variant": None, "kind": "broken"}
+    note |= {"reason": "it has rotted", "trials": 2, "found_at": "2026-03-01T10:00:00Z"}
     store(runs, "slug__aaaaaaa", 1.0, phases=[{"name": "agent", "started_at": "2026-03-01T09:00:00Z"}])
     for _ in range(2):
-        pull(packed({f"runs/{folder}summary.json": json.dumps(summary)}))
+        pull(packed({"runs/untried/slug.json": json.dumps(note)}))
     pull(packed(trial_files(A)))
     for command in ("report", "leaderboard"):
         assert "2 trials of 1 task not run, because the task is BROKEN" in shown(command)

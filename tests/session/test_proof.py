@@ -146,3 +146,42 @@ def test_proofs_run_side_by_side_and_ctrl_c_leaves_nothing_of_them(project, benc
         output, _ = process.communicate(timeout=120)
     assert process.returncode == 2, output
     assert (left(), project.results(), list(project.path.glob("runs/.proofs/*"))) == ([], [], [])
+
+
+def test_a_broken_task_is_named_after_other_runs_until_it_is_tried(project, bench, capsys):
+    def named():
+        capsys.readouterr()
+        main(["report"])
+        main(["view", "--export=site"])
+        return ["rotten: doing" in text for text in (capsys.readouterr().out, Path("site/index.html").read_text())]
+
+    bench({"good": SOLVING, "rotten": {**SOLVING, "tests/test.sh": "true\n"}})
+    project.run(BENCH)
+    project.run(BENCH, "--lemans-task=good")
+    project.run(BENCH, "--lemans-agent=oracle")
+    assert named() == [True, True]
+    bench({"good": SOLVING, "rotten": SOLVING})
+    project.run(BENCH, "--lemans-task=rotten")
+    assert named() == [False, False]
+
+
+def test_a_broken_grader_cannot_lower_stored_grades(project, bench, capsys):
+    bench({"a": SOLVING})
+    project.run(BENCH).assert_outcomes(passed=1)
+    before = project.results()
+    project.write({"bench/tasks/a/tests/test.sh": "zigzag-cc || exit 1\n"})
+    assert main(["regrade", "--bench=bench", "--run", "--task=a"]) == 1
+    assert "was not regraded: the task is broken" in capsys.readouterr().out
+    assert main(["restart", before[0]["trial"], "--bench=bench", "--reverify"]) == 1
+    assert project.results() == before
+
+
+def test_a_step_that_nobody_can_pass_does_not_hide_in_a_mean(project):
+    project.scripted_bench({}, proven=True)
+    reward = "echo {} > /logs/verifier/reward.txt"
+    files = {"task.toml": '[[steps]]\nname = "one"\n[[steps]]\nname = "two"\n'}
+    for step, test in (("one", reward.format("$(test -e done && echo 1 || echo 0)")), ("two", reward.format(0))):
+        files |= {f"steps/{step}/instruction.md": "solve", f"steps/{step}/tests/test.sh": test}
+        files[f"steps/{step}/solution/solve.sh"] = "touch done"
+    project.write({f"bench/tasks/a/{name}": text for name, text in files.items()})
+    assert "its own solution scores 0 here in step 2" in project.run(BENCH).text

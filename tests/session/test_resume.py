@@ -161,3 +161,20 @@ def test_the_files_agree_with_the_terminal_on_replaced_tries(project):
     assert "1 invalid try since replaced" in result.text
     assert "1 invalid try since replaced" in Path("runs/summary.md").read_text()
     assert project.summary()["replaced_invalid"] == 1
+
+
+def test_reports_show_the_version_that_a_resume_went_back_to(project, capsys):
+    for timeout in (100, 50, 100):
+        project.scripted_bench({"a": "solve idle"}, agent={"timeout": timeout})
+        project.run(BENCH, "--lemans-resume")
+    capsys.readouterr()
+    main(["report"])
+    assert (project.count("a"), "1 scored, 0 invalid, 1 solved" in capsys.readouterr().out) == (2, True)
+
+
+def test_a_trial_and_its_second_grading_are_one_attempt(project, capsys):
+    project.scripted_bench({"a": "solve idle"})
+    project.run(BENCH)
+    assert main(["restart", project.results()[0]["trial"], "--bench=bench", "--reverify", "--no-proof"]) == 0
+    assert "1 trials: 1 scored, 0 invalid, 1 solved" in capsys.readouterr().out
+    project.run(BENCH, "--lemans-resume", "--lemans-attempts=2").assert_outcomes(passed=1, failed=1)

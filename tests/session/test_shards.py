@@ -140,6 +140,12 @@ def test_nor_for_one_that_never_began(yesterdays):
     assert main(["gate"]) == 0
 
 
+def test_a_resume_that_changes_nothing_leaves_no_shard_behind(yesterdays):
+    assert main(["gate"]) == 0
+    yesterdays.run(BENCH, "--lemans-shard=1/2", "--lemans-resume")
+    assert main(["gate"]) == 0
+
+
 def test_one_shard_may_be_run_again_to_mend_a_red_gate(project):
     project.scripted_bench({"a": "solve", "b": "fail solve"})
     for number, verdict in ((1, 1), (2, 1), (2, 0)):

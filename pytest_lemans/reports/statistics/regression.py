@@ -6,18 +6,19 @@ A comparison's interval asks about further tasks like them, so there the task is
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
 from typing import NamedTuple
 
 from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.run_files import read_summary, untried
+from pytest_lemans.reports.run_files import read_summary
 from pytest_lemans.reports.selection import Filters
 from pytest_lemans.reports.statistics.cautions import listed
 from pytest_lemans.reports.statistics.comparison import Comparison, changed_line
 from pytest_lemans.reports.statistics.estimates import ALPHA
 from pytest_lemans.reports.statistics.sides import Side
 from pytest_lemans.reports.statistics.trials import Attempts
+from pytest_lemans.reports.untried import standing_notes
+from pytest_lemans.reports.versions import unreplaced
 from pytest_lemans.results.unfinished import SHARDS, marked_since
 
 PASSED, REGRESSION, CANNOT_TELL = 0, 1, 3
@@ -77,7 +78,7 @@ def regression_gate(
 
     gaps, mostly_lost = [], False
     for letter, (side, attempts) in sides.items():
-        lost = len(_unreplaced(attempts.rows)) + len(side.unreadable)
+        lost = len(unreplaced(attempts.rows)) + len(side.unreadable)
         trials = lost + sum(row.scored for row in attempts.rows)
         mostly_lost |= 2 * lost > trials
         if lost > max_invalid * trials:
@@ -115,27 +116,19 @@ def _could_show_a_fall(tasks: Sequence[Counts]) -> bool:
     return chance_of_so_few(collapse) < ALPHA or chance_of_so_few(swapped) < ALPHA
 
 
-def _unreplaced(rows: Sequence[Row]) -> list[Row]:
-    """The last try of each attempt that is invalid, where no retry or resume has scored that attempt since."""
-    unnumbered = count(-1, -1)
-    latest = {(row.task, row.attempt or next(unnumbered)): row for row in sorted(rows, key=_in_order_of_trying)}
-    return [row for row in latest.values() if not row.scored]
-
-
-def _in_order_of_trying(row: Row) -> tuple[float, bool]:
-    return row.start, not row.scored
-
-
 def _gaps_of_latest_run(side: Side, filters: Filters) -> Iterator[str]:
-    """What a run did not try leaves no result, and only its summary tells."""
-    own = {trial.row.trial for trial in side.trials}
+    """What a run did not try leaves no result."""
+    rows = [trial.row for trial in side.trials]
+    notes = standing_notes(side.directories, rows, filters.tasks)
+    if tasks := {note.task for note in notes if not rows or note.place[1:] == rows[0].place[1:]}:
+        yield f"its runs found broken or unsupported: {listed(tasks)}"
+    own = {row.trial for row in rows}
     for runs in side.directories:
         for folder in (runs, *sorted((runs / SHARDS).glob("*"))):
             summary = read_summary(folder)
             if marked_since(folder, summary.finished_at if summary else None):
                 yield f"the latest run in {folder} did not finish; run it with --resume"
-            elif summary and (not summary.trial_ids or not own.isdisjoint(summary.trial_ids)):
-                if tasks := {task for task, _ in untried(summary.broken + summary.unsupported, filters.tasks)}:
-                    yield f"the latest run in {folder} found broken or unsupported: {listed(tasks)}"
-                elif summary.skipped and not filters.tasks:
-                    yield f"the latest run in {folder} skipped {counted(summary.skipped, 'trial')}"
+                continue
+            ours = summary and (not summary.trial_ids or not own.isdisjoint(summary.trial_ids))
+            if summary and ours and summary.skipped and not filters.tasks:
+                yield f"the latest run in {folder} skipped {counted(summary.skipped, 'trial')}"

@@ -1,6 +1,6 @@
 """Stored trials as the statistics need them, and which of them count as attempts."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -9,7 +9,7 @@ from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.selection import Filters, select
 from pytest_lemans.reports.spend import known_spend
 from pytest_lemans.reports.tally import Entrant, grouped, in_order
-from pytest_lemans.reports.versions import versioned
+from pytest_lemans.reports.versions import lineages, versioned
 from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import StoredTrial, Unreadable
 
@@ -22,11 +22,6 @@ class Trial:
     @classmethod
     def of(cls, stored: StoredTrial) -> Self:
         return cls(Row.from_result(stored.result), str(stored.directory.path))
-
-    @property
-    def source(self) -> str | None:
-        """The trial that this one restarted."""
-        return self.row.inheritance.source if self.row.inheritance else None
 
     @property
     def entrant(self) -> Entrant:
@@ -64,18 +59,12 @@ class Attempts:
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> Self:
-        by_id = {trial.row.trial: trial for trial in trials}
         left_out = [trial for trial in trials if trial.row.left_out]
+        ranked = [[trials[position] for position in each] for each in lineages([trial.row for trial in trials])]
         trials = [trial for trial in trials if not trial.row.left_out]
-        lineages: dict[str, list[tuple[tuple[bool, int, float, str], Trial]]] = {}
-        for trial in trials:
-            ancestry = _ancestry(trial, by_id)
-            rank = trial.row.scored, len(ancestry), trial.row.start, trial.row.trial
-            lineages.setdefault(ancestry[-1], []).append((rank, trial))
-        ranked = [sorted(lineage, key=lambda pair: pair[0], reverse=True) for lineage in lineages.values()]
         return cls(
-            counted=[lineage[0][1] for lineage in ranked],
-            replaced=[trial for lineage in ranked for _, trial in lineage[1:]],
+            counted=[lineage[0] for lineage in ranked],
+            replaced=[trial for lineage in ranked for trial in lineage[1:]],
             left_out=left_out,
             cost_usd=known_spend([trial.row for trial in trials]),
             unknown_calls=sum(trial.row.unknown_calls for trial in trials),
@@ -92,14 +81,6 @@ class Attempts:
 
     def scored_by_task(self) -> dict[str, list[Row]]:
         return dict(sorted(grouped((row for row in self.rows if row.scored), lambda row: row.task).items()))
-
-
-def _ancestry(trial: Trial, by_id: Mapping[str, Trial]) -> list[str]:
-    ids, source = [trial.row.trial], trial.source
-    while source and source not in ids:
-        ids.append(source)
-        source = by_id[source].source if source in by_id else None
-    return ids
 
 
 def by_entrant(trials: Iterable[Trial]) -> dict[Entrant, list[Trial]]:
