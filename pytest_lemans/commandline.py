@@ -112,3 +112,9 @@ def confirm(question: str) -> bool:
     except EOFError:
         print()
         return False
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)

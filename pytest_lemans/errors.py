@@ -1,5 +1,7 @@
 """The failures that the harness expects. Anything else is a crash."""
 
+from typing import Any
+
 
 class LemansError(Exception):
     """A failure whose message is written for the user, and is shown without a traceback."""
@@ -31,3 +33,11 @@ class GradingError(LemansError):
 
 class UnsupportedError(ConfigError):
     """One task asks for what cannot be given here. Its trials are skipped, and the others run."""
+
+
+class IncompleteRun(LemansError):
+    """`run` has ended, but some trial has no result or `fail_under` is not met. `results` has the rest."""
+
+    def __init__(self, reason: str, results: list[Any]) -> None:
+        super().__init__(reason)
+        self.results = results

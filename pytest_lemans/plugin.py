@@ -8,7 +8,6 @@ import pytest
 from pytest_lemans import hookspecs
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.session import arguments, guard, options
-from pytest_lemans.session.quick_imports import quick_imports
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -38,8 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         arguments.keep_out_of_sealed_folders(config)
         if request := arguments.requested_bench(config):
-            with quick_imports():
-                from pytest_lemans.session.start import start
+            from pytest_lemans.session.start import start
 
             start(config, request)
     except ConfigError as error:

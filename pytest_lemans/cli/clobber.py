@@ -31,8 +31,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from pytest_lemans.bench.values import parse_duration
-    from pytest_lemans.reports.figures import counted
     from pytest_lemans.results.deletion import Criteria, delete, find
+    from pytest_lemans.text import counted
 
     try:
         ttl = None if options.ttl is None else parse_duration(options.ttl)

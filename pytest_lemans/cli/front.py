@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,12 +13,10 @@ from pytest_lemans.session.option_table import DECLARED, flag, flag_settings, un
 
 if TYPE_CHECKING:
     from pytest_lemans.bench.task import Bench
-    from pytest_lemans.session.controller import Controller
     from pytest_lemans.session.grid import CellSpec
 
 SESSION_OPTIONS = ("runs_dir", "backend", "max_output_tokens", "agent", "env", "no_proof")
 _SHORT_FLAGS = {"attempts": ["-k"]}
-_INTERRUPTED = 130
 
 
 def add_session_flags(parser: argparse.ArgumentParser) -> None:
@@ -73,43 +70,6 @@ def run_session(
 ) -> int:
     """Passes on `-r` and the flags of `add_session_flags` by itself. With `cells`, the grid is exactly those."""
     arguments = [worker_argument(options), *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
-    from pytest_lemans.session import display
-    from pytest_lemans.session.controller import Controller
-    from pytest_lemans.session.embedded import run_pytest
-    from pytest_lemans.session.fronted import Front, say
+    from pytest_lemans.session.embedded import run_and_report
 
-    front = Front(cells)
-    try:
-        status = run_pytest(bench_path(options), [*arguments, *pytest_arguments], front)
-    except ConfigError:
-        # It may have come after trials that spent money, or left a sandbox.
-        say(front.leader.closing_lines if isinstance(front.leader, Controller) else (), sys.stderr)
-        raise
-    leader = front.leader
-    if isinstance(leader, Controller):
-        if not front.interrupted:
-            _print_report(leader.plan.options.runs_directory)
-        say(display.notes(leader.outcome) + leader.closing_lines, sys.stderr)
-    elif leader:
-        say(leader.lines, sys.stdout)
-    if front.interrupted:
-        return _INTERRUPTED
-    front.require_a_whole_run()
-    return int(_failed(leader, status)) if isinstance(leader, Controller) else 0
-
-
-def _failed(controller: Controller, pytest_status: int) -> bool:
-    if controller.plan.options.fail_under is not None:
-        return pytest_status != 0
-    outcome = controller.outcome
-    return bool(outcome.missing or outcome.broken or outcome.invalid or (controller.selected and not outcome.trials))
-
-
-def _print_report(runs: Path) -> None:
-    from pytest_lemans.reports.selection import read_rows
-    from pytest_lemans.reports.summary import summary_lines
-    from pytest_lemans.reports.table import trial_table
-
-    rows, unreadable, left_out = read_rows([runs] if runs.is_dir() else [])
-    if rows:
-        print("", trial_table(rows), "", *summary_lines(rows, len(unreadable), left_out), sep="\n", flush=True)
+    return int(run_and_report(bench_path(options), [*arguments, *pytest_arguments], cells).failed)

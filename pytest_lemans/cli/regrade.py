@@ -47,6 +47,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from pytest_lemans.graders.labels import Labels
+    from pytest_lemans.reports.formats import print_report
     from pytest_lemans.trial.regrade import plan_regrade, scanned_labels
 
     runs, names = runs_directory(options), list(dict.fromkeys(options.task))
@@ -77,12 +78,13 @@ def run(options: argparse.Namespace) -> int:
     verb = "would be regraded" if options.dry_run else "regraded"
     print(f"{len(changes)} {verb}, {sum(plan.unchanged for plan in plans)} unchanged, {len(skipped)} skipped")
     if not options.dry_run:
-        _print_report(runs, names)
+        print_report(runs, names)
     return 0
 
 
 def _run_again(options: argparse.Namespace, runs: Path, names: list[str]) -> int:
     from pytest_lemans.cli.regrade_run import regrade_by_running
+    from pytest_lemans.reports.formats import print_report
 
     regraded = regrade_by_running(_trials(runs, names), _bench(options, names), runs, options)
     print_flips(regraded.changes)
@@ -90,7 +92,7 @@ def _run_again(options: argparse.Namespace, runs: Path, names: list[str]) -> int
         print(one_line(note, 600))
     print(f"{len(regraded.changes)} {'would be regraded' if options.dry_run else 'regraded'}")
     if not options.dry_run:
-        _print_report(runs, names)
+        print_report(runs, names)
     return int(regraded.failed)
 
 
@@ -150,12 +152,3 @@ def _trials(runs: Path, names: list[str]) -> list[StoredTrial]:
     if not trials:
         raise ConfigError(f"no results of {', '.join(names)} in {runs}; name the runs directory that holds them")
     return trials
-
-
-def _print_report(runs: Path, names: list[str]) -> None:
-    from pytest_lemans.reports.selection import Filters, read_rows
-    from pytest_lemans.reports.summary import summary_lines
-    from pytest_lemans.reports.table import trial_table
-
-    rows, unreadable, left_out = read_rows([runs], Filters(tasks=names))
-    print("", trial_table(rows), "", *summary_lines(rows, len(unreadable), left_out), sep="\n")

@@ -11,10 +11,12 @@ from pytest_lemans.cli.front import plugin_arguments, worker_argument
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.session.controller import Embedding
 from pytest_lemans.session.embedded import run_pytest
-from pytest_lemans.session.fronted import Front
+from pytest_lemans.session.fronted import EmbeddedSession
 from pytest_lemans.session.grid import CellSpec
 from pytest_lemans.session.option_table import unprefixed
+from pytest_lemans.session.runner import Untried
 from pytest_lemans.trial.replay import IncompleteWork, plan_replay, regraded_by, store_replayed
 from pytest_lemans.trial.restart import task_as_it_was_run
 
@@ -43,17 +45,19 @@ def regrade_by_running(
     if not cells:
         return regraded
 
-    front = Front(lambda bench: cells, quiet=True, hidden=(runs.absolute(),))
+    session = EmbeddedSession(Embedding(lambda bench: cells, quiet=True, hidden=(runs.absolute(),)))
     with tempfile.TemporaryDirectory(prefix="lemans-replay-") as scratch:
-        run_pytest(bench.directory, [*arguments, "--lemans-agent=nop", f"--lemans-runs-dir={scratch}"], front)
+        run_pytest(bench.directory, [*arguments, "--lemans-agent=nop", f"--lemans-runs-dir={scratch}"], session)
+        endings = session.endings()
         for number, source in enumerate(sources):
-            if reason := front.unsupported.get(number):
-                regraded.notes.append(f"{source.result.trial} is skipped: {unprefixed(reason)}")
+            ending = endings.get(number, Untried("skipped", "it was not run"))
+            if isinstance(ending, Untried) and ending.kind == "unsupported":
+                regraded.notes.append(f"{source.result.trial} is skipped: {unprefixed(ending.reason)}")
                 continue
             try:
-                if number not in front.trials:
-                    raise ConfigError(unprefixed(front.breakages.get(number, "it was not run")))
-                replayed = regraded_by(source, StoredTrial(front.trials[number], front.trials[number].load()))
+                if isinstance(ending, Untried):
+                    raise ConfigError("the task is broken: " * (ending.kind == "broken") + unprefixed(ending.reason))
+                replayed = regraded_by(source, StoredTrial(ending, ending.load()))
             except IncompleteWork as error:
                 regraded.notes.append(f"{source.result.trial} keeps its grade: {error}")
                 continue
@@ -67,7 +71,5 @@ def regrade_by_running(
             if not replayed.resumable:
                 why = "its agent worked under other or unknown settings, so a resume will not count it"
                 regraded.notes.append(f"{source.result.trial}: {why}")
-    if front.interrupted:
-        raise KeyboardInterrupt
-    front.require_a_whole_run()
+    session.require_a_whole_run()
     return regraded

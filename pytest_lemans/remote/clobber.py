@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _archives(service: Service, options: argparse.Namespace) -> int:
-    from pytest_lemans.reports.figures import counted
+    from pytest_lemans.text import counted
 
     _refuse_live(each for each in fleet.orchestrators(service) if each.run_id in options.run_ids)
     with opened(service, options) as vault:
@@ -47,7 +47,7 @@ def _archives(service: Service, options: argparse.Namespace) -> int:
 
 
 def _stopped(service: Service, options: argparse.Namespace) -> int:
-    from pytest_lemans.reports.figures import counted
+    from pytest_lemans.text import counted
 
     doomed = [each for each in fleet.orchestrators(service) if not each.live]
     if not doomed:
@@ -61,7 +61,7 @@ def _stopped(service: Service, options: argparse.Namespace) -> int:
 
 
 def _everything(service: Service, options: argparse.Namespace) -> int:
-    from pytest_lemans.reports.figures import counted
+    from pytest_lemans.text import counted
 
     doomed = fleet.orchestrators(service)
     _refuse_live(doomed)

@@ -26,7 +26,7 @@ def show(doomed: Iterable[Orchestrator]) -> None:
 
 def delete_orchestrators(doomed: Iterable[Orchestrator]) -> bool:
     """Whether all went. One that fails does not spare the others."""
-    from pytest_lemans.reports.figures import counted
+    from pytest_lemans.text import counted
 
     deleted, complete = 0, True
     for each in doomed:

@@ -23,8 +23,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from pytest_lemans.bench.values import parse_duration
-    from pytest_lemans.reports.figures import counted
     from pytest_lemans.sandboxes.daytona.service import Service
+    from pytest_lemans.text import counted
 
     try:
         min_age = parse_duration(options.min_age)

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_lemans.commandline import positive
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.remote import fleet, layout
-from pytest_lemans.remote.main import positive
 from pytest_lemans.remote.vault import RUN_LOG, opened, run_checked, warn
 from pytest_lemans.text import printable
 

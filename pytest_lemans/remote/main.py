@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from pytest_lemans.commandline import add_commands, execute
+from pytest_lemans.commandline import add_commands, execute, positive
 
 # In the order of `lemans-remote --help`. Each is a module here, with `_` for `-`.
 COMMANDS = (
@@ -30,9 +30,3 @@ def declare(parser: argparse.ArgumentParser) -> None:
         shape.add_argument("--cpus", type=positive, default=2, metavar="N", help="Default: 2.")
         shape.add_argument("--memory", type=positive, default=4, metavar="GIB", help="Default: 4.")
         shape.add_argument("--disk", type=positive, default=10, metavar="GIB", help="Default: 10.")
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)

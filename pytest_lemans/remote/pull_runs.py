@@ -93,7 +93,7 @@ def _pull(vault: Vault, run: ArchivedRun, unpacker: Unpacker) -> tuple[list[str]
 
 
 def _announce(run: ArchivedRun, added: list[str], runs_directory: Path) -> None:
-    from pytest_lemans.reports.figures import counted
+    from pytest_lemans.text import counted
 
     status = run.status if run.finished else "not finished"
     print(f"{run.id} ({status}): {counted(len(added), 'new trial')} in {one_line(str(runs_directory))}")

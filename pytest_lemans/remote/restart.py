@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from pytest_lemans.commandline import positive
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote.launch_flags import budget_share, declare_launch, task_variable_arguments
-from pytest_lemans.remote.main import positive
 
 if TYPE_CHECKING:
     from pytest_lemans.bench.task import Bench

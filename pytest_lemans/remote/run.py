@@ -2,9 +2,9 @@
 
 import argparse
 
+from pytest_lemans.commandline import positive
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote.launch_flags import declare_launch, folder
-from pytest_lemans.remote.main import positive
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

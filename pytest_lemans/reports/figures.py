@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from pytest_lemans.results.rounding import half_up
+from pytest_lemans.text import counted
 
 MISSING = "-"
 
@@ -56,7 +57,3 @@ def duration(seconds: float | None) -> str:
         return MISSING
     whole = int(seconds + 0.5)
     return f"{whole // 60}m {whole % 60}s" if whole >= 60 else f"{whole}s"
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count} {noun if count == 1 else plural or noun + 's'}"

@@ -1,13 +1,16 @@
 """A whole report in each of its formats."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pytest_lemans.reports.layout import csv_table, markdown_block, markdown_table, text_table
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.reports.selection import Filters, read_rows
 from pytest_lemans.reports.summary import summary_lines
+from pytest_lemans.reports.table import trial_table
 from pytest_lemans.reports.tally import Tally, tally_by_entrant
 from pytest_lemans.reports.versions import left_out_lines
 from pytest_lemans.reports.view import View
@@ -57,3 +60,10 @@ class Report:
 
 def unreadable_lines(unreadable: Sequence[Unreadable]) -> list[str]:
     return [f"unreadable: {one_line(str(found.path), 1000)}: {found.reason}" for found in unreadable]
+
+
+def print_report(runs: Path, tasks: Collection[str] = ()) -> None:
+    """What a command that has changed a runs directory ends with."""
+    rows, unreadable, left_out = read_rows([runs] if runs.is_dir() else [], Filters(tasks=tasks))
+    if rows:
+        print("", trial_table(rows), "", *summary_lines(rows, len(unreadable), left_out), sep="\n", flush=True)

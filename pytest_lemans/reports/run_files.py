@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import AwareDatetime, BaseModel
 
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.layout import markdown_block
 from pytest_lemans.reports.rows import Row, in_default_order
 from pytest_lemans.reports.summary import summary_lines
@@ -22,6 +21,7 @@ from pytest_lemans.results.model import FORMAT
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import read_result_file
 from pytest_lemans.results.unfinished import SUMMARY, clear_mark
+from pytest_lemans.text import counted
 
 
 @dataclass(frozen=True, kw_only=True)

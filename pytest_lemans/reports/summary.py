@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from pytest_lemans.reports.figures import counted, fixed, percent, spent
+from pytest_lemans.reports.figures import fixed, percent, spent
 from pytest_lemans.reports.layout import padded
 from pytest_lemans.reports.rows import Row, has_partial_credit
 from pytest_lemans.reports.tally import Entrant, Tally, entrant_labels, tally_by_entrant
 from pytest_lemans.reports.versions import left_out_lines
+from pytest_lemans.text import counted
 
 
 def summary_lines(rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[Row] = ()) -> list[str]:

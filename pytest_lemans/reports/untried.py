@@ -13,11 +13,10 @@ from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel
 
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Place, Row
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.store import read_result_file, safe_name
-from pytest_lemans.text import one_line
+from pytest_lemans.text import counted, one_line
 
 FOLDER = "untried"
 

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.results.identity import Identity
-from pytest_lemans.text import one_line
+from pytest_lemans.text import counted, one_line
 
 _MOST_NAMED = 5
 

@@ -270,6 +270,24 @@ class Result(Record):
             raise ValueError("it is not a JSON object")
         return cls.model_validate(_modernised(stored))
 
+    def as_row(self) -> dict[str, Any]:
+        """Flat, for a data frame. An invalid trial has no `reward` and no `solved`, so means leave it out."""
+        usage, scored = self.usage or Usage(), self.scored
+        return {
+            **{name: getattr(self, name) for name in ("trial", "task", "agent", "model", "variant")},
+            "attempt": self.index,
+            "outcome": self.outcome.name,
+            "scored": scored,
+            "solved": float(self.solved) if scored else None,
+            "reward": self.reward if scored else None,
+            "credit": self.credit if scored else None,
+            "cost_usd": usage.cost_usd,
+            "known_cost_usd": usage.known_cost,
+            **{name: getattr(usage, name) for name in ("steps", "input_tokens", "output_tokens")},
+            "duration": self.elapsed,
+            "started_at": self.started_at,
+        }
+
     def to_json(self) -> str:
         return json_text(self.stored())
 

@@ -20,7 +20,6 @@ from pytest_lemans.session.status import terminal_status
 
 class TrialCollection:
     def __init__(self, plan: Plan, runner: Runner, *, only_trials: bool) -> None:
-        self._plan = plan
         self._runner = runner
         self._only_trials = only_trials
         self._cells: dict[Path, list[Cell]] = defaultdict(list)
@@ -47,7 +46,7 @@ class TrialCollection:
     def pytest_collect_directory(self, path: Path, parent: pytest.Collector) -> pytest.Collector | None:
         real = path.resolve()
         if real in self._cells:
-            return TaskFolder.at(path, parent, cells=self._cells[real], plan=self._plan, runner=self._runner)
+            return TaskFolder.at(path, parent, cells=self._cells[real], runner=self._runner)
         return SealedFolder.at(path, parent) if real in self._sealed else None
 
     @pytest.hookimpl(tryfirst=True)

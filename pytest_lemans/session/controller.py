@@ -1,82 +1,141 @@
-"""The one process that leads a run: it checks, supervises, settles what was abandoned and sums up."""
+"""The plugin of the one process that leads a run. It makes the plan, and gives pytest's events to the `Run`."""
 
-import time
-from collections.abc import Collection, Generator, Sequence
-from contextlib import suppress
-from dataclasses import asdict
-from functools import cache
-from typing import TYPE_CHECKING
+import os
+import secrets
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
 
 import pytest
 
-from pytest_lemans.bench.revision import bench_revision
-from pytest_lemans.errors import GatewayError, LemansError
-from pytest_lemans.gateway.client import GatewayClient
-from pytest_lemans.results.files import remove_unfinished_writes
-from pytest_lemans.session import display, readiness
-from pytest_lemans.session.books import Books
-from pytest_lemans.session.grid import Cell
+from pytest_lemans.bench.load import load_bench
+from pytest_lemans.bench.task import Bench, Overrides
+from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.results.temporary import discard_folder, make_folder
+from pytest_lemans.session import options
+from pytest_lemans.session.arguments import BenchRequest
+from pytest_lemans.session.board.plugin import Progress
+from pytest_lemans.session.display import header, not_reused, report, resource_lines, warnings
+from pytest_lemans.session.dry_run import DryRun
+from pytest_lemans.session.grid import Cell, CellSpec, cells_from, cells_of
 from pytest_lemans.session.interrupts import Interrupts
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.proofs import Proofs
-from pytest_lemans.session.resume import CellLocks, Resumption
-from pytest_lemans.session.runner import Runner
-from pytest_lemans.session.status import FATAL, WORD
+from pytest_lemans.session.run import Run
+from pytest_lemans.session.shards import Shard
+from pytest_lemans.session.status import FATAL, WORD, Status
 from pytest_lemans.session.workers import Workers
-from pytest_lemans.text import one_line, printable
-
-if TYPE_CHECKING:
-    from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.text import printable
 
 _NOTHING_FAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 _GATED_EXIT_CODES = (*_NOTHING_FAILED, pytest.ExitCode.TESTS_FAILED)
 
 
-class Controller:
-    """Another plugin finds it at `config.stash[CONTROLLER]`, and reads `plan`, `selected` and `outcome`."""
+@dataclass(frozen=True)
+class Embedding:
+    """What a `lemans` command asks of the session that it starts."""
 
-    def __init__(self, config: pytest.Config, plan: Plan, runner: Runner, interrupts: Interrupts) -> None:
-        self.plan = plan
-        self.selected: list[Cell] = []
+    cells: Callable[[Bench], list[CellSpec]] | None = None
+    """The grid, in place of every task, model and attempt."""
+    quiet: bool = False
+    """No header, and no progress that stays on the screen."""
+    hidden: tuple[Path, ...] = ()
+
+
+EMBEDDING = pytest.StashKey[Embedding]()
+
+
+def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack) -> Plan | None:
+    chosen = options.read(config)
+    # An IDE's "Run All" must be free.
+    agent = "oracle" if request.by_ini and not chosen.agent and not chosen.models else chosen.agent
+    overrides = Overrides(
+        agent=agent,
+        models=chosen.models,
+        backend=chosen.backend,
+        isolation=chosen.isolation,
+        max_output_tokens=chosen.max_output_tokens,
+    )
+    bench = load_bench(request.path, overrides)
+    if not bench.tasks:
+        if request.by_flag or request.by_ini:
+            raise ConfigError(f"{bench.directory} has no tasks: add one as tasks/NAME/instruction.md")
+        # Other tools have a bench.yml too.
+        return None
+    options.announce(config, config.option)
+    embedding, root = config.stash.get(EMBEDDING, Embedding()), config.rootpath
+    grid = cells_from(embedding.cells(bench), root) if embedding.cells else cells_of(bench, chosen, root)
+    shard = Shard.of(*chosen.shard, grid) if chosen.shard else None
+    cells = {cell.nodeid: cell for cell in grid if not shard or shard.holds(cell)}
+    if shard and chosen.max_cost is not None:
+        paying = [cell.nodeid in cells for cell in grid if cell.is_paid and not cell.task.unsupported]
+        chosen = chosen._replace(max_cost=chosen.max_cost * sum(paying) / max(len(paying), 1))
+    resources.callback(discard_folder, scratch := make_folder("run"))
+    return Plan(
+        secrets.token_hex(8),
+        bench,
+        chosen,
+        cells,
+        scratch,
+        shuffled=EMBEDDING in config.stash,
+        shard=shard,
+        elsewhere=tuple(cell for cell in grid if cell.nodeid not in cells),
+        hidden=embedding.hidden,
+    )
+
+
+def lead(config: pytest.Config, plan: Plan, interrupts: Interrupts, resources: ExitStack) -> Run:
+    # A copy, since pytest captures standard error while a trial runs.
+    terminal = resources.enter_context(open(os.dup(2), "wb", buffering=0))  # noqa: SIM115
+
+    def show(line: str) -> None:
+        with suppress(OSError, ValueError):
+            terminal.write(f"{line}\n".encode())
+
+    run = Run(plan, config.hook, show)
+    resources.callback(run.close)
+    if plan.options.dry_run:
+        config.pluginmanager.register(DryRun(config, run))
+    else:
+        config.pluginmanager.register(Controller(config, run, interrupts), "lemans-controller")
+        plain_lines = EMBEDDING in config.stash and not config.stash[EMBEDDING].quiet
+        config.pluginmanager.register(Progress(config, run, plain_lines=plain_lines))
+    return run
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, run: Run, interrupts: Interrupts) -> None:
+        self.run = run
         self.outcome = RunOutcome()
         self._config = config
-        self._runner = runner
         self._interrupts = interrupts
         self._session: pytest.Session
         self._workers: Workers | None = None
-        self._gateway: GatewayProcess | None = None
-        self._resumption = Resumption()
-        self._locks = CellLocks(plan.options.runs_directory)
-        self._books = Books(config, plan, runner)
+        self._reported: set[str] = set()
+        self._skipped: set[str] = set()
         self._fatal: str | None = None
+        self._verdict: str | None = None
         self._others_failed = False
         self._header_shown = False
-        self._started = time.time()
-        self.closing_lines: list[str] = []
-        options = config.option
-        self._runs_trials = not (options.collectonly or getattr(options, "setuponly", False))
+        self._files_are_due = False
+        self._runs_trials = not (config.option.collectonly or getattr(config.option, "setuponly", False))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         self._session = session
-        plan = self.plan
-        if self._runs_trials:
-            plan.revision = bench_revision(plan.bench.directory)
-            if plan.options.resume:
-                self._locks.take(list(plan.cells.values()), cache(self._say_waiting))
-        self._resumption = plan.resume()
+        self.run.open(for_real=self._runs_trials)
         if distributor := self._config.pluginmanager.get_plugin("dsession"):
-            self._workers = Workers(self._config, distributor, plan, self)
+            self._workers = Workers(self._config, distributor, self.run.plan, self, self.run)
             self._config.pluginmanager.register(self._workers)
             # Workers must be told its address before they say what is selected. It loads while they do.
-            if self._runs_trials and self._needing_a_model(list(plan.cells.values())):
-                self._start_gateway()
+            if self._runs_trials:
+                self.run.start_gateway_for(list(self.run.plan.cells.values()))
 
     def pytest_report_header(self) -> list[str]:
         self._header_shown = True
-        resources = display.resource_lines(self.plan, self._runner) if self._runs_trials else []
-        return display.header(self.plan, self._resumption) + resources + display.warnings(self.plan, self._resumption)
+        return header(self.run) + (resource_lines(self.run) if self._runs_trials else []) + warnings(self.run)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -89,14 +148,26 @@ class Controller:
         except BaseException:
             # After a second Ctrl-C there is no more waiting.
             with suppress(KeyboardInterrupt):
-                if self._runner.budget:
-                    self._runner.budget.stop()
+                self.run.turn_away_waiting_trials()
                 if self._workers:
                     self._workers.cancel()
             self._report_the_rest(interrupted=True)
             if self._fatal:
                 raise pytest.UsageError(self._fatal) from None
             raise
+
+    def begin(self, nodeids: Sequence[str]) -> None:
+        if not self._runs_trials:
+            return
+        run, cells = self.run, self.run.plan.cells
+        if not self._header_shown and (line := not_reused(run.resumption)):
+            run.tell(line)
+        # With no workers, the two halves of a proof still run side by side.
+        at_once = max(len(getattr(self._config.option, "tx", ())), 2)
+        try:
+            run.begin([cells[nodeid] for nodeid in nodeids if nodeid in cells], at_once)
+        except LemansError as error:
+            raise pytest.UsageError(printable(str(error))) from None
 
     @property
     def stopping(self) -> bool:
@@ -105,169 +176,143 @@ class Controller:
     def stop(self, reason: str) -> None:
         if self._workers:
             self._workers.stop(reason)
-            self._turn_away_waiting_trials()
         else:
             self._session.shouldstop = reason
-
-    def begin(self, nodeids: Sequence[str]) -> None:
-        if not self._runs_trials:
-            return
-        plan = self.plan
-        selected = [plan.cells[nodeid] for nodeid in nodeids if nodeid in plan.cells]
-        to_run = [cell for cell in selected if cell.nodeid not in plan.reused]
-        try:
-            if self._needing_a_model(to_run):
-                self._start_gateway()
-            else:
-                self._stop_gateway()
-            unsupported = readiness.check_tasks(to_run, self._runner)
-            for nodeid, reason in unsupported.items():
-                plan.journal.rule_out(plan.cells[nodeid], reason)
-            to_run = [cell for cell in to_run if cell.nodeid not in unsupported]
-            if plan.gateway_address:
-                readiness.check_models(self._needing_a_model(to_run), GatewayClient(plan.gateway_address))
-            if to_run:
-                readiness.check_runs_directory(plan.options.runs_directory)
-            if to_run and not plan.options.resume:
-                self._locks.share(to_run)
-            if not self._header_shown and (line := display.not_reused(self._resumption)):
-                self._runner.progress(line)
-            if not plan.options.no_proof:
-                self._prove(selected, to_run)
-        except LemansError as error:
-            raise pytest.UsageError(printable(str(error))) from None
-        if self._gateway:
-            self._gateway.keep_alive()
-        if self._runner.budget:
-            self._runner.budget.count_resumed(selected, self._resumption)
-        self._resumption.renew(plan.reused[cell.nodeid] for cell in selected if cell.nodeid in plan.reused)
-        self.selected = selected
-
-    def _prove(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> None:
-        # With no workers, the two halves of a proof still run side by side.
-        at_once = max(len(getattr(self._config.option, "tx", ())), 2)
-        for nodeid, breakage in Proofs(self.plan, self._runner, at_once).broken(selected, to_run).items():
-            self.plan.journal.mark_broken(self.plan.cells[nodeid], breakage.reason, breakage.evidence)
-
-    def _say_waiting(self) -> None:
-        runs = self.plan.options.runs_directory
-        self._runner.progress(f"another run is working on these trials in {runs}; waiting for it to end")
+        self.run.turn_away_waiting_trials()
 
     def throttled(self, models: Collection[str]) -> Collection[str]:
-        # A gateway that has gone shows in the trials.
-        with suppress(GatewayError):
-            if self.plan.gateway_address:
-                return GatewayClient(self.plan.gateway_address).throttled(models)
-        return ()
+        return self.run.throttled(models)
 
     def recover(self, nodeid: str, worker: str) -> bool:
         assert self._workers
         self._workers.excuse_crash()
-        again = self._books.settle_crash(self.plan.cells[nodeid], worker, may_retry=not self.stopping)
+        cell = self.run.plan.cells[nodeid]
+        if nodeid in self._reported:
+            return False
+        if nodeid in self.run.untried:
+            self._report_not_run(cell)
+        elif status := self.run.settle_crash(cell, worker, may_retry=not self.stopping):
+            self._report(cell, status)
         if self._session.shouldfail:
             self.stop(str(self._session.shouldfail))
-        return again
+        return nodeid not in self._reported
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._others_failed |= report.failed
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._others_failed |= report.failed and not hasattr(report, WORD)
-        self._books.note(report)
+        if hasattr(report, WORD) or not report.passed or report.when == "call":
+            self._reported.add(report.nodeid)
+        if report.skipped:
+            self._skipped.add(report.nodeid)
         if fatal := getattr(report, FATAL, None):
             self._fatal = self._fatal or fatal
             self.stop("stopping after a config error")
-        self._turn_away_waiting_trials()
+        if self.stopping or self._session.shouldfail:
+            self.run.turn_away_waiting_trials()
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
         self._interrupts.hold()
-        self._stop_gateway()
-        outcome = self.outcome = self._books.sum_up(self.selected, self._resumption)
-        options = self.plan.options
-        if outcome.budget:
-            self.closing_lines.append(outcome.budget.line)
-        if outcome.budget_cut:
-            self.closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
-        # With more shards than trials, some have nothing to do, and the gate must still hear from them.
-        idle_shard = (
-            self.plan.shard and self._runs_trials and not self.selected and session.exitstatus in _NOTHING_FAILED
-        )
-        if idle_shard:
-            session.exitstatus = pytest.ExitCode.OK
-        if self.selected or idle_shard:
+        self._sum_up(session)
+        try:
+            return (yield)
+        finally:
+            # pytest leaves the terminal summary out under --no-summary, without a terminal, and after its own crash.
             self._write_files()
-        if not self._runs_trials or idle_shard or session.exitstatus not in _GATED_EXIT_CODES:
-            return
-        if options.fail_under is not None:
-            passed, reason = outcome.gate(options.fail_under, options.max_invalid)
-            verdict = "met" if passed else "not met"
-            self.closing_lines.append(f"--lemans-fail-under {options.fail_under:g} is {verdict}: {reason}")
-            failed = self._others_failed or not passed
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED if failed else pytest.ExitCode.OK
-        elif self.selected and not outcome.trials and not outcome.broken:
-            self.closing_lines.append("no trial was run, so nothing was measured")
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        elif outcome.missing or outcome.broken:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        lines = display.report(self.outcome) + self.closing_lines
+        self._write_files()
+        lines = report(self.outcome) + self.closing_lines
         if not terminalreporter.showheader or terminalreporter.no_header:
-            lines = display.warnings(self.plan, self._resumption) + lines
+            lines = warnings(self.run) + lines
         if lines:
             terminalreporter.write_sep("=", "lemans")
         for line in lines:
             terminalreporter.write_line(line)
 
-    def pytest_unconfigure(self) -> None:
-        self._stop_gateway()
-        self._locks.release()
+    @property
+    def closing_lines(self) -> list[str]:
+        return [*self.run.closing_lines, *filter(None, [self._verdict])]
 
-    def _turn_away_waiting_trials(self) -> None:
-        if self._runner.budget and (self.stopping or self._session.shouldfail):
-            self._runner.budget.stop()
-
-    def _needing_a_model(self, cells: Sequence[Cell]) -> list[Cell]:
-        return [
-            cell
-            for cell in cells
-            if cell.model and cell.nodeid not in self.plan.reused and self._runner.needs_model(cell)
-        ]
-
-    def _start_gateway(self) -> None:
-        from pytest_lemans.gateway.process import GatewayProcess
-
-        if not self._gateway:
-            self._gateway = GatewayProcess.start()
-            self.plan.gateway_address = self._gateway.address
-
-    def _stop_gateway(self) -> None:
-        if self._gateway:
-            self._gateway.stop()
-        self._gateway = self.plan.gateway_address = None
-
-    def _report_the_rest(self, *, interrupted: bool) -> None:
-        self._interrupts.hold()
-        # Calls still in flight reach their ledgers before those are read.
-        self._stop_gateway()
-        self._books.close(self.selected, interrupted=interrupted)
-        if self.selected and self.plan.options.resume:
-            remove_unfinished_writes(self.plan.options.runs_directory, before=self._started)
-        for failure in self._runner.sweep() if self.selected else ():
-            self.closing_lines.append(f"warning: {one_line(failure, 500)}; run `lemans cleanup`")
+    def _sum_up(self, session: pytest.Session) -> None:
+        """Decides the exit status."""
+        run, chosen = self.run, self.run.plan.options
+        outcome = self.outcome = run.sum_up(self._skipped)
+        if outcome.budget:
+            run.closing_lines.append(outcome.budget.line)
+        if outcome.budget_cut:
+            run.closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
+        self._files_are_due = bool(run.selected)
+        if not self._runs_trials or session.exitstatus not in _GATED_EXIT_CODES:
+            return
+        if run.plan.shard and not run.selected and session.exitstatus in _NOTHING_FAILED:
+            # With more shards than trials, some have nothing to do, and the gate must still hear from them.
+            self._files_are_due, session.exitstatus = True, pytest.ExitCode.OK
+        elif chosen.fail_under is not None:
+            passed, reason = outcome.gate(chosen.fail_under, chosen.max_invalid)
+            self._verdict = f"--lemans-fail-under {chosen.fail_under:g} is {'met' if passed else 'not met'}: {reason}"
+            failed = self._others_failed or not passed
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED if failed else pytest.ExitCode.OK
+        elif run.selected and not outcome.trials and not outcome.broken:
+            self._verdict = "no trial was run, so nothing was measured"
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif outcome.missing or outcome.broken:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _write_files(self) -> None:
-        outcome, runs, shard = self.outcome, self.plan.options.runs_directory, self.plan.shard
-        folder = shard.folder(runs) if shard else runs
-        try:
-            self._books.note_untried(self.selected)
-            outcome.files(self.plan.run_id, **({"shard": asdict(shard)} if shard else {})).write(folder)
-        except OSError as error:
-            self.closing_lines.append(f"warning: the summary could not be written to {folder}: {error.strerror}")
-        else:
-            trials = f"trials are in {runs};" if shard else "trials,"
-            self.closing_lines.append(f"{trials} summary.json, summary.md and report.csv are in {folder}")
+        if self._files_are_due:
+            self._files_are_due = False
+            self.run.closing_lines.append(self.run.write_files(self.outcome))
+
+    def _report_the_rest(self, *, interrupted: bool) -> None:
+        """As with any test, a trial that an interrupt or -x kept from starting gets no report."""
+        self._interrupts.hold()
+        run = self.run
+        run.finish(self._reported)
+        for cell in run.selected:
+            if cell.nodeid in self._reported or (interrupted and not run.tries.get(cell.nodeid)):
+                continue
+            if cell.nodeid in run.untried or not run.trials_of(cell):
+                self._report_not_run(cell)
+                continue
+            try:
+                self._report(cell, Status.of(run.settled(cell, "cancelled", "the run was interrupted")))
+            except (OSError, ValueError) as error:
+                self._report(cell, Status.lost(error))
+
+    def _report(self, cell: Cell, status: Status) -> None:
+        """For a cell whose own process could not."""
+        made = _blank_report(cell, "call")
+        made.duration = status.seconds or 0
+        made.user_properties.extend(status.properties)
+        status.stamp(made)
+        self._log(cell, made)
+
+    def _report_not_run(self, cell: Cell) -> None:
+        untried = self.run.untried.get(cell.nodeid)
+        if untried and untried.kind == "broken":
+            self._report(cell, Status.broken(untried.reason, untried.evidence))
+            return
+        made = _blank_report(cell, "setup")
+        made.outcome = "skipped"
+        made.longrepr = (
+            str(cell.task.instruction_file),
+            1,
+            untried.reason if untried else "no worker was left to run it",
+        )
+        self._log(cell, made)
+        # Nobody asked for this skip, so the trial counts as missing.
+        self._skipped.discard(cell.nodeid)
+
+    def _log(self, cell: Cell, made: pytest.TestReport) -> None:
+        teardown, hook = _blank_report(cell, "teardown"), self._config.hook
+        teardown.user_properties.extend(made.user_properties)
+        hook.pytest_runtest_logreport(report=made)
+        hook.pytest_runtest_logreport(report=teardown)
+        hook.pytest_runtest_logfinish(nodeid=cell.nodeid, location=made.location)
 
 
-CONTROLLER = pytest.StashKey[Controller]()
+def _blank_report(cell: Cell, when: Literal["setup", "call", "teardown"]) -> pytest.TestReport:
+    return pytest.TestReport(cell.nodeid, (cell.file_id, 0, cell.name), {}, "passed", None, when)

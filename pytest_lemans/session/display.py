@@ -3,20 +3,17 @@
 from contextlib import suppress
 
 from pytest_lemans.errors import LemansError
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.table import trial_table
 from pytest_lemans.reports.untried import untried_lines
 from pytest_lemans.reports.versions import what_differs
 from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.sandboxes.protocol import granted
-from pytest_lemans.session.grid import listed
 from pytest_lemans.session.outcome import RunOutcome
-from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.resume import Resumption
-from pytest_lemans.session.runner import Runner
+from pytest_lemans.session.run import Run
 from pytest_lemans.session.status import PASSING
-from pytest_lemans.text import one_line, printable
+from pytest_lemans.text import counted, listed, one_line, printable
 from pytest_lemans.trial.provision import sandbox_spec
 
 _MOST_ROWS = 30
@@ -28,7 +25,8 @@ _FAULTY_TASKS = {
 }
 
 
-def header(plan: Plan, resumption: Resumption) -> list[str]:
+def header(run: Run) -> list[str]:
+    plan = run.plan
     grid = [*plan.cells.values(), *plan.elsewhere]
     tasks = {(cell.task.name, cell.task.variant): cell.task for cell in grid}.values()
     settings = [f"agent {listed(task.agent.name for task in tasks)}"]
@@ -48,7 +46,7 @@ def header(plan: Plan, resumption: Resumption) -> list[str]:
         )
     if plan.options.resume:
         lines.append(f"lemans: resuming, with {len(plan.reused)} of {counted(len(plan.cells), 'trial')} already scored")
-    if line := not_reused(resumption):
+    if line := not_reused(run.resumption):
         lines.append(f"lemans: {line}")
     return lines
 
@@ -60,14 +58,15 @@ def not_reused(resumption: Resumption) -> str | None:
     return f"{trials} will not be reused. What differs: {what_differs(resumption.others)}"
 
 
-def resource_lines(plan: Plan, runner: Runner) -> list[str]:
+def resource_lines(run: Run) -> list[str]:
     """Where tasks do not get what they ask for."""
-    kinds = {(cell.task.environment.backend, cell.task.environment.resources): cell for cell in plan.cells.values()}
+    cells = run.plan.cells.values()
+    kinds = {(cell.task.environment.backend, cell.task.environment.resources): cell for cell in cells}
     found: dict[str, dict[str, None]] = {}
     for (backend, resources), cell in kinds.items():
         # The checks before the first trial report what is wrong.
         with suppress(LemansError):
-            request = runner.request(cell)
+            request = run.runner.request(cell)
             for name, given in granted(request.backend, sandbox_spec(request, "header")).items():
                 if given != (asked := getattr(resources, name)):
                     unit = "" if name == "cpus" else " MB"
@@ -78,9 +77,9 @@ def resource_lines(plan: Plan, runner: Runner) -> list[str]:
     return [f"lemans: on {one_line(backend)}: {one_line('; '.join(notes), 300)}" for backend, notes in found.items()]
 
 
-def warnings(plan: Plan, resumption: Resumption) -> list[str]:
-    unreadable = [f"{entry.path} is not a readable result: {entry.reason}" for entry in resumption.unreadable]
-    found = [*plan.bench.warnings, *unreadable]
+def warnings(run: Run) -> list[str]:
+    unreadable = [f"{entry.path} is not a readable result: {entry.reason}" for entry in run.resumption.unreadable]
+    found = [*run.plan.bench.warnings, *unreadable]
     lines = [f"lemans: warning: {one_line(warning, 500)}" for warning in found[:_MOST_WARNINGS]]
     if len(found) > _MOST_WARNINGS:
         lines.append(f"lemans: and {counted(len(found) - _MOST_WARNINGS, 'more warning')}")

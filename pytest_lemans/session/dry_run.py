@@ -9,19 +9,17 @@ import pytest
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.graders.grader import is_graded
-from pytest_lemans.reports.figures import counted, duration, fixed
+from pytest_lemans.reports.figures import duration, fixed
 from pytest_lemans.reports.forecast import Forecast
 from pytest_lemans.reports.layout import text_table
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.tally import Entrant, entrant_labels
 from pytest_lemans.reports.untried import untried_lines
-from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import Store, StoredTrial
-from pytest_lemans.session import display, readiness
+from pytest_lemans.session.display import header, warnings
 from pytest_lemans.session.grid import Cell
-from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.runner import Runner
-from pytest_lemans.text import printable
+from pytest_lemans.session.run import Run
+from pytest_lemans.text import counted, printable
 
 
 @dataclass(frozen=True)
@@ -35,18 +33,18 @@ class _Trial:
 
 
 class DryRun:
-    def __init__(self, config: pytest.Config, plan: Plan, runner: Runner) -> None:
-        self._plan = plan
-        self._runner = runner
-        self._store = Store(plan.options.runs_directory)
-        self._resumption = plan.resume()
+    def __init__(self, config: pytest.Config, run: Run) -> None:
+        self.run = run
+        self._plan = run.plan
+        self._store = Store(run.plan.options.runs_directory)
+        run.open(for_real=False)
         self.lines: list[str] = []
         self._workers = len(getattr(config.option, "tx", ())) or 1
         # xdist is configured after this, and then starts no worker.
         config.option.dist, config.option.tx = "no", []
 
     def pytest_report_header(self) -> list[str]:
-        return display.header(self._plan, self._resumption) + display.warnings(self._plan, self._resumption)
+        return header(self.run) + warnings(self.run)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -66,7 +64,7 @@ class DryRun:
     def _describe(self, cells: Sequence[Cell]) -> list[str]:
         to_run = [cell for cell in cells if cell.nodeid not in self._plan.reused]
         # The run may be meant for another machine, so what this one lacks is no fault.
-        reasons = readiness.check_tasks(to_run, self._runner, only_support=True)
+        reasons = self.run.runner.unsupported(to_run, lenient=True)
         skipped = Counter((cell.task.name, reasons[cell.nodeid]) for cell in cells if cell.nodeid in reasons)
         others = [cell for cell in cells if cell.nodeid not in reasons]
         return (self._forecast(others) if others else ["no trial would run"]) + untried_lines({}, skipped)
@@ -95,16 +93,15 @@ class DryRun:
 
     def _trial(self, cell: Cell, entrant: Entrant, costs: Forecast, times: Forecast) -> _Trial:
         task, tries = cell.task, 1 + self._plan.options.retries
-        spends = task.agent.name not in REFERENCE_AGENTS
         limit = math.inf if task.agent.cost_limit is None else task.agent.cost_limit
         steps = [(task.during(step), step) for step in task.steps]
         seconds = sum(
             (own.agent.timeout or math.inf) + own.verifier.timeout * is_graded(task, step) for own, step in steps
         )
         return _Trial(
-            likely_cost=costs.of(entrant, task.name) if spends else 0,
+            likely_cost=costs.of(entrant, task.name) if cell.is_paid else 0,
             likely_seconds=times.of(entrant, task.name),
-            worst_cost=tries * limit if spends else 0,
+            worst_cost=tries * limit if cell.is_paid else 0,
             worst_seconds=tries * (task.environment.build_timeout + seconds),
         )
 

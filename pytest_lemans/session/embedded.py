@@ -2,7 +2,8 @@
 
 import os
 import stat
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,39 @@ from _pytest.config import ConftestImportFailure
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.agents.registry import builtin_agents
 from pytest_lemans.bench.locate import find_bench
+from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.reports.formats import print_report
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.registry import builtin_backends
+from pytest_lemans.session.controller import Controller, Embedding
+from pytest_lemans.session.display import notes
 from pytest_lemans.session.extensions import load_extension, merged
+from pytest_lemans.session.fronted import EmbeddedSession, say
+from pytest_lemans.session.grid import CellSpec
 from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.session.options import absolute
+
+
+def run_and_report(
+    bench: Path, arguments: Sequence[str], cells: Callable[[Bench], list[CellSpec]] | None = None
+) -> EmbeddedSession:
+    """Shows the header, the progress and the report. With `cells`, the grid is exactly those."""
+    session = EmbeddedSession(Embedding(cells))
+    try:
+        run_pytest(bench, arguments, session)
+    except ConfigError:
+        # It may have come after trials that spent money, or left a sandbox.
+        say(session.leader.closing_lines if isinstance(session.leader, Controller) else (), sys.stderr)
+        raise
+    if isinstance(leader := session.leader, Controller):
+        if not session.interrupted:
+            print_report(leader.run.plan.options.runs_directory)
+        say(notes(leader.outcome) + leader.closing_lines, sys.stderr)
+    elif leader:
+        say(leader.lines, sys.stdout)
+    session.require_a_whole_run()
+    return session
 
 
 def run_pytest(bench: Path, arguments: Sequence[str], plugin: object) -> int:

@@ -5,16 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-
-import pytest
+from pathlib import Path
 
 from pytest_lemans.bench.task import Bench, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.rows import Place
 from pytest_lemans.results.model import short_model
-from pytest_lemans.session.guard import node_path
-from pytest_lemans.session.options import Options
-from pytest_lemans.text import one_line
+from pytest_lemans.results.reference import REFERENCE_AGENTS
+from pytest_lemans.session.options import Options, node_path
+from pytest_lemans.text import listed
 from pytest_lemans.trial.restart import Restart
 
 LARGEST_GRID = 1_000_000
@@ -37,6 +36,11 @@ class Cell:
         return f"{self.file_id}::{self.name}"
 
     @property
+    def is_paid(self) -> bool:
+        """An agent that calls no model of ours may call one of its own, and stored work was paid for once."""
+        return self.task.agent.name not in REFERENCE_AGENTS
+
+    @property
     def place(self) -> Place:
         return self.task.name, self.task.agent.name, self.model, self.task.variant
 
@@ -52,7 +56,7 @@ class CellSpec:
     restart: Restart | None = None
 
 
-def cells_from(specs: Iterable[CellSpec], config: pytest.Config) -> list[Cell]:
+def cells_from(specs: Iterable[CellSpec], root: Path) -> list[Cell]:
     cells: list[Cell] = []
     uses: Counter[str] = Counter()
     for spec in specs:
@@ -60,12 +64,12 @@ def cells_from(specs: Iterable[CellSpec], config: pytest.Config) -> list[Cell]:
         uses[name] += 1
         if uses[name] > 1:
             name = f"{name}{uses[name]}"
-        file_id = node_path(spec.task.instruction_file, config)
+        file_id = node_path(spec.task.instruction_file, root)
         cells.append(Cell(len(cells), file_id, name, spec.task, spec.model, spec.attempt, spec.restart))
     return cells
 
 
-def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell]:
+def cells_of(bench: Bench, options: Options, root: Path) -> list[Cell]:
     labels = [
         (variant, model, label)
         for variant, models in (bench.variants.items() or [(None, bench.models)])
@@ -79,19 +83,13 @@ def cells_of(bench: Bench, options: Options, config: pytest.Config) -> list[Cell
         )
     cells: list[Cell] = []
     for task in tasks:
-        file_id = node_path(task.instruction_file, config)
+        file_id = node_path(task.instruction_file, root)
         for variant, model, label in labels:
             varied = task.as_variant(variant)
             entrant = "+".join(filter(None, [label or varied.agent.name, variant]))
             for attempt in range(1, options.attempts + 1):
                 cells.append(Cell(len(cells), file_id, f"{task.name}[{entrant}-{attempt}]", varied, model, attempt))
     return cells
-
-
-def listed(names: Iterable[str], most: int = 10) -> str:
-    distinct = sorted(set(names))
-    shown = ", ".join(one_line(name) for name in distinct[:most])
-    return shown if len(distinct) <= most else f"{shown} and {len(distinct) - most} more"
 
 
 def _labels(models: Sequence[str]) -> dict[str | None, str]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import pytest
 
 from pytest_lemans.bench.locate import bench_file, is_task_directory
+from pytest_lemans.session.options import node_path
 
 _SANDBOX_FOLDERS = ("verification", "environment")
 _TRIAL_ID = re.compile(r"__[A-Za-z0-9]{7}\Z")
@@ -28,17 +29,13 @@ def sealed_folder_of(path: Path) -> Path | None:
     return next((folder for folder in (*reversed(path.parents), path) if is_sealed(folder)), None)
 
 
-def node_path(path: Path, config: pytest.Config) -> str:
-    """Outside the rootdir, pytest's own ids shrink until those of two tasks collide."""
-    return Path(os.path.relpath(path, config.rootpath)).as_posix()
-
-
 class SealedFolder(pytest.Collector):
     """Not a `pytest.Directory`, because pytest imports the conftest.py of each of those."""
 
     @classmethod
     def at(cls, path: Path, parent: pytest.Collector, **details: Any) -> Self:
-        return cls.from_parent(parent, name=path.name, path=path, nodeid=node_path(path, parent.config), **details)
+        nodeid = node_path(path, parent.config.rootpath)
+        return cls.from_parent(parent, name=path.name, path=path, nodeid=nodeid, **details)
 
     def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
         return ()

@@ -7,13 +7,10 @@ from typing import Any
 import pluggy
 import pytest
 
-from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
-from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.session.budget import NotLaunched
+from pytest_lemans.errors import LemansError
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.guard import SealedFolder
-from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.runner import Runner
+from pytest_lemans.session.runner import Runner, Skip
 from pytest_lemans.session.status import PASSING, Status
 
 
@@ -22,10 +19,9 @@ class InvalidTrial(LemansError):
 
 
 class TaskFolder(SealedFolder):
-    def __init__(self, *, cells: list[Cell], plan: Plan, runner: Runner, **node: Any) -> None:
+    def __init__(self, *, cells: list[Cell], runner: Runner, **node: Any) -> None:
         super().__init__(**node)
         self.cells = cells
-        self.plan = plan
         self.runner = runner
 
     def collect(self) -> Iterable[pytest.Collector]:
@@ -64,7 +60,10 @@ class Trial(pytest.Item):
         self.own_markers[:] = [mark for mark in self.own_markers if all(mark is not tag for tag in self._tags)]
 
     def runtest(self) -> None:
-        self.status = self._run()
+        try:
+            self.status = self.parent.parent.runner.run(self.cell)
+        except Skip as reason:
+            raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
         self.user_properties.extend(self.status.properties)
         if self.status.is_error:
             raise InvalidTrial(self.status.text)
@@ -76,17 +75,3 @@ class Trial(pytest.Item):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
-
-    def _run(self) -> Status:
-        folder = self.parent.parent
-        if breakage := folder.plan.journal.breakage(self.cell):
-            return Status.broken(*breakage)
-        try:
-            return Status.of(folder.runner.run(self.cell))
-        except (NotLaunched, UnsupportedError) as reason:
-            raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
-        except ConfigError as error:
-            tries = folder.plan.tries(self.cell)
-            return Status.stopped(StoredTrial(tries[-1], tries[-1].load()) if tries else None, str(error))
-        except Exception as error:
-            return Status.lost(error)

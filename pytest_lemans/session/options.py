@@ -1,17 +1,20 @@
 """The plugin's options. Each is also an ini key, which its flag overrides."""
 
+from __future__ import annotations
+
 import argparse
 import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
-
-import pytest
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.unfinished import mark_unfinished, parse_shard
 from pytest_lemans.session.option_table import DECLARED, flag, flag_settings, variable_names
+
+if TYPE_CHECKING:
+    import pytest
 
 _NUMBERS = {"int": int, "float": float}
 _KINDS = {name: kind for name, kind, *_ in DECLARED}
@@ -102,14 +105,21 @@ def absolute(base: Path, path: str) -> Path:
     return Path(os.path.normpath(base / os.path.expanduser(path)))
 
 
+def node_path(path: Path, root: Path) -> str:
+    """Outside the rootdir, pytest's own ids shrink until those of two tasks collide."""
+    return Path(os.path.relpath(path, root)).as_posix()
+
+
 def ini_directory(config: pytest.Config) -> Path:
     return config.inipath.parent if config.inipath else config.invocation_params.dir
 
 
 def ini_value(config: pytest.Config, name: str) -> Any:
+    from pytest import UsageError  # noqa: PT013
+
     try:
         return config.getini(f"lemans_{name}")
-    except (TypeError, ValueError, pytest.UsageError) as error:
+    except (TypeError, ValueError, UsageError) as error:
         raise ConfigError(f"{_ini_key(config, name)} cannot be read: {error}") from error
 
 

@@ -3,12 +3,11 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.run_files import RunFiles
 from pytest_lemans.session.budget import BudgetReport
-from pytest_lemans.session.grid import listed
 from pytest_lemans.session.status import PASSING, Word
+from pytest_lemans.text import counted, listed
 
 
 @dataclass

@@ -1,15 +1,14 @@
-"""What a run is to do. The controller makes it and hands each worker a copy, so that all agree."""
+"""What a run is to do: one trial for each task, model and attempt. Each worker gets a copy, so that all agree."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_lemans.bench.task import Bench
+from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.results.model import Result, Revision
-from pytest_lemans.results.store import Store, TrialDirectory
+from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.session.grid import Cell
-from pytest_lemans.session.journal import Journal
 from pytest_lemans.session.options import Options
-from pytest_lemans.session.resume import Resumption, find_stored
 from pytest_lemans.session.shards import Shard
 
 
@@ -20,7 +19,8 @@ class Plan:
     options: Options
     cells: dict[str, Cell]
     """By node id. pytest's own selection, such as -k, narrows them further."""
-    journal: Journal
+    scratch: Path
+    """A temporary folder that lasts as long as the run."""
     revision: Revision | None = None
     reused: dict[str, TrialDirectory] = field(default_factory=dict)
     """The scored trials that a resume found, by node id."""
@@ -31,23 +31,11 @@ class Plan:
     elsewhere: tuple[Cell, ...] = ()
     """The cells of the other shards."""
     hidden: tuple[Path, ...] = ()
+    """What no sandbox may see, besides the bench and the runs directory."""
 
-    def resume(self) -> Resumption:
-        """Stored trials are assigned over the whole grid, so that no two shards count the same one."""
-        if not self.options.resume:
-            return Resumption()
-        grid = sorted([*self.cells.values(), *self.elsewhere], key=lambda cell: cell.number)
-        found = find_stored(Store(self.options.runs_directory), grid)
-        self.reused = {nodeid: directory for nodeid, directory in found.scored.items() if nodeid in self.cells}
-        return found
+    @property
+    def purse(self) -> Purse | None:
+        return None if self.options.max_cost is None else Purse(self.scratch / "purse.json", self.options.max_cost)
 
-    def tries(self, cell: Cell) -> list[TrialDirectory]:
-        """The last one is the cell's result."""
-        return [self.reused[cell.nodeid]] if cell.nodeid in self.reused else self.journal.tries(cell)
-
-    def unsupported(self, cell: Cell) -> str | None:
-        """Why the cell is skipped, if it is."""
-        return None if cell.nodeid in self.reused else self.journal.ruled_out(cell)
-
-    def wants_another_try(self, cell: Cell, last: Result) -> bool:
-        return not last.scored and last.outcome.name != "cancelled" and len(self.tries(cell)) <= self.options.retries
+    def wants_another_try(self, last: Result, tries: int) -> bool:
+        return not last.scored and last.outcome.name != "cancelled" and tries <= self.options.retries

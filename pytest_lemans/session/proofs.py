@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.results.redaction import Redactor
-from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.runner import Runner
-from pytest_lemans.text import one_line
+from pytest_lemans.text import counted, one_line
 from pytest_lemans.trial import proof
 from pytest_lemans.trial.evidence import quoted
 from pytest_lemans.trial.proof import Breakage
@@ -30,27 +28,22 @@ _HALVES = {"oracle": "its solution", "nop": "doing nothing"}
 _SECONDS_TO_STOP = 10
 
 
-def is_paid(cell: Cell) -> bool:
-    """An agent that calls no model of ours may call one of its own, and stored work was paid for once."""
-    return cell.task.agent.name not in REFERENCE_AGENTS
-
-
 class Proofs:
-    def __init__(self, plan: Plan, runner: Runner, at_once: int) -> None:
+    def __init__(self, plan: Plan, runner: Runner, say: Callable[[str], None], at_once: int) -> None:
         self._plan = plan
         self._runner = runner
         self._at_once = at_once
-        self._say = runner.progress
+        self._say = say
 
     def broken(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> dict[str, Breakage]:
         """By node id. A broken task is in no rate, so its trials that a resume would reuse are among them."""
-        by_task = {id(cell.task): cell.task for cell in selected if is_paid(cell)}
+        by_task = {id(cell.task): cell.task for cell in selected if cell.is_paid}
         subjects = {key: proof.subject_of(task) for key, task in by_task.items()}
-        paying = {subjects[id(cell.task)]: cell for cell in to_run if is_paid(cell)}
+        paying = {subjects[id(cell.task)]: cell for cell in to_run if cell.is_paid}
         if not paying:
             return {}
         found = self._prove({subject: self._runner.request(cell) for subject, cell in paying.items()})
-        cells = ((cell, subjects[id(cell.task)]) for cell in selected if is_paid(cell))
+        cells = ((cell, subjects[id(cell.task)]) for cell in selected if cell.is_paid)
         return {cell.nodeid: found[subject] for cell, subject in cells if subject in found}
 
     def _prove(self, requests: dict[str, TrialRequest]) -> dict[str, Breakage]:
@@ -90,7 +83,7 @@ class Proofs:
 
     def _run(self, due: dict[str, list[TrialRequest]]) -> Iterator[tuple[str, list[StoredTrial | Breakage]]]:
         """Each subject as soon as all its halves have ended, which come in their order."""
-        run = partial(proof.run_half, scratch=self._plan.journal.folder / "proofs", retries=self._plan.options.retries)
+        run = partial(proof.run_half, scratch=self._plan.scratch / "proofs", retries=self._plan.options.retries)
         jobs = {(key, number): partial(run, half) for key, halves in due.items() for number, half in enumerate(halves)}
         ended: dict[str, dict[int, StoredTrial | Breakage]] = {subject: {} for subject in due}
         for (subject, number), trial in self._each(jobs):

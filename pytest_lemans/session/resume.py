@@ -33,6 +33,10 @@ class Resumption:
     outdated: set[TrialDirectory] = field(default_factory=set)
     """Trials of today's version that reports leave out, because another version has run since."""
 
+    def trials_of(self, cell: Cell) -> list[StoredTrial]:
+        scored = self.scored.get(cell.nodeid)
+        return [*self.invalid.get(cell.nodeid, ()), *([StoredTrial(scored, scored.load())] if scored else [])]
+
     def renew(self, reused: Iterable[TrialDirectory]) -> None:
         """The settings are back to those of these trials, so reports must show them again."""
         for directory in self.outdated.intersection(reused):

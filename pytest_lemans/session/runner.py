@@ -1,70 +1,120 @@
 """Turns a cell into a trial, in whichever process is to run it."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, Protocol
 
-import pytest
+import pluggy
 
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.agents.registry import builtin_agents
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.results.room import await_room
-from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes.labels import RUN, TRIAL
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.registry import builtin_backends
 from pytest_lemans.sandboxes.sweep import sweep
-from pytest_lemans.session.budget import Budget, NotLaunched
 from pytest_lemans.session.extensions import merged
-from pytest_lemans.session.grid import Cell, listed
+from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.status import Status
+from pytest_lemans.text import listed, one_line
+from pytest_lemans.trial.background import wait_awake
+from pytest_lemans.trial.preflight import preflight
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.request import RunContext, TrialRequest
 
 
+class Skip(Exception):
+    """Its text is the reason."""
+
+
+@dataclass(frozen=True)
+class Untried:
+    """Why a cell gets no trial."""
+
+    kind: Literal["broken", "unsupported", "skipped"]
+    reason: str
+    evidence: str = ""
+
+
+Ending = TrialDirectory | Untried
+
+
+class RunLink(Protocol):
+    """The run, as a runner sees it. In a worker, these calls reach the controller."""
+
+    def admit(self, nodeid: str) -> Future[Ending | None]:
+        """Ends with None when a try may start, or else with what the cell comes to without one."""
+
+    def started(self, nodeid: str, directory: TrialDirectory) -> int:
+        """Returns the number of this try."""
+
+    def ended(self, nodeid: str) -> None: ...
+
+    def tell(self, line: str) -> None:
+        """Show a line of progress."""
+
+
 class Runner:
-    def __init__(self, config: pytest.Config, plan: Plan, progress: Callable[[str], None]) -> None:
-        self._hook = config.hook
+    def __init__(self, plan: Plan, hook: pluggy.HookRelay, link: RunLink) -> None:
         self._plan = plan
-        self.progress = progress
+        self._hook = hook
+        self._link = link
         self._built_backends: dict[str, Backend] = {}
-        self.budget = None if plan.options.max_cost is None else Budget(plan, plan.options.max_cost)
 
-    def run(self, cell: Cell) -> StoredTrial:
-        """The cell's stored trial under a resume, or else its last try.
+    def run(self, cell: Cell) -> Status:
+        """Try the cell until it has a result that stands. Raises `Skip` if it gets none, through nobody's fault."""
+        tries: list[tuple[int, TrialDirectory]] = []
+        try:
+            ending = self._try_until_it_stands(cell, tries)
+            if isinstance(ending, TrialDirectory):
+                return Status.of(StoredTrial(ending, ending.load()))
+        except ConfigError as error:
+            last = StoredTrial(tries[-1][1], tries[-1][1].load()) if tries else None
+            # A backend may find only at the start that it cannot serve one task.
+            return Status.of(last) if last and isinstance(error, UnsupportedError) else Status.stopped(last, str(error))
+        except Exception as error:
+            return Status.lost(error)
+        if ending.kind == "broken":
+            return Status.broken(ending.reason, ending.evidence)
+        raise Skip(ending.reason)
 
-        Raises `NotLaunched` or `UnsupportedError` if it has neither.
-        """
-        plan = self._plan
-        if directory := plan.reused.get(cell.nodeid):
-            return StoredTrial(directory, directory.load())
-        if reason := plan.unsupported(cell):
-            raise UnsupportedError(reason)
+    def _try_until_it_stands(self, cell: Cell, tries: list[tuple[int, TrialDirectory]]) -> Ending:
+        plan, link = self._plan, self._link
         while True:
             try:
-                trial = self._try(cell)
-            except (NotLaunched, UnsupportedError):
-                if not (tries := plan.tries(cell)):
+                wait_awake(admission := link.admit(cell.nodeid), math.inf)
+                if ending := admission.result():
+                    return ending
+                await_room([plan.options.runs_directory, plan.scratch])
+                trial = run_trial(self.request(cell), lambda new: tries.append((link.started(cell.nodeid, new), new)))
+            finally:
+                link.ended(cell.nodeid)
+            if not plan.wants_another_try(trial.result, tries[-1][0]):
+                return trial.directory
+
+    def unsupported(self, cells: Sequence[Cell], *, lenient: bool = False) -> dict[str, str]:
+        """Why each cell that cannot run here is skipped, by node id. Any other fault is raised, unless `lenient`."""
+        reasons = {}
+        for kind, cell in {_kind(cell): cell for cell in cells}.items():
+            if cell.task.unsupported:
+                reasons[kind] = cell.task.unsupported
+                continue
+            request = self.request(cell)
+            try:
+                preflight(request)
+            except UnsupportedError as error:
+                reasons[kind] = str(error)
+            except LemansError:
+                if not lenient:
                     raise
-                return StoredTrial(tries[-1], tries[-1].load())
-            if not plan.wants_another_try(cell, trial.result):
-                return trial
-
-    def _try(self, cell: Cell) -> StoredTrial:
-        await_room([self._plan.options.runs_directory, self._plan.journal.folder])
-        budget = self._budget_of(cell)
-        try:
-            if budget:
-                budget.reserve(cell)
-            return run_trial(self.request(cell), on_start=lambda directory: self._plan.journal.record(cell, directory))
-        finally:
-            if budget:
-                budget.release(cell)
-
-    def _budget_of(self, cell: Cell) -> Budget | None:
-        return self.budget if self.budget and self.budget.covers(cell) else None
+        return {cell.nodeid: one_line(reasons[_kind(cell)], 600) for cell in cells if _kind(cell) in reasons}
 
     def sweep(self, trial: str | None = None) -> list[str]:
         """Remove what is left of this run's sandboxes, or of one trial's. Returns what went wrong."""
@@ -103,7 +153,6 @@ class Runner:
         if name not in self._built_backends:
             self._built_backends[name] = self._known("backend", name, self._backends, "environment.backend")()
         runs = plan.options.runs_directory
-        budget = self._budget_of(cell)
         context = RunContext(
             run_id=plan.run_id,
             runs_directory=runs,
@@ -112,8 +161,8 @@ class Runner:
             host_paths=plan.options.host_paths,
             hidden_paths=(*plan.bench.source_directories, runs, *plan.hidden),
             host_variables=plan.options.host_variables,
-            progress=self.progress,
-            purse=budget.purse if budget else None,
+            progress=self._link.tell,
+            purse=plan.purse if cell.is_paid else None,
         )
         return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context, cell.restart)
 
@@ -132,3 +181,8 @@ class Runner:
                 f"{self._plan.bench.directory}, one of: {listed(known, most=50)}"
             )
         return known[name]
+
+
+def _kind(cell: Cell) -> tuple[object, ...]:
+    """Cells that one check speaks for. A probe or a mutant has its task's name, and steps with needs of their own."""
+    return cell.place, id(cell.task.steps), cell.task.environment.backend

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 
 import pytest
 
-from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.session.lanes import Batch, Lanes
 from pytest_lemans.session.plan import Plan
 
@@ -146,7 +145,7 @@ class OneTrialAtATime:
     def _batch(self, position: int, indices: list[int]) -> Batch:
         assert self._collection
         cell = self._plan.cells.get(self._collection[indices[0]])
-        if not cell or not cell.model or cell.nodeid in self._plan.reused or cell.task.agent.name in REFERENCE_AGENTS:
+        if not cell or not cell.model or cell.nodeid in self._plan.reused or not cell.is_paid:
             return Batch(position, indices)
         return Batch(position, indices, cell.model, cell.task.agent.concurrency_of(cell.model))
 

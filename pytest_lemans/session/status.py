@@ -1,14 +1,17 @@
 """How a trial reads as a pytest report."""
 
-from dataclasses import dataclass
-from typing import Literal, Self
+from __future__ import annotations
 
-import pytest
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Self
 
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.text import one_line, printable
 from pytest_lemans.trial.evidence import grading_lines, quoted
+
+if TYPE_CHECKING:
+    import pytest
 
 Word = Literal["SOLVED", "PARTIAL", "UNSOLVED", "INVALID", "BROKEN", "REJECTED", "UNEARNED"]
 PASSING = frozenset({"SOLVED", "REJECTED"})
@@ -43,6 +46,7 @@ class Status:
     fatal: str | None = None
     """The message of a config error, which stops the run."""
     untried: bool = False
+    seconds: float | None = None
 
     @property
     def is_error(self) -> bool:
@@ -57,7 +61,8 @@ class Status:
     @classmethod
     def of(cls, trial: StoredTrial) -> Self:
         word = word_of(trial.result)
-        return cls(word, "" if word in PASSING else _failure_text(trial, word), _properties(trial.result))
+        text = "" if word in PASSING else _failure_text(trial, word)
+        return cls(word, text, _properties(trial.result), seconds=trial.result.duration)
 
     @classmethod
     def stopped(cls, trial: StoredTrial | None, message: str) -> Self:

@@ -1,5 +1,6 @@
 """Everything that the run needs from xdist's insides, in one place."""
 
+import itertools
 import os
 import pickle
 import signal
@@ -7,29 +8,94 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import pytest
 
+from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.session.arguments import requested_bench
 from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.scheduling import Node, OneTrialAtATime, Supervisor
+from pytest_lemans.session.runner import Ending, RunLink
+from pytest_lemans.session.scheduling import Node, OneTrialAtATime, PausingWorker, Supervisor
 
-_PLAN = "lemans_plan"
+_PLAN, _CHANNEL = "lemans_plan", "lemans_channel"
 
 
-def plan_from_controller(config: pytest.Config) -> Plan | None:
+def from_controller(config: pytest.Config) -> tuple[Plan, RunLink] | None:
     """None, unless this process is a worker."""
-    pickled = getattr(config, "workerinput", {}).get(_PLAN)
-    return pickle.loads(pickled) if pickled else None
+    given = getattr(config, "workerinput", {})
+    if _PLAN not in given:
+        return None
+    plan = pickle.loads(given[_PLAN])
+    _follow_controller(plan)
+    config.pluginmanager.register(PausingWorker())
+    return plan, _DistantRun(given[_CHANNEL])
 
 
-def follow_controller(plan: Plan) -> None:
-    """Called in a worker."""
+class _DistantRun:
+    """Each call goes down a channel as (number, method, arguments), and its answer comes back under that number."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
+        self._numbers = itertools.count()
+        self._answers: dict[int, Future[Any]] = {}
+        channel.setcallback(self._take, endmarker=None)
+
+    def admit(self, nodeid: str) -> Future[Ending | None]:
+        return self._call("admit", nodeid)
+
+    def started(self, nodeid: str, directory: TrialDirectory) -> int:
+        return int(self._call("started", nodeid, directory).result())
+
+    def ended(self, nodeid: str) -> None:
+        self._call("ended", nodeid)
+
+    def tell(self, line: str) -> None:
+        self._call("tell", line)
+
+    def _call(self, method: str, *arguments: object) -> Future[Any]:
+        number = next(self._numbers)
+        answer = self._answers[number] = Future()
+        try:
+            self._channel.send((number, method, pickle.dumps(arguments)))
+        except OSError:
+            self._take(None)
+        return answer
+
+    def _take(self, message: tuple[int, bytes] | None) -> None:
+        """None says that the controller has gone."""
+        for number in [message[0]] if message else list(self._answers):
+            if answer := self._answers.pop(number, None):
+                value = pickle.loads(message[1]) if message else KeyboardInterrupt()
+                answer.set_exception(value) if isinstance(value, BaseException) else answer.set_result(value)
+
+
+def _answer_calls(channel: Any, run: RunLink) -> None:
+    def send(number: int, value: object) -> None:
+        # xdist reports a worker that has died.
+        with suppress(OSError):
+            channel.send((number, pickle.dumps(value)))
+
+    def take(call: tuple[int, str, bytes]) -> None:
+        number, method, arguments = call
+        try:
+            value = getattr(run, method)(*pickle.loads(arguments))
+        except Exception as error:
+            value = error
+        if isinstance(value, Future):
+            value.add_done_callback(lambda done: send(number, done.result()))
+        else:
+            send(number, value)
+
+    channel.setcallback(take)
+
+
+def _follow_controller(plan: Plan) -> None:
     # One that starts while the disk is full would choose another folder, where nobody looks for what it leaves.
-    tempfile.tempdir = str(plan.journal.folder.parent)
+    tempfile.tempdir = str(plan.scratch.parent)
     parent = os.getppid()
 
     def stop_when_orphaned() -> None:
@@ -52,7 +118,10 @@ def _may_need_anyio(config: pytest.Config) -> bool:
 class Workers:
     """The controller's plugin in a run with `-n`."""
 
-    def __init__(self, config: pytest.Config, distributor: Any, plan: Plan, supervisor: Supervisor) -> None:
+    def __init__(
+        self, config: pytest.Config, distributor: Any, plan: Plan, supervisor: Supervisor, run: RunLink
+    ) -> None:
+        self._run = run
         self._config = config
         self._distributor = distributor
         self._plan = plan
@@ -72,6 +141,8 @@ class Workers:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Node) -> None:
         node.workerinput[_PLAN] = pickle.dumps(self._plan)
+        node.workerinput[_CHANNEL] = channel = node.gateway.newchannel()
+        _answer_calls(channel, self._run)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_make_scheduler(self) -> OneTrialAtATime:

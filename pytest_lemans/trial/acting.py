@@ -10,7 +10,7 @@ from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, Sandbo
 
 
 @dataclass(frozen=True)
-class Acting:
+class TaskSandbox:
     """Every command gets `variables` below its own, and runs as `user` unless it names another."""
 
     sandbox: Sandbox
@@ -32,10 +32,9 @@ class Acting:
     ) -> ExecResult:
         env = {**self.variables, **(env or {})} if self.variables else env
         user = self.user if user is None else user
-        if user is None:
-            # A backend without users need not know the argument.
-            return self.sandbox.exec(command, timeout=timeout, env=env, cwd=cwd)
-        return self.sandbox.exec(command, timeout=timeout, env=env, cwd=cwd, user=user)
+        # The contract passes `user` only to a sandbox whose spec has users.
+        as_user = {} if user is None else {"user": user}
+        return self.sandbox.exec(command, timeout=timeout, env=env, cwd=cwd, **as_user)
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         self.sandbox.upload(archive, directory)

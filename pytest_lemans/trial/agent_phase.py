@@ -2,6 +2,7 @@
 
 import math
 from concurrent.futures import wait
+from contextlib import suppress
 
 from pytest_lemans.agents.oracle import OracleAgent
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
@@ -11,15 +12,14 @@ from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.results.ledger import Spend, append_spend, presumed_cost, read_spend, reserve_for
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.acting import Acting
 from pytest_lemans.trial.artifacts import store_artifacts
 from pytest_lemans.trial.background import in_background, wait_awake
 from pytest_lemans.trial.deadline import AgentClock, AgentSandbox
-from pytest_lemans.trial.outcomes import TrialFailure, outcome
+from pytest_lemans.trial.outcomes import TrialFailure, outcome, outcome_of
+from pytest_lemans.trial.provision import Trial
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.stage import Stage
-from pytest_lemans.trial.variables import resolve
 from pytest_lemans.trial.workspace import Workspace
 
 GRACE_SECONDS = 15.0
@@ -27,21 +27,55 @@ GRACE_SECONDS = 15.0
 _OVER_BUDGET = "the run's budget (--lemans-max-cost) is spent"
 
 
-def run_agent(
-    request: TrialRequest, record: TrialRecord, agent: Agent, workspace: Workspace, stage: Stage, history: str | None
-) -> Outcome:
+class AgentTurns:
+    """An agent's part in a trial: one turn for each step."""
+
+    def __init__(self, request: TrialRequest) -> None:
+        self._agent = request.agent(request.task.agent, request.model)
+
+    def install(self, workspace: Workspace) -> None:
+        self._agent.install(workspace.trial.task, workspace.trial.acting(workspace.sandbox))
+
+    def begin(self, trial: Trial) -> None:
+        """Called when the sandbox is ready."""
+
+    def is_settled(self, stage: Stage) -> bool:
+        """Whether the step needs no grade."""
+        return False
+
+    def take(self, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
+        """Work on the step, and store the work. Returns a scored outcome, or raises."""
+        record = workspace.trial.record
+        try:
+            with record.phase(stage.agent_name("agent"), "agent_error"):
+                try:
+                    ending = run_agent(self._agent, workspace, stage, history)
+                except Exception:
+                    # What was paid for is kept even when it cannot be graded.
+                    with suppress(TrialFailure):
+                        workspace.close(stage)
+                    raise
+                workspace.close(stage)
+        except BaseException as error:
+            record.add_step(stage, outcome_of(error))
+            raise
+        record.add_step(stage, ending)
+        return ending
+
+
+def run_agent(agent: Agent, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
     """Returns a scored outcome, or raises. `history` is the conversation to go on with, if any."""
-    settings = request.task.agent
+    trial = workspace.trial.during(stage.step)
+    request, record, settings = trial.request, trial.record, trial.task.agent
     purse = request.run.purse
     if purse and purse.left() <= 0:
         raise TrialFailure("cancelled", _OVER_BUDGET)
     spends = read_spend(record.ledger)
     grant = _grant(request, record, stage, _left(settings.cost_limit, spends)) if agent.uses_gateway else None
     clock = AgentClock(settings.timeout, grant)
-    variables = resolve(request.task.environment.variables, request.run)
-    if isinstance(agent, OracleAgent):
-        variables |= resolve(stage.step.solution_variables, request.run)
-    limited = AgentSandbox(Acting(workspace.sandbox, variables, settings.user), clock, workspace.kill_agent_processes)
+    variables = stage.step.solution_variables if isinstance(agent, OracleAgent) else {}
+    sandbox = trial.acting(workspace.sandbox, settings.user, variables)
+    limited = AgentSandbox(sandbox, clock, workspace.kill_agent_processes)
     context = AgentContext(
         task=request.task,
         step=stage.step,

@@ -14,7 +14,7 @@ from pytest_lemans.sandboxes.commands import CommandError, empty_directories, re
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.sandboxes.transfer import MEGABYTE, read_member
 from pytest_lemans.text import one_line, tail
-from pytest_lemans.trial.acting import Acting
+from pytest_lemans.trial.acting import TaskSandbox
 from pytest_lemans.trial.artifacts import store_artifacts
 from pytest_lemans.trial.crossing import Entries, entries_of, fetched, storage_bytes
 from pytest_lemans.trial.record import TrialRecord
@@ -117,7 +117,7 @@ def store_collected(record: TrialRecord, stage: Stage, artifacts: Sequence[Colle
 
 def _run_collectors(sandbox: Sandbox, task: Task, run: RunContext, warn: Warn) -> None:
     for collector in task.verifier.collectors:
-        acting = Acting(sandbox, resolve(task.environment.variables, run), collector.user)
+        acting = TaskSandbox(sandbox, resolve(task.environment.variables, run), collector.user)
         ran = acting.exec(collector.command, timeout=collector.timeout, cwd=task.environment.workdir)
         if ran.exit_code != 0:
             ending = "timed out" if ran.timed_out else f"failed with status {ran.exit_code}"

@@ -7,13 +7,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
-from pytest_lemans.bench.task import EnvironmentSettings, Task
+from pytest_lemans.bench.task import EnvironmentSettings
 from pytest_lemans.errors import TransferError
 from pytest_lemans.sandboxes.commands import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.sandboxes.transfer import MEGABYTE, fetch, is_plain_file, member_name, spool
-from pytest_lemans.trial.outcomes import TrialFailure
-from pytest_lemans.trial.workdir import holds_the_system
 
 MAX_ENTRIES = 1_000_000
 _MAX_NAME_BYTES = 128 * MEGABYTE
@@ -28,16 +26,6 @@ Entries = dict[str, tarfile.TarInfo]
 def storage_bytes(environment: EnvironmentSettings) -> int:
     """The most that may be copied out of a sandbox at once."""
     return (environment.resources.storage or _STORAGE_IF_UNSET) * MEGABYTE
-
-
-def require_crossable(task: Task) -> None:
-    verifier = task.verifier
-    if verifier.isolation == "fresh" and not verifier.environment and holds_the_system(task.environment.workdir):
-        raise TrialFailure(
-            "environment_error",
-            f"`fresh` isolation replaces the workdir, and {task.environment.workdir} holds the system itself; "
-            "give the task a workdir of its own, or grade it with `shared` isolation",
-        )
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import GatewayError, SandboxError
 from pytest_lemans.gateway.client import Grant
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox
-from pytest_lemans.trial.acting import Acting
+from pytest_lemans.trial.acting import TaskSandbox
 from pytest_lemans.trial.background import in_background
 
 _FOR_EVER = 14 * 24 * 3600
@@ -50,7 +50,7 @@ class AgentClock:
 class AgentSandbox:
     """The sandbox as an agent gets it: no command outlasts the clock, and nothing works after `stop`."""
 
-    def __init__(self, sandbox: Acting, clock: AgentClock, kill_agent_processes: Callable[[], None]) -> None:
+    def __init__(self, sandbox: TaskSandbox, clock: AgentClock, kill_agent_processes: Callable[[], None]) -> None:
         self._kill_agent_processes = kill_agent_processes
         self._sandbox = sandbox
         self._clock = clock

@@ -1,4 +1,4 @@
-"""Copies into a restarted trial what its source already did."""
+"""A restart is an agent that replays what a stored trial did."""
 
 import os
 import posixpath
@@ -7,16 +7,54 @@ from datetime import UTC, datetime, timedelta
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import LemansError
 from pytest_lemans.results.ledger import Spend, append_spend
-from pytest_lemans.results.model import Phase, RestartSource, StepResult
+from pytest_lemans.results.model import Outcome, Phase, RestartSource, StepResult
+from pytest_lemans.trial.agent_phase import AgentTurns
+from pytest_lemans.trial.outcomes import blame
+from pytest_lemans.trial.provision import Trial
 from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.request import TrialRequest
 from pytest_lemans.trial.restart import Restart
 from pytest_lemans.trial.stage import Stage, stages_of
+from pytest_lemans.trial.workspace import Workspace
 
 _AGENT_FILES = ("trajectory.json", "agent.result.json", "agent.history.jsonl")
 
 
-def inherit(restart: Restart, task: Task, record: TrialRecord) -> None:
-    """Called when the new sandbox is set up. Patches are not copied: applying them makes them anew."""
+class Replay(AgentTurns):
+    """A restart's agent. It applies the stored patches, and lets the real one work from where those end."""
+
+    def __init__(self, request: TrialRequest, restart: Restart) -> None:
+        super().__init__(request)
+        self._restart = restart
+
+    def install(self, workspace: Workspace) -> None:
+        if self._restart.needs_agent(workspace.trial.task):
+            super().install(workspace)
+
+    def begin(self, trial: Trial) -> None:
+        _inherit(self._restart, trial.task, trial.record)
+
+    def is_settled(self, stage: Stage) -> bool:
+        return stage.number < self._restart.step
+
+    def take(self, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
+        restart = self._restart
+        with blame("environment_error"):
+            if restart.replays(stage):
+                if not restart.file(stage, "agent.patch").exists():
+                    advice = "use `lemans restart --reverify`"
+                    raise LemansError(f"step {stage.number} is now reached, and was never run; {advice}")
+                workspace.apply(_stored_bytes(restart, stage, "agent.patch"))
+                workspace.close(stage)
+                return restart.outcome(stage)
+            if restart.recovers(stage):
+                workspace.apply(_stored_bytes(restart, stage, "agent.patch"))
+                history = _stored_bytes(restart, stage, "agent.result.json").decode(errors="replace")
+        return super().take(workspace, stage, history)
+
+
+def _inherit(restart: Restart, task: Task, record: TrialRecord) -> None:
+    """Copies what the source already did. Patches are not copied: applying them makes them anew."""
     result, source = record.result, restart.source.result
     result.restarted_from = RestartSource(trial=source.trial, step=restart.step, mode=restart.mode)
     if restart.mode == "replay":
@@ -40,7 +78,7 @@ def inherit(restart: Restart, task: Task, record: TrialRecord) -> None:
     result.phases = _joined(result.phases[0], [phase for phase in source.phases if phase.name in phases])
 
 
-def stored_bytes(restart: Restart, stage: Stage, name: str) -> bytes:
+def _stored_bytes(restart: Restart, stage: Stage, name: str) -> bytes:
     try:
         return restart.file(stage, name).read_bytes()
     except OSError as error:

@@ -17,28 +17,28 @@ ENVIRONMENT_PATCH = "environment.patch"
 
 
 @dataclass(frozen=True)
-class Exam:
+class Tests:
     """What grades one step."""
 
     grader: Grader
-    tests: Parcel
+    parcel: Parcel
 
 
 @dataclass(frozen=True)
-class Kit:
+class TaskFiles:
     parcels: dict[tuple[TaskFile, ...], Parcel]
     """By their files: those of each environment, of its setup, and of each step."""
     verifier_setup: Parcel
     agent_files: dict[str, Parcel]
     """By what their names start with: `/`, `~/`, or nothing for the workdir."""
     protected: ProtectedPaths
-    exams: list[Exam | None]
+    tests: list[Tests | None]
     """One for each step; None where it is not graded."""
     pytest_plugins: list[str] = field(default_factory=list)
     """Those that the agent's sandbox had before the agent came, and that a grader may therefore load."""
 
     def note_plugins(self, sandbox: Sandbox, workdir: str) -> None:
-        graders = [exam.grader for exam in self.exams if exam and exam.grader.needs_pytest]
+        graders = [each.grader for each in self.tests if each and each.grader.needs_pytest]
         if graders:
             command = list_plugins(dict.fromkeys(python for grader in graders for python in grader.pythons))
             listed = run_checked(sandbox, "listing pytest's plugins", f"{command}true", cwd=workdir)
@@ -46,25 +46,25 @@ class Kit:
 
 
 @contextmanager
-def packed(task: Task) -> Iterator[Kit]:
+def packed(task: Task) -> Iterator[TaskFiles]:
     with ExitStack() as parcels:
 
-        def exam(step: Step) -> Exam:
+        def tests_of(step: Step) -> Tests:
             grader = grader_for(task.during(step), step)
-            return Exam(grader, parcels.enter_context(Parcel(step.tests, grader.support)))
+            return Tests(grader, parcels.enter_context(Parcel(step.tests, grader.support)))
 
         owns = (task.during(step).verifier.environment for step in task.steps)
         environments = [task.environment, *filter(None, owns)]
         groups = [*map(files_of_setup, environments), *(each.files for each in environments)]
         groups += [step.files for step in task.steps]
-        yield Kit(
+        yield TaskFiles(
             parcels={files: parcels.enter_context(Parcel(files)) for files in dict.fromkeys(groups)},
             verifier_setup=parcels.enter_context(Parcel(task.verifier.setup.files)),
             agent_files={
                 root: parcels.enter_context(Parcel(files)) for root, files in _by_root(task.agent.files).items()
             },
             protected=parcels.enter_context(ProtectedPaths(task)),
-            exams=[exam(step) if is_graded(task, step) else None for step in task.steps],
+            tests=[tests_of(step) if is_graded(task, step) else None for step in task.steps],
         )
 
 

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from pytest_lemans.sandboxes.commands import CommandError, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.acting import Acting
+from pytest_lemans.trial.acting import TaskSandbox
 from pytest_lemans.trial.shell import call
 
 _TIMEOUT = 600
@@ -27,7 +27,7 @@ def hand_over(sandbox: Sandbox, owner: int | None, path: PurePosixPath | str) ->
 
 
 def _id_of(sandbox: Sandbox, user: str | None) -> int:
-    output = run_checked(Acting(sandbox, {}, user), "finding the grader's user", 'echo "$EUID"', cwd="/")
+    output = run_checked(TaskSandbox(sandbox, {}, user), "finding the grader's user", 'echo "$EUID"', cwd="/")
     try:
         return int(output.split()[-1])
     except (IndexError, ValueError):

@@ -2,24 +2,27 @@
 
 import posixpath
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
-from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Step, Task
+from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Step, Task, Variables
 from pytest_lemans.sandboxes.commands import APPLY_PATCH, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.labels import sandbox_labels
 from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, granted
 from pytest_lemans.sandboxes.transfer import Parcel
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.acting import Acting
+from pytest_lemans.trial.acting import TaskSandbox
 from pytest_lemans.trial.health import await_health
-from pytest_lemans.trial.kit import ENVIRONMENT_PATCH, Kit, files_of_setup
+from pytest_lemans.trial.kit import ENVIRONMENT_PATCH, TaskFiles, files_of_setup
+from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.record import TrialRecord
-from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.request import RunContext, TrialRequest
 from pytest_lemans.trial.shell import STAGING, script
 from pytest_lemans.trial.variables import resolve
 from pytest_lemans.trial.workdir import workdir_of
 
+MAIN = "main"
 SETUP_FILES = f"{STAGING}/setup"
 _TASK_LOGS = ("/logs/agent", "/logs/artifacts")
 _REQUIRE_GIT = "type -P git >/dev/null || { echo 'The image has no git on its PATH. Install git in it.'; exit 127; }\n"
@@ -55,31 +58,74 @@ def sandbox_spec(request: TrialRequest, trial_id: str, environment: EnvironmentS
     )
 
 
-@contextmanager
-def provisioned(
-    request: TrialRequest, record: TrialRecord, kit: Kit, environment: EnvironmentSettings | None = None
-) -> Iterator[Sandbox]:
-    """The agent's sandbox, or one for a grader's own `environment`. `workdir_of` tells where its workdir is."""
-    spec = sandbox_spec(request, record.result.trial, environment)
-    environment = spec.environment
-    sandbox = request.backend.start(spec)
-    try:
-        record.watch(sandbox)
-        record.result.granted = record.result.granted or granted(request.backend, spec) or None
-        workdir = workdir_of(sandbox, environment)
-        open_logs(sandbox, request.task)
-        kit.parcels[environment.files].deliver(sandbox, workdir)
-        with setup_files(sandbox, kit.parcels[files_of_setup(environment)]):
-            if environment.patch:
-                _apply_environment_patch(sandbox, workdir, environment.build_timeout)
-            run_setup(Acting(sandbox, spec.variables), environment.setup.commands, environment.build_timeout)
-        if environment.needs_git and not environment.patch:
+@dataclass(frozen=True)
+class Environment:
+    """Running sandboxes that share a network, by name. The task's commands run in the main one."""
+
+    settings: EnvironmentSettings
+    """With the workdir that it really has."""
+    sandboxes: Mapping[str, Sandbox]
+
+    @property
+    def main(self) -> Sandbox:
+        return self.sandboxes[MAIN]
+
+    def stop(self) -> None:
+        for sandbox in self.sandboxes.values():
+            sandbox.stop()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial in progress: what was asked for, what is known so far, and the task's files."""
+
+    request: TrialRequest
+    record: TrialRecord
+    files: TaskFiles
+
+    @property
+    def task(self) -> Task:
+        return self.request.task
+
+    @property
+    def run(self) -> RunContext:
+        return self.request.run
+
+    def during(self, step: Step) -> "Trial":
+        return replace(self, request=replace(self.request, task=self.task.during(step)))
+
+    def within(self, environment: Environment) -> "Trial":
+        return replace(self, request=replace(self.request, task=replace(self.task, environment=environment.settings)))
+
+    def acting(self, sandbox: Sandbox, user: str | None = None, variables: Variables | None = None) -> TaskSandbox:
+        """`variables` are laid over the environment's."""
+        return TaskSandbox(sandbox, resolve({**self.task.environment.variables, **(variables or {})}, self.run), user)
+
+    @contextmanager
+    def start(self, settings: EnvironmentSettings | None = None) -> Iterator[Environment]:
+        """The agent's environment at the task's starting state, or with `settings` a grader's own."""
+        with ExitStack() as running:
+            with blame("environment_error"):
+                spec = sandbox_spec(self.request, self.record.result.trial, settings)
+                sandbox = self.request.backend.start(spec)
+                running.callback(sandbox.stop)
+                self.record.watch(sandbox)
+                self.record.result.granted = self.record.result.granted or granted(self.request.backend, spec) or None
+                ready = replace(spec.environment, workdir=workdir_of(sandbox, spec.environment))
+                self._set_up(sandbox, ready, spec.variables)
+            yield Environment(ready, {MAIN: sandbox})
+
+    def _set_up(self, sandbox: Sandbox, settings: EnvironmentSettings, variables: Mapping[str, str]) -> None:
+        open_logs(sandbox, self.task)
+        self.files.parcels[settings.files].deliver(sandbox, settings.workdir)
+        with setup_files(sandbox, self.files.parcels[files_of_setup(settings)]):
+            if settings.patch:
+                _apply_environment_patch(sandbox, settings.workdir, settings.build_timeout)
+            run_setup(TaskSandbox(sandbox, variables), settings.setup.commands, settings.build_timeout)
+        if settings.needs_git and not settings.patch:
             run_checked(sandbox, "looking for git", _REQUIRE_GIT)
-        if environment.healthcheck:
-            await_health(Acting(sandbox, spec.variables, _health_user(request.task)), environment.healthcheck, workdir)
-        yield sandbox
-    finally:
-        sandbox.stop()
+        if check := settings.healthcheck:
+            await_health(TaskSandbox(sandbox, variables, _health_user(self.task)), check, settings.workdir)
 
 
 def _apply_environment_patch(sandbox: Sandbox, workdir: str, timeout: float) -> None:
@@ -108,12 +154,12 @@ def needs_preparing(step: Step) -> bool:
     return bool(step.files or step.setup or step.healthcheck)
 
 
-def prepare_step(sandbox: Sandbox, request: TrialRequest, kit: Kit, step: Step) -> None:
+def prepare_step(sandbox: Sandbox, trial: Trial, step: Step) -> None:
     """Delivers its files, and runs its setup and health check under the environment's network, which stays on."""
-    environment = request.task.environment
+    environment = trial.task.environment
     sandbox.switch_network(environment.network)
-    kit.parcels[step.files].deliver(sandbox, environment.workdir)
-    as_agent = Acting(sandbox, resolve(environment.variables, request.run), request.task.during(step).agent.user)
+    trial.files.parcels[step.files].deliver(sandbox, environment.workdir)
+    as_agent = trial.acting(sandbox, trial.task.during(step).agent.user)
     for command in step.setup:
         purpose = f"the setup command `{one_line(command)}`"
         run_checked(as_agent, purpose, command, timeout=environment.build_timeout, cwd=environment.workdir)
@@ -137,11 +183,12 @@ def run_setup(sandbox: Sandbox, commands: Sequence[str], timeout: float) -> None
         run_checked(sandbox, f"the setup command `{one_line(command)}`", command, timeout=timeout)
 
 
-def deliver_agent_files(sandbox: Sandbox, task: Task, kit: Kit) -> None:
+def deliver_agent_files(sandbox: Sandbox, trial: Trial) -> None:
     """Those for the home folder and the workdir become the agent's own."""
+    task = trial.task
     user = task.during(task.steps[0]).agent.user
-    as_agent = Acting(sandbox, {}, user)
-    for root, files in kit.agent_files.items():
+    as_agent = TaskSandbox(sandbox, {}, user)
+    for root, files in trial.files.agent_files.items():
         home = run_checked(as_agent, "finding the home folder", "echo ~").strip() if root == "~/" else ""
         folder = home or root or task.environment.workdir
         if user is None or root == "/":

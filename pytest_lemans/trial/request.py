@@ -1,8 +1,11 @@
 """Everything that one trial needs."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.bench.task import Task
@@ -10,7 +13,9 @@ from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.purse import Purse
 from pytest_lemans.results.model import Revision
 from pytest_lemans.sandboxes.protocol import Backend
-from pytest_lemans.trial.restart import Restart
+
+if TYPE_CHECKING:
+    from pytest_lemans.trial.restart import Restart
 
 
 @dataclass(frozen=True)

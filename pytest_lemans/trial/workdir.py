@@ -1,14 +1,12 @@
 """Where a sandbox's workdir is, and whether the harness may treat it as the task's own folder."""
 
 import posixpath
-from dataclasses import replace
 from pathlib import PurePosixPath
 
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings
 from pytest_lemans.sandboxes.commands import CommandError, run_checked
 from pytest_lemans.sandboxes.protocol import HARNESS_DIRECTORIES, Sandbox
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.request import TrialRequest
 
 _SYSTEM = ("/bin", "/sbin", "/lib", "/lib64", "/etc", "/run", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/local/bin")
 _KERNEL = ("/proc", "/sys", "/dev")
@@ -24,12 +22,6 @@ def workdir_of(sandbox: Sandbox, environment: EnvironmentSettings) -> str:
     if not workdir.startswith("/"):
         raise CommandError(f"the image's workdir is not a folder: {one_line(output)}")
     return workdir
-
-
-def with_workdir(request: TrialRequest, sandbox: Sandbox) -> TrialRequest:
-    """The request, with the workdir that its task has in `sandbox`."""
-    environment = replace(request.task.environment, workdir=workdir_of(sandbox, request.task.environment))
-    return replace(request, task=replace(request.task, environment=environment))
 
 
 def holds_the_system(workdir: str) -> bool:

@@ -8,14 +8,17 @@ from pytest_lemans.errors import LemansError
 from pytest_lemans.graders.grader import TESTS
 from pytest_lemans.results.redaction import FILTERED, Redactor
 from pytest_lemans.sandboxes.commands import CommandError, remove_directories, run_checked
-from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.kit import Kit
 from pytest_lemans.trial.outcomes import blame
 from pytest_lemans.trial.processes import Processes
-from pytest_lemans.trial.provision import needs_preparing, open_logs, prepare_step
-from pytest_lemans.trial.record import TrialRecord
-from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.provision import (
+    Environment,
+    Trial,
+    deliver_agent_files,
+    needs_preparing,
+    open_logs,
+    prepare_step,
+)
 from pytest_lemans.trial.shell import STAGING
 from pytest_lemans.trial.stage import Stage
 from pytest_lemans.trial.trees import Trees
@@ -23,8 +26,15 @@ from pytest_lemans.trial.workdir import holds_the_system
 
 
 class Workspace:
-    def __init__(self, task: Task, record: TrialRecord, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
+    """Made once the environment is set up, before any agent has touched it."""
+
+    def __init__(self, trial: Trial, environment: Environment) -> None:
+        self.trial = trial = trial.within(environment)
+        self.environment = environment
+        self.sandbox = sandbox = environment.main
+        task, record = trial.task, trial.record
+        trial.files.protected.snapshot(sandbox)
+        deliver_agent_files(sandbox, trial)
         self._task = task.during(task.steps[0])
         self._record = record
         self._trees = Trees(sandbox, task.environment.workdir)
@@ -43,11 +53,11 @@ class Workspace:
         self._spared = Processes.record(self.sandbox)
         self.sandbox.switch_network(self._task.agent.network)
 
-    def begin(self, stage: Stage, request: TrialRequest, kit: Kit) -> None:
+    def begin(self, stage: Stage) -> None:
         """Bring it to where the step starts, and put the step's settings in force."""
-        earlier, self._task = self._task, request.task.during(stage.step)
+        earlier, self._task = self._task, self.trial.task.during(stage.step)
         if stage.number == 1:
-            kit.note_plugins(self.sandbox, self._task.environment.workdir)
+            self.trial.files.note_plugins(self.sandbox, self._task.environment.workdir)
         # A gate's grading is undone. Any other leaves traces in the workdir, which are not the agent's work.
         traces = stage.number > 1 and self._task.scoring != "gates" and earlier.verifier.isolation == "shared"
         if traces:
@@ -55,7 +65,7 @@ class Workspace:
                 self._spared.kill_others()
             self._remove_tests(earlier)
         if needs_preparing(stage.step):
-            prepare_step(self.sandbox, request, kit, stage.step)
+            prepare_step(self.sandbox, self.trial, stage.step)
         if traces or needs_preparing(stage.step):
             self._record_start(first=stage.number == 1)
             self.open()

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from pytest_lemans.reports.figures import counted, number
+from pytest_lemans.reports.figures import number
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.results.model import Result
+from pytest_lemans.text import counted
 
 _LIMITS = {"agent_timeout": "time", "step_limit_reached": "turn", "cost_ceiling_reached": "cost"}
 _CAUSES = {

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import docker  # noqa: F401
 
 import pytest_lemans.sandboxes.docker.sandbox
-import pytest_lemans.session.leading
+import pytest_lemans.session.embedded
 import pytest_lemans.session.start  # noqa: F401
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 

@@ -8,6 +8,7 @@ import time
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,8 +22,8 @@ from pytest_lemans.session.board.picture import Picture
 from pytest_lemans.session.board.screen import interactive
 from pytest_lemans.session.board.watch import Watch
 from pytest_lemans.session.grid import Cell
-from pytest_lemans.session.journal import Journal
 from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.run import Run as Session
 from tests.session.project import BENCH
 from tests.support.benches import GREETING, write_bench
 
@@ -39,8 +40,10 @@ class Run:
                 for attempt in range(1, attempts + 1):
                     self.cells.append(Cell(len(self.cells), "file", str(len(self.cells)), task, model, attempt))
         self.store = Store(folder / "runs")
-        self.plan = Plan("run", bench, None, {cell.nodeid: cell for cell in self.cells}, Journal(folder))
-        self.watch = Watch(self.plan)
+        options = SimpleNamespace(max_cost=None, runs_directory=self.store.root)
+        self.plan = Plan("run", bench, options, {cell.nodeid: cell for cell in self.cells}, folder)
+        self.session = Session(self.plan, None, print)
+        self.watch = Watch(self.session)
 
     def trial(self, number, outcome="pending", *, costs=(), detail=None, **fields):
         cell = self.cells[number]
@@ -49,7 +52,7 @@ class Run:
             append_spend(directory.path / LEDGER, Spend(step=1, cost_usd=cost))
         ending = Outcome(name=outcome, detail=detail)
         directory.save(Result(trial="t", task="t", agent="a", outcome=ending, phases=[Phase(name="agent")], **fields))
-        self.plan.journal.record(cell, directory)
+        self.session.started(cell.nodeid, directory)
         self.watch.begin(cell)
         return self.watch.look() if outcome == "pending" else self.watch.end(cell)
 

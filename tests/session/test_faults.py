@@ -25,7 +25,7 @@ def test_a_killed_gateway_costs_only_its_own_trial_and_its_call_is_counted(proje
     monkeypatch.setattr(Controller, "begin", lambda self, ids: controllers.append(self) or begin(self, ids))
 
     def kill_the_gateway(request):
-        gateway = controllers[0]._gateway
+        gateway = controllers[0].run.gateway
         os.kill(dead := gateway.pid, signal.SIGKILL)
         replaced.append(lambda: gateway.pid != dead)
         return submit()

@@ -26,10 +26,8 @@ import pytest
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session):
-    from pytest_lemans.session.controller import CONTROLLER
-
-    if controller := session.config.stash.get(CONTROLLER, None):
-        print("gateway:", bool(controller.plan.gateway_address))
+    if controller := session.config.pluginmanager.get_plugin("lemans-controller"):
+        print("gateway:", bool(controller.run.plan.gateway_address))
     else:
         open("worker.pid", "w").write(str(os.getpid()))
     return (yield)

@@ -13,7 +13,7 @@ from pytest_lemans.trial.evidence import grading_lines
 from pytest_lemans.trial.preflight import preflight
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.provision import sandbox_spec
-from pytest_lemans.trial.replay import replay_request
+from pytest_lemans.trial.replay import plan_replay
 from pytest_lemans.trial.restart import plan_restart
 from tests.support.benches import write_bench
 from tests.support.docker import test_image
@@ -114,7 +114,7 @@ def test_steps_share_a_sandbox_and_the_score_until_one_misses_its_minimum(tmp_pa
         with pytest.raises(ConfigError, match="which no patch holds"):
             plan_restart(trial, request.task, mode, allow_scored=True)
     with pytest.raises(ConfigError, match="which no patch holds"):
-        replay_request(trial, request.task, request.backend, request.run)
+        plan_replay(trial, request.task)
 
 
 @pytest.mark.parametrize("earned", [0.25, 1])

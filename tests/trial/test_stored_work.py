@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.trial.replay import IncompleteWork, replay, replay_request
+from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.replay import IncompleteWork, plan_replay, regraded_by
 from pytest_lemans.trial.restart import plan_restart, task_as_it_was_run
 from tests.support.benches import THREE_STEPS, adding, write_files
 from tests.support.docker import test_image
@@ -21,7 +24,8 @@ def attempt(root, work, test="true", **sections):
 def replayed(root, trial):
     task = task_as_it_was_run(load_bench(root / "bench"), trial.result)
     request = request_for(root / "bench", root / "runs")
-    return replay(replay_request(trial, task, request.backend, request.run))
+    scratch = replace(request.run, runs_directory=root / "replays")
+    return regraded_by(trial, run_trial(replace(request, task=task, run=scratch, restart=plan_replay(trial, task))))
 
 
 def patch_of(trial):

@@ -19,14 +19,14 @@ from pytest_lemans.bench.candidates import ALTERNATIVES, MUTANTS
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Bench, Overrides, Task
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.session.controller import Controller
+from pytest_lemans.session.controller import Embedding
 from pytest_lemans.session.embedded import run_pytest
-from pytest_lemans.session.fronted import Front
-from pytest_lemans.session.grid import LARGEST_GRID, CellSpec, chosen_tasks, listed
+from pytest_lemans.session.fronted import EmbeddedSession
+from pytest_lemans.session.grid import LARGEST_GRID, CellSpec, chosen_tasks
 from pytest_lemans.session.option_table import unprefixed
-from pytest_lemans.text import printable
+from pytest_lemans.session.runner import Untried
+from pytest_lemans.text import counted, listed, printable
 
 
 @dataclass(frozen=True)
@@ -114,22 +114,24 @@ def _run(
     cells: list[CellSpec], check: Check, folder: Path, report: Report
 ) -> tuple[list[StoredTrial | None], dict[str, str]]:
     """A trial for each cell, and why each skipped task is. Where another is missing, `report.error` says why."""
-    front = Front(lambda bench: cells, quiet=True)
-    arguments = [*check.pytest_arguments, "--lemans-agent=oracle", f"--lemans-runs-dir={folder}"]
+    session = EmbeddedSession(Embedding(lambda bench: cells, quiet=True))
     try:
-        run_pytest(check.bench, arguments, front)
-        if not front.interrupted:
-            front.require_a_whole_run()
+        run_pytest(
+            check.bench, [*check.pytest_arguments, "--lemans-agent=oracle", f"--lemans-runs-dir={folder}"], session
+        )
+        session.require_a_whole_run()
     except LemansError as error:
         report.error = str(error)
-    if front.interrupted:
-        raise KeyboardInterrupt
-    if isinstance(front.leader, Controller):
-        report.notes += [line for line in front.leader.closing_lines if line.startswith("warning:")]
+    if session.leader:
+        report.notes += [line for line in session.leader.run.closing_lines if line.startswith("warning:")]
     trials: list[StoredTrial | None] = [None] * len(cells)
-    for number, directory in front.trials.items():
+    skipped = {}
+    for number, ending in session.endings().items():
+        if isinstance(ending, Untried):
+            skipped[number] = unprefixed(ending.reason)
+            continue
         with suppress(OSError, ValueError):
-            trials[number] = StoredTrial(directory, directory.load())
-    if report.error is None and (lost := trials.count(None) - len(front.unsupported)):
+            trials[number] = StoredTrial(ending, ending.load())
+    if report.error is None and (lost := trials.count(None) - len(skipped)):
         report.error = f"{counted(lost, 'trial')} left no result"
-    return trials, {cells[number].task.name: unprefixed(reason) for number, reason in front.unsupported.items()}
+    return trials, {cells[number].task.name: reason for number, reason in skipped.items()}

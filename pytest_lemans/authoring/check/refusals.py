@@ -6,7 +6,7 @@ from typing import NamedTuple
 from pytest_lemans.authoring.spelling import toml_of
 from pytest_lemans.bench.task import Network, Task
 from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.session.grid import listed
+from pytest_lemans.text import listed
 from pytest_lemans.trial.evidence import end_of
 from pytest_lemans.trial.record import GRADING_REFUSED_HOSTS, REFUSED_HOSTS
 from pytest_lemans.trial.stage import last_grading_name

@@ -7,9 +7,8 @@ from typing import get_args
 
 from pytest_lemans.authoring.check.inquiry import NOT_RUN, Answer, Column
 from pytest_lemans.authoring.findings import UNSUPPORTED, Finding
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.layout import text_table
-from pytest_lemans.text import one_line, printable
+from pytest_lemans.text import counted, one_line, printable
 
 BENCH = "(bench)"
 

@@ -14,7 +14,7 @@ from pytest_lemans.bench.problems import shown
 from pytest_lemans.bench.task import Bench, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.session.embedded import known_parts
-from pytest_lemans.session.grid import listed
+from pytest_lemans.text import listed
 
 
 def examine(

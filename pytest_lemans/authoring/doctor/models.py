@@ -8,7 +8,7 @@ from pytest_lemans.bench.task import Bench, Prices, Task
 from pytest_lemans.errors import ConfigError, GatewayError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.gateway.process import GatewayProcess
-from pytest_lemans.session.grid import listed
+from pytest_lemans.text import listed
 
 _Priced = dict[tuple[str, Prices | None], None]
 

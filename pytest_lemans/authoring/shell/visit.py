@@ -20,14 +20,13 @@ from pytest_lemans.sandboxes.sweep import remove_strays
 from pytest_lemans.sandboxes.terminal import TerminalBackend, TerminalSpec
 from pytest_lemans.session.option_table import unprefixed
 from pytest_lemans.trial.agent_phase import run_agent
-from pytest_lemans.trial.kit import Kit, packed
+from pytest_lemans.trial.kit import packed
 from pytest_lemans.trial.outcomes import TrialFailure
-from pytest_lemans.trial.provision import deliver_agent_files, provisioned, sandbox_spec
+from pytest_lemans.trial.provision import Trial, sandbox_spec
 from pytest_lemans.trial.record import TrialRecord
 from pytest_lemans.trial.request import RunContext, TrialRequest
 from pytest_lemans.trial.stage import Stage, stages_of
 from pytest_lemans.trial.variables import resolve
-from pytest_lemans.trial.workdir import with_workdir
 from pytest_lemans.trial.workspace import Workspace
 
 _INTERACTIVE = f'exec -a bash "$BASH" --rcfile {DESK}/startup -i'
@@ -48,12 +47,13 @@ def visit(
             request = TrialRequest(task, None, 1, OracleAgent, backend, replace(run, runs_directory=scratch))
             backend.check(sandbox_spec(request, "preflight"))
             resources.callback(remove_strays, backend, run.run_id)
-            kit = resources.enter_context(packed(task))
-            request, workspace = _prepare(target, request, kit, resources)
-            sandbox, here = workspace.sandbox, request.task.during(task.steps[target.step - 1])
+            trial = Trial(request, TrialRecord(request), resources.enter_context(packed(task)))
+            workspace = Workspace(trial, resources.enter_context(trial.start()))
+            _apply_work(target, workspace)
+            sandbox, here = workspace.sandbox, workspace.trial.task.during(task.steps[target.step - 1])
             # Registered first, to be closed once the sandbox has stopped.
             host_end = resources.enter_context(ExitStack())
-            examiner = Examiner(request, kit, workspace, reread, here.agent.network)
+            examiner = Examiner(workspace, reread, here.agent.network)
             resources.enter_context(Desk(sandbox, examiner, target.step).open(to_all=here.agent.user is not None))
             size = window_size()
             variables = resolve(environment.variables, run) | {"LEMANS_DESK": DESK, "LEMANS_TASK": task.name}
@@ -71,39 +71,30 @@ def visit(
             ignore_signals()
 
 
-def _prepare(target: Target, request: TrialRequest, kit: Kit, resources: ExitStack) -> tuple[TrialRequest, Workspace]:
-    """The request that it returns has the sandbox's own workdir."""
-    record = TrialRecord(request)
-    sandbox = resources.enter_context(provisioned(request, record, kit))
-    request = with_workdir(request, sandbox)
-    task = request.task
-    kit.protected.snapshot(sandbox)
-    deliver_agent_files(sandbox, task, kit)
-    workspace = Workspace(task, record, sandbox)
+def _apply_work(target: Target, workspace: Workspace) -> None:
+    task = workspace.trial.task
     workspace.open()
     for stage in target.applied:
         work = target.patch(stage) if target.trial else "the solution"
-        during = replace(request, task=task.during(stage.step))
         try:
-            workspace.begin(stage, request, kit)
+            workspace.begin(stage)
             if isinstance(work, Path):
                 workspace.apply(work.read_bytes())
             else:
-                _solve(during, record, workspace, stage)
+                _solve(workspace, stage)
             workspace.close(stage)
         except (LemansError, TrialFailure, OSError) as error:
             step = f" --step {stage.number}" if stage.multistep else ""
             start = f"`lemans shell {task.name}{step}` opens the state before it."
             raise LemansError(f"{work} could not be applied: {unprefixed(str(error))}\n{start}") from error
     if len(target.applied) < target.step:
-        workspace.begin(stages_of(task)[target.step - 1], request, kit)
-    return request, workspace
+        workspace.begin(stages_of(task)[target.step - 1])
 
 
-def _solve(request: TrialRequest, record: TrialRecord, workspace: Workspace, stage: Stage) -> None:
-    ending = run_agent(request, record, OracleAgent(request.task.agent, None), workspace, stage, None)
+def _solve(workspace: Workspace, stage: Stage) -> None:
+    ending = run_agent(OracleAgent(workspace.trial.task.agent, None), workspace, stage)
     if ending.name != "completed":
         raise LemansError("it ran out of time; raise agent.timeout")
     # Where the grader alone judges a solution, its failure does not stop the trial.
     if ending.detail:
-        request.run.progress(f"warning: {' '.join(ending.detail.split())}")
+        workspace.trial.run.progress(f"warning: {' '.join(ending.detail.split())}")

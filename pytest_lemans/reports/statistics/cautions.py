@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from pytest_lemans.reports.figures import counted, dollars, spent
+from pytest_lemans.reports.figures import dollars, spent
 from pytest_lemans.reports.spend import known_spend
 from pytest_lemans.reports.statistics.trials import Attempts
 from pytest_lemans.reports.tally import grouped
@@ -11,17 +11,11 @@ from pytest_lemans.reports.versions import left_out_lines
 from pytest_lemans.results.identity import BENCH_FILES, FILES, Identity
 from pytest_lemans.results.reference import REFERENCE_AGENTS
 from pytest_lemans.results.store import Unreadable
-from pytest_lemans.text import one_line
+from pytest_lemans.text import counted, listed, one_line
 
-_MOST_NAMED = 5
 # These are what makes one entrant another, so they differ by design.
 _ENTRANT_SETTINGS = frozenset({"name", "model", "prices", "options", "files"})
 _DIGESTS = {FILES: "task_digest", BENCH_FILES: "profile_digest"}
-
-
-def listed(names: Collection[str]) -> str:
-    named = ", ".join(one_line(name) for name in sorted(names)[:_MOST_NAMED])
-    return named if len(names) <= _MOST_NAMED else f"{named} and {len(names) - _MOST_NAMED} more"
 
 
 def cautions(entrants: Mapping[str, Attempts], tasks: Collection[str], unreadable: Sequence[Unreadable]) -> list[str]:

@@ -6,14 +6,14 @@ from itertools import product
 from statistics import fmean
 from typing import Literal
 
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row, has_partial_credit
-from pytest_lemans.reports.statistics.cautions import cautions, listed
+from pytest_lemans.reports.statistics.cautions import cautions
 from pytest_lemans.reports.statistics.estimates import Estimate, mean_over_tasks
 from pytest_lemans.reports.statistics.paired import FEWEST_DECISIVE_TASKS, Difference, paired_difference
 from pytest_lemans.reports.statistics.sides import Side
 from pytest_lemans.reports.statistics.trials import Attempts, Trial, mean_credit, solve_rate
 from pytest_lemans.reports.versions import what_differs
+from pytest_lemans.text import counted, listed
 
 Verdict = Literal["better", "worse", "no_clear_difference", "too_few_tasks"]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pytest_lemans.reports.figures import MISSING, cost_cell, counted, dollars, duration, fixed
+from pytest_lemans.reports.figures import MISSING, cost_cell, dollars, duration, fixed
 from pytest_lemans.reports.layout import CsvValue, csv_table, markdown_block, markdown_table, text_table
 from pytest_lemans.reports.statistics.comparison import Comparison, Contender
 from pytest_lemans.reports.statistics.estimates import Estimate
@@ -15,7 +15,7 @@ from pytest_lemans.reports.statistics.tasks import TaskBoard, TaskStanding
 from pytest_lemans.reports.tally import version_name
 from pytest_lemans.results.model import short_model
 from pytest_lemans.results.reference import REFERENCE_AGENTS
-from pytest_lemans.text import one_line
+from pytest_lemans.text import counted, one_line
 
 _MOST_CHECKS_NAMED = 10
 

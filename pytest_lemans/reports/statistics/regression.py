@@ -8,11 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pytest_lemans.reports.figures import counted
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.run_files import read_summary
 from pytest_lemans.reports.selection import Filters
-from pytest_lemans.reports.statistics.cautions import listed
 from pytest_lemans.reports.statistics.comparison import Comparison, changed_line
 from pytest_lemans.reports.statistics.estimates import ALPHA
 from pytest_lemans.reports.statistics.sides import Side
@@ -20,6 +18,7 @@ from pytest_lemans.reports.statistics.trials import Attempts
 from pytest_lemans.reports.untried import standing_notes
 from pytest_lemans.reports.versions import unreplaced
 from pytest_lemans.results.unfinished import SHARDS, marked_since
+from pytest_lemans.text import counted, listed
 
 PASSED, REGRESSION, CANNOT_TELL = 0, 1, 3
 _NEGLIGIBLE = 1e-18

@@ -9,11 +9,11 @@ from typing import Literal
 
 from pytest_lemans.errors import GradingError
 from pytest_lemans.graders.checks import CHECKS, PASSED, Checks
-from pytest_lemans.reports.figures import counted
-from pytest_lemans.reports.statistics.cautions import cautions, listed
+from pytest_lemans.reports.statistics.cautions import cautions
 from pytest_lemans.reports.statistics.trials import Attempts, Trial, by_entrant, is_reference, solve_rate
 from pytest_lemans.reports.tally import entrant_labels, version_name
 from pytest_lemans.results.store import Unreadable
+from pytest_lemans.text import counted, listed
 
 _LARGEST_CHECKS = 16 * 1024 * 1024
 

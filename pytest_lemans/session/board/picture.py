@@ -7,11 +7,11 @@ from itertools import chain, islice
 
 from rich.cells import cell_len, set_cell_size
 
-from pytest_lemans.reports.figures import counted, duration, fixed
+from pytest_lemans.reports.figures import duration, fixed
 from pytest_lemans.results.model import short_model
 from pytest_lemans.session.board.watch import Mark, Try, Watch
 from pytest_lemans.session.grid import Cell
-from pytest_lemans.text import one_line
+from pytest_lemans.text import counted, one_line
 
 _GLYPHS = {Mark.SOLVED: "✔", Mark.UNSOLVED: "✘", Mark.INVALID: "!", Mark.SKIPPED: "-", Mark.QUEUED: "·"}
 _ASCII_GLYPHS = _GLYPHS | {Mark.SOLVED: "+", Mark.UNSOLVED: "x", Mark.QUEUED: "."}

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, TextIO
 import pytest
 
 from pytest_lemans.session.board.lines import error_lines, event_lines
-from pytest_lemans.session.board.notices import Notices
 from pytest_lemans.session.board.screen import Screen, SharedFile, interactive
 from pytest_lemans.session.board.watch import Event, Watch
-from pytest_lemans.session.controller import Controller
+from pytest_lemans.session.run import Run
 
 if TYPE_CHECKING:
     from pytest_lemans.session.board.picture import Picture
@@ -21,28 +20,18 @@ if TYPE_CHECKING:
 _REDRAW_SECONDS = 0.1
 
 
-def attach(config: pytest.Config, controller: Controller, *, plain_lines: bool = False) -> None:
-    """Every run gets this call, and so a board on a terminal under `-n`.
-
-    The `lemans` command calls again with `plain_lines`: its last board stays, and without one it has the gem's lines.
-    """
-    if _PROGRESS not in config.stash:
-        config.stash[_PROGRESS] = Progress(config, controller)
-        config.pluginmanager.register(config.stash[_PROGRESS])
-    config.stash[_PROGRESS].plain_lines |= plain_lines
-
-
 class Progress:
-    def __init__(self, config: pytest.Config, controller: Controller) -> None:
-        self.plain_lines = False
+    """A board on a terminal under `-n`. With `plain_lines` the last board stays, or else each event gets a line."""
+
+    def __init__(self, config: pytest.Config, run: Run, *, plain_lines: bool) -> None:
+        self._plain_lines = plain_lines
         self._config = config
-        self._controller = controller
-        self._plan = controller.plan
+        self._run = run
+        self._plan = run.plan
         self._lock = threading.RLock()
         self._watch: Watch | None = None
         self._output: TextIO
         self._screen: Screen | None = None
-        self._notices: Notices | None = None
         self._picture: Picture | None = None
 
     # Outermost, so that it still sees the trials that the controller settles at the end.
@@ -51,7 +40,7 @@ class Progress:
         live = interactive(_is_terminal(sys.stderr), os.environ)
         # What pytest sends down a pipe, say to tee, may reach the terminal at any moment.
         beside_pytest = self._config.pluginmanager.has_plugin("dsession") and _is_terminal(sys.stdout)
-        if not self.plain_lines and not (live and beside_pytest):
+        if not self._plain_lines and not (live and beside_pytest):
             return (yield)
         with ExitStack() as resources:
             self._output = _uncaptured(sys.stderr if live else sys.stdout, resources)
@@ -73,8 +62,9 @@ class Progress:
     @contextmanager
     def _board(self) -> Iterator[None]:
         screen = self._screen = Screen(self._output)
-        notices = self._notices = Notices(self._plan.journal)
         with ExitStack() as resources:
+            resources.callback(setattr, self._run, "show", self._run.show)
+            self._run.show = lambda line: screen.say([line])
             reporter = self._config.pluginmanager.get_plugin("terminalreporter")
             if reporter and _is_terminal(file := reporter._tw._file):
                 reporter._tw._file = SharedFile(file, screen)
@@ -83,13 +73,12 @@ class Progress:
                 yield
             finally:
                 screen.clear()
-                screen.say(notices.close())
-                if self.plain_lines and self._picture:
+                if self._plain_lines and self._picture:
                     screen.say(self._picture.lines(*screen.size()))
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        watch = self._watch = Watch(self._plan)
+        watch = self._watch = Watch(self._run)
         finished = threading.Event()
 
         def keep_current() -> None:
@@ -109,18 +98,15 @@ class Progress:
 
     def _update(self, watch: Watch) -> None:
         with self._lock:
-            # The journal can be caught in the middle of a line. The next look finds it whole.
-            with suppress(OSError, ValueError):
-                self._tell(watch.look())
-            if not self._screen or not self._notices:
+            self._tell(watch.look())
+            if not self._screen:
                 return
-            self._screen.say(self._notices.take())
-            if not self._picture and self._controller.selected:
+            if not self._picture and self._run.selected:
                 from pytest_lemans.session.board.picture import Picture
 
                 colour = not os.environ.get("NO_COLOR") and getattr(self._config.option, "color", None) != "no"
                 unicode = self._output.encoding.lower().startswith("utf")
-                self._picture = Picture(self._controller.selected, watch, colour=colour, unicode=unicode)
+                self._picture = Picture(self._run.selected, watch, colour=colour, unicode=unicode)
             if self._picture:
                 self._screen.draw(self._picture.lines(*self._screen.size()))
 
@@ -156,6 +142,3 @@ def _closing_quietly(file: TextIO) -> Iterator[None]:
     finally:
         with suppress(OSError):
             file.close()
-
-
-_PROGRESS = pytest.StashKey[Progress]()

@@ -11,7 +11,7 @@ from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
 from pytest_lemans.session.grid import Cell
-from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.run import Run
 
 
 class Mark(Enum):
@@ -66,10 +66,10 @@ class Event:
 class Watch:
     """Each look costs a few system calls for each trial in flight, and nothing for the others."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, run: Run) -> None:
         self.ended: dict[int, Mark] = {}
         """By cell number."""
-        self._plan = plan
+        self._run = run
         self._active: dict[int, Cell] = {}
         self._tries: dict[int, list[Try]] = {}
 
@@ -101,9 +101,9 @@ class Watch:
             if tries[-1].mark is Mark.RUNNING:
                 tries[-1].mark = Mark.INVALID
             self.ended[cell.number] = tries[-1].mark
-        elif self._plan.journal.breakage(cell):
+        elif (untried := self._run.untried.get(cell.nodeid)) and untried.kind == "broken":
             self.ended[cell.number] = Mark.INVALID
-        elif directory := self._plan.reused.get(cell.nodeid):
+        elif directory := self._run.plan.reused.get(cell.nodeid):
             result = Try(cell, directory).refresh()
             self.ended[cell.number] = _mark_of(result) if result else Mark.INVALID
         else:
@@ -118,7 +118,7 @@ class Watch:
                     found.refresh()
 
     def _look_at(self, cell: Cell) -> Iterator[Event]:
-        for position, directory in enumerate(self._plan.journal.tries(cell)):
+        for position, directory in enumerate(self._run.tries.get(cell.nodeid, ())):
             tries = self._tries.setdefault(cell.number, [])
             if position == len(tries):
                 tries.append(Try(cell, directory))

@@ -1,0 +1,295 @@
+"""One run: what is checked before its first trial, what became of each cell, and what it came to.
+
+It lives in the controller, and knows nothing of pytest. Trials tell it of their tries, from any process.
+"""
+
+import tempfile
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+
+import pluggy
+
+from pytest_lemans.bench.revision import bench_revision
+from pytest_lemans.errors import ConfigError, GatewayError
+from pytest_lemans.gateway.client import GatewayClient
+from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.reports.rows import Place, Row
+from pytest_lemans.reports.untried import Note, stored_notes
+from pytest_lemans.results.files import remove_unfinished_writes
+from pytest_lemans.results.model import OutcomeName
+from pytest_lemans.results.store import CUT_SHORT, Store, StoredTrial, TrialDirectory
+from pytest_lemans.session.budget import Budget
+from pytest_lemans.session.grid import Cell
+from pytest_lemans.session.outcome import RunOutcome
+from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.proofs import Proofs
+from pytest_lemans.session.resume import CellLocks, Resumption, find_stored
+from pytest_lemans.session.runner import Ending, Runner, Untried
+from pytest_lemans.session.status import Status, word_of
+from pytest_lemans.text import one_line
+from pytest_lemans.trial.abandoned import settle_abandoned
+from pytest_lemans.trial.record import TrialRecord
+
+
+class Run:
+    def __init__(self, plan: Plan, hook: pluggy.HookRelay, show: Callable[[str], None]) -> None:
+        self.plan = plan
+        self.runner = Runner(plan, hook, self)
+        self.show = show
+        """Where lines of progress go."""
+        self.resumption = Resumption()
+        self.selected: list[Cell] = []
+        self.tries: dict[str, list[TrialDirectory]] = defaultdict(list)
+        """This run's own, oldest first, by node id."""
+        self.untried: dict[str, Untried] = {}
+        self.closing_lines: list[str] = []
+        self.gateway: GatewayProcess | None = None
+        self._budget = Budget(plan.purse) if plan.purse else None
+        self._locks = CellLocks(plan.options.runs_directory)
+        self._crashes: Counter[str] = Counter()
+        self._lock = threading.RLock()
+        self._started = time.time()
+
+    # Before the first trial
+
+    def open(self, *, for_real: bool) -> None:
+        """Find what a resume reuses. It goes over the whole grid, so that no two shards count the same trial."""
+        plan, runs = self.plan, self.plan.options.runs_directory
+        if for_real:
+            plan.revision = bench_revision(plan.bench.directory)
+        if not plan.options.resume:
+            return
+        if for_real:
+            waiting = f"another run is working on these trials in {runs}; waiting for it to end"
+            self._locks.take(list(plan.cells.values()), cache(lambda: self.tell(waiting)))
+        grid = sorted([*plan.cells.values(), *plan.elsewhere], key=lambda cell: cell.number)
+        self.resumption = find_stored(Store(runs), grid)
+        plan.reused = {nodeid: each for nodeid, each in self.resumption.scored.items() if nodeid in plan.cells}
+
+    def start_gateway_for(self, cells: Sequence[Cell]) -> None:
+        if not self._needing_a_model(cells):
+            self._stop_gateway()
+        elif not self.gateway:
+            self.gateway = GatewayProcess.start()
+            self.plan.gateway_address = self.gateway.address
+
+    def begin(self, selected: list[Cell], proofs_at_once: int) -> None:
+        """Check the tasks, the models and the disk, and prove the tasks. Raises `LemansError` to stop the run."""
+        plan = self.plan
+        to_run = [cell for cell in selected if cell.nodeid not in plan.reused]
+        self.start_gateway_for(to_run)
+        for nodeid, reason in self.runner.unsupported(to_run).items():
+            self.untried[nodeid] = Untried("unsupported", reason)
+        to_run = [cell for cell in to_run if cell.nodeid not in self.untried]
+        if plan.gateway_address:
+            _check_models(self._needing_a_model(to_run), GatewayClient(plan.gateway_address))
+        if to_run:
+            _check_runs_directory(plan.options.runs_directory)
+            if not plan.options.resume:
+                self._locks.share(to_run)
+        if not plan.options.no_proof:
+            proofs = Proofs(plan, self.runner, self.tell, proofs_at_once)
+            for nodeid, breakage in proofs.broken(selected, to_run).items():
+                self.untried[nodeid] = Untried("broken", breakage.reason, breakage.evidence)
+        if self.gateway:
+            self.gateway.keep_alive()
+        if self._budget:
+            paid = (cell for cell in selected if cell.is_paid)
+            self._budget.count_resumed((cell, trial) for cell in paid for trial in self.resumption.trials_of(cell))
+        self.resumption.renew(plan.reused[cell.nodeid] for cell in selected if cell.nodeid in plan.reused)
+        self.selected = selected
+
+    # While the trials run
+
+    def admit(self, nodeid: str) -> Future[Ending | None]:
+        cell, admission = self.plan.cells[nodeid], Future[Ending | None]()
+
+        def answer(refusal: str | None) -> None:
+            last = self.tries[nodeid][-1:]
+            admission.set_result(None if refusal is None else last[0] if last else Untried("skipped", refusal))
+
+        with self._lock:
+            if ending := self.untried.get(nodeid) or self.plan.reused.get(nodeid):
+                admission.set_result(ending)
+            elif self._budget and cell.is_paid:
+                self._budget.ask(cell).add_done_callback(lambda asked: answer(asked.result()))
+            else:
+                answer(None)
+        return admission
+
+    def started(self, nodeid: str, directory: TrialDirectory) -> int:
+        with self._lock:
+            self.tries[nodeid].append(directory)
+            if self._budget:
+                self._budget.started(self.plan.cells[nodeid], directory)
+            return len(self.tries[nodeid])
+
+    def ended(self, nodeid: str) -> None:
+        with self._lock:
+            if self._budget:
+                self._budget.release(self.plan.cells[nodeid])
+
+    def tell(self, line: str) -> None:
+        self.show(f"lemans: {one_line(line)}")
+
+    def turn_away_waiting_trials(self) -> None:
+        with self._lock:
+            if self._budget:
+                self._budget.stop()
+
+    def throttled(self, models: Collection[str]) -> Collection[str]:
+        """Those whose calls are paused just now."""
+        # A gateway that has gone shows in the trials.
+        with suppress(GatewayError):
+            if self.plan.gateway_address:
+                return GatewayClient(self.plan.gateway_address).throttled(models)
+        return ()
+
+    def settle_crash(self, cell: Cell, worker: str, *, may_retry: bool) -> Status | None:
+        """What a cell whose worker died comes to. None if it is to be tried again."""
+        self._crashes[cell.nodeid] += 1
+        try:
+            if cell.nodeid not in self.plan.reused and len(self.tries[cell.nodeid]) < self._crashes[cell.nodeid]:
+                # It died before it stored anything. That is a try too, or it could die for ever.
+                self.started(cell.nodeid, TrialRecord(self.runner.request(cell)).directory)
+            trial = self.settled(cell, "harness_crash", f"the worker that ran this trial ({worker}) died")
+        except (OSError, ValueError) as error:
+            return Status.lost(error)
+        finally:
+            self.ended(cell.nodeid)
+        # What fails here is tried again, and reported, at the end of the run.
+        self.runner.sweep(trial.directory.id)
+        again = may_retry and self.plan.wants_another_try(trial.result, len(self.tries[cell.nodeid]))
+        return None if again else Status.of(trial)
+
+    def settled(self, cell: Cell, outcome: OutcomeName, detail: str) -> StoredTrial:
+        """The cell's last try, which gets this outcome if it has none. Raises OSError or ValueError."""
+        directory = self.trials_of(cell)[-1]
+        return StoredTrial(directory, settle_abandoned(directory, outcome, detail))
+
+    def trials_of(self, cell: Cell) -> list[TrialDirectory]:
+        """The last one is the cell's result."""
+        reused = self.plan.reused.get(cell.nodeid)
+        return [reused] if reused else self.tries.get(cell.nodeid, [])
+
+    # After the last one
+
+    def finish(self, reported: Collection[str]) -> None:
+        """Complete the stored results, and remove what is left of the sandboxes."""
+        # Calls still in flight reach their ledgers before those are read.
+        self._stop_gateway()
+        for nodeid, directories in list(self.tries.items()):
+            for directory in directories:
+                with suppress(OSError, ValueError):
+                    if nodeid in reported:
+                        settle_abandoned(directory, "harness_crash", "its result could not be stored when it ended")
+                    _count_late_spend(directory)
+        if self.selected and self.plan.options.resume:
+            remove_unfinished_writes(self.plan.options.runs_directory, before=self._started)
+        for failure in self.runner.sweep() if self.selected else ():
+            self.closing_lines.append(f"warning: {one_line(failure, 500)}; run `lemans cleanup`")
+
+    def sum_up(self, skipped: Collection[str]) -> RunOutcome:
+        """`skipped` are the cells that a marker or the budget kept from running."""
+        self._stop_gateway()
+        outcome = RunOutcome(unreadable=len(self.resumption.unreadable))
+        if self._budget and self.selected:
+            outcome.budget = self._budget.report()
+        for cell in self.selected:
+            results = []
+            for directory in self.trials_of(cell):
+                try:
+                    results.append(directory.load())
+                except (OSError, ValueError):
+                    outcome.unreadable += 1
+            earlier = [each.result for each in self.resumption.invalid.get(cell.nodeid, ())]
+            untried = self.untried.get(cell.nodeid)
+            outcome.superseded += map(Row.from_result, earlier + (results if untried else results[:-1]))
+            if untried:
+                (outcome.broken if untried.kind == "broken" else outcome.unsupported)[
+                    cell.task.name, untried.reason
+                ] += 1
+            elif results:
+                last = results[-1]
+                outcome.trials.append((word_of(last), Row.from_result(last)))
+                outcome.agent_notes.update((last.agent, *note) for note in (last.agent_notes or {}).items())
+            elif cell.nodeid in skipped:
+                outcome.skipped += 1
+            else:
+                outcome.missing += 1
+        return outcome
+
+    def write_files(self, outcome: RunOutcome) -> str:
+        """Returns a line that says where they are, or why they are not."""
+        runs, shard = self.plan.options.runs_directory, self.plan.shard
+        folder = shard.folder(runs) if shard else runs
+        try:
+            self._note_untried()
+            outcome.files(self.plan.run_id, **({"shard": asdict(shard)} if shard else {})).write(folder)
+        except OSError as error:
+            return f"warning: the summary could not be written to {folder}: {error.strerror}"
+        trials = f"trials are in {runs};" if shard else "trials,"
+        return f"{trials} summary.json, summary.md and report.csv are in {folder}"
+
+    def close(self) -> None:
+        self._stop_gateway()
+        self._locks.release()
+
+    def _note_untried(self) -> None:
+        runs, shard = self.plan.options.runs_directory, self.plan.shard
+        found: Counter[tuple[Place, Untried]] = Counter(
+            (cell.place, self.untried[cell.nodeid]) for cell in self.selected if cell.nodeid in self.untried
+        )
+        answered = {cell.place for cell in self.selected if self.tries.get(cell.nodeid)}
+        answered |= set() if shard else {place for place, _ in found}
+        for file, note in stored_notes(runs).items():
+            if note.place in answered:
+                file.unlink(missing_ok=True)
+        for ((task, agent, model, variant), untried), trials in found.items():
+            who = {"task": task, "agent": agent, "model": model, "variant": variant, "shard": shard and shard.number}
+            what = {"kind": untried.kind, "reason": untried.reason, "trials": trials, "found_at": datetime.now(UTC)}
+            Note.model_validate(who | what).store(runs)
+
+    def _needing_a_model(self, cells: Sequence[Cell]) -> list[Cell]:
+        to_run = (cell for cell in cells if cell.nodeid not in self.plan.reused)
+        return [cell for cell in to_run if cell.model and self.runner.needs_model(cell)]
+
+    def _stop_gateway(self) -> None:
+        if self.gateway:
+            self.gateway.stop()
+        self.gateway = self.plan.gateway_address = None
+
+
+def _check_models(cells: Sequence[Cell], gateway: GatewayClient) -> None:
+    """A task's own bench file can price a model differently."""
+    priced = dict.fromkeys((cell.model, cell.task.agent.prices_of(cell.model)) for cell in cells if cell.model)
+    for model, prices in priced:
+        gateway.check(model, prices)
+
+
+def _check_runs_directory(runs: Path) -> None:
+    try:
+        runs.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=runs).close()
+    except OSError as error:
+        raise ConfigError(
+            f"trials cannot be stored in {runs}: {error.strerror}. Name another folder with --lemans-runs-dir"
+        ) from error
+
+
+def _count_late_spend(directory: TrialDirectory) -> None:
+    """A model call that was in flight when its trial died is billed after the result was stored.
+
+    `load` adds it from the ledger. Saving puts it where every reader of result.json sees it.
+    """
+    result = directory.load()
+    if result.outcome.name in CUT_SHORT - {"pending"}:
+        directory.save(result)
