@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from pytest_lemans.agents.registry import builtin_agents
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, Sandbox, SandboxSpec
+from pytest_lemans.session.extensions import builtin_agents
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.request import RunContext, TrialRequest
 

@@ -8,12 +8,10 @@ from typing import TypedDict, Unpack
 from pytest_lemans.bench import load
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import ConfigError, IncompleteRun
-from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.selection import Filters, select
-from pytest_lemans.reports.versions import versioned
+from pytest_lemans.reports.rows import Filters, Row, select, versioned
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import TrialDirectory
-from pytest_lemans.session.option_table import DECLARED, flag
+from pytest_lemans.session.options import DECLARED, flag
 from pytest_lemans.text import listed
 
 StrPath = str | os.PathLike[str]

@@ -1,11 +1,10 @@
-"""What `lemans` and `lemans-remote` share: subcommands that are modules, and the gem's exit codes."""
+"""What `lemans` and `lemans-remote` share: subcommands, and the gem's exit codes."""
 
 import argparse
-import importlib
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -15,6 +14,9 @@ from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.text import printable
 
 INTERRUPTED = 130
+
+Command = tuple[Callable[[argparse.ArgumentParser], None], Callable[[argparse.Namespace], int]]
+"""What declares a subcommand's flags, and what runs it. The docstring of the second is its help."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,21 +74,19 @@ def _with_args_joined(arguments: Iterable[str]) -> list[str]:
     return [f"--args={next(rest, '')}" if argument == "--args" else argument for argument in rest]
 
 
-def add_commands(parser: argparse.ArgumentParser, package: str, names: Iterable[str]) -> list[argparse.ArgumentParser]:
-    """Each is a module of `package`, with `declare(parser)` and `run(options)`. Its docstring is its help."""
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+def add_commands(parser: argparse.ArgumentParser, commands: Mapping[str, Command]) -> list[argparse.ArgumentParser]:
+    parsers = parser.add_subparsers(title="commands", metavar="COMMAND")
     added = []
-    for name in names:
-        module = importlib.import_module(f"{package}.{name.replace('-', '_')}")
-        command = commands.add_parser(
+    for name, (declare, run) in commands.items():
+        command = parsers.add_parser(
             name,
-            help=str(module.__doc__).replace("%", "%%"),
-            description=module.__doc__,
+            help=str(run.__doc__).replace("%", "%%"),
+            description=run.__doc__,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        command.set_defaults(run=module.run)
-        module.declare(command)
+        command.set_defaults(run=run)
+        declare(command)
         added.append(command)
     return added
 

@@ -7,7 +7,7 @@ import pytest
 
 from pytest_lemans import hookspecs
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.session import arguments, guard, options
+from pytest_lemans.session import arguments, options
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         arguments.keep_out_of_sealed_folders(config)
         if request := arguments.requested_bench(config):
-            from pytest_lemans.session.start import start
+            from pytest_lemans.session.collect import start
 
             start(config, request)
     except ConfigError as error:
@@ -46,4 +46,4 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    return guard.SealedFolder.at(path, parent) if guard.is_sealed(path) else None
+    return arguments.SealedFolder.at(path, parent) if arguments.is_sealed(path) else None

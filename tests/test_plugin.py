@@ -7,7 +7,7 @@ def test_a_run_without_a_bench_loads_nothing_heavy_and_shows_nothing(pytester):
         import signal, sys
 
         def test_light():
-            heavy = {"yaml", "pydantic", "tabulate", "litellm", "aiohttp", "pytest_lemans.session.start"}
+            heavy = {"yaml", "pydantic", "tabulate", "litellm", "aiohttp", "pytest_lemans.session.collect"}
             assert not heavy & set(sys.modules)
             assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     """)

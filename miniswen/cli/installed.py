@@ -15,13 +15,12 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
-from miniswen.cli.keys import forbid_tracing
-from miniswen.cli.shell import LocalShell
+from miniswen.cli.shell import LocalShell, forbid_tracing
 from miniswen.gateway_model import ROUTE, reply_of, request_of
+from miniswen.history import read_result
 from miniswen.loop import Limits, Loop
 from miniswen.prompts import Prompts
 from miniswen.protocols import Reply
-from miniswen.saved import read_result
 
 
 def main() -> None:

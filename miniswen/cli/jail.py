@@ -1,22 +1,85 @@
-"""The `Shell` that runs commands in one bubblewrap sandbox, which lasts as long as this process."""
+"""A shell in a bubblewrap jail, and its way out."""
 
 from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import socket
 import stat
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import miniswen
-from miniswen.cli.keys import environment_without_keys
-from miniswen.cli.tunnel import serve_tunnels
+from miniswen.cli.shell import environment_without_keys
 from miniswen.protocols import Failure, Output
+
+# The jail's only way out: an HTTP CONNECT proxy to named hosts.
+
+_CONNECT = re.compile(rb"CONNECT ([\w.-]{1,253}):(\d{1,5}) HTTP/1\.[01]\r\n")
+_LONGEST_HEAD = 16384
+_MOST_TUNNELS = 128
+_CONNECT_SECONDS = 30
+
+
+def serve_tunnels(listener: socket.socket, hosts: Sequence[str]) -> None:
+    """In the background, until the process ends."""
+    room = threading.Semaphore(_MOST_TUNNELS)
+
+    def serve(client: socket.socket) -> None:
+        with client, suppress(OSError):
+            _tunnel(client, hosts)
+        room.release()
+
+    def accept() -> None:
+        while room.acquire():
+            threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+
+
+def _tunnel(client: socket.socket, hosts: Sequence[str]) -> None:
+    client.settimeout(_CONNECT_SECONDS)
+    head = b""
+    while b"\r\n\r\n" not in head:
+        chunk = client.recv(_LONGEST_HEAD)
+        if not chunk or len(head) > _LONGEST_HEAD:
+            return
+        head += chunk
+    asked = _CONNECT.match(head)
+    if not asked or asked[1].decode().lower() not in hosts or int(asked[2]) > 65535:
+        client.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+        return
+    try:
+        server = socket.create_connection((asked[1].decode(), int(asked[2])), _CONNECT_SECONDS)
+    except (OSError, UnicodeError):
+        client.sendall(b"HTTP/1.1 502 Bad Gateway\r\nContent-Length: 0\r\n\r\n")
+        return
+    with server:
+        client.sendall(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        server.sendall(head.partition(b"\r\n\r\n")[2])
+        client.settimeout(None)
+        server.settimeout(None)
+        upload = threading.Thread(target=_copy, args=(client, server), daemon=True)
+        upload.start()
+        _copy(server, client)
+        upload.join()
+
+
+def _copy(source: socket.socket, target: socket.socket) -> None:
+    with suppress(OSError):
+        while chunk := source.recv(65536):
+            target.sendall(chunk)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_WR)
+
+
+# The `Shell` that runs commands in one bubblewrap sandbox, which lasts as long as this process.
 
 _CODE = "/run/miniswen"
 _START = f"import sys; sys.path.append({_CODE!r}); from miniswen.cli.warden import serve; serve()"

@@ -1,10 +1,87 @@
-"""The entry point. It imports the rest only once the flags are read, so that `--help` is quick."""
+"""The `miniswen` command."""
 
 from __future__ import annotations
 
+import argparse
+import math
+import os
+import re
 from collections.abc import Sequence
 
-from miniswen.cli.arguments import parse
+from miniswen import __version__
+
+# The command's flags.
+
+
+def parse(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="miniswen", description="Have a model do a task with one tool, bash.")
+    add = parser.add_argument
+    add("-m", "--model", default=os.environ.get("MINISWEN_MODEL"), help="PROVIDER/ID[#EFFORT] (or $MINISWEN_MODEL)")
+    add("-p", "--prompt", help="the task, or a file that holds it")
+    add("--continue-from", metavar="PATH", help="go on with the run in this results file")
+    add("--max-steps", type=_count, default=0, metavar="N", help="stop after this many replies")
+    add("--max-time", type=_amount, default=0, metavar="SECONDS", help="stop after this long")
+    add("--max-cost", type=_amount, metavar="DOLLARS", help="stop once this much is spent (0 is off)")
+    add("--exec-timeout", type=_amount, default=30, metavar="SECONDS", help="for one command (default: 30)")
+    add("--max-output-tokens", type=_count, default=0, metavar="N", help="for one reply")
+    add("--workdir", metavar="DIR", help="where commands start (default: here, or the container's own)")
+    add("--results-path", metavar="PATH", help="write the status, messages and totals as JSON")
+    add("--atif-path", metavar="PATH", help="write the trajectory in ATIF")
+    add("--docker", metavar="ID", help="run commands in this container; beats --jail")
+    add("--jail", action="store_true", help="run commands offline, with only the workdir writable")
+    add("--allow-hosts", type=_hosts, default=[], metavar="A,B", help="hosts that the jail may reach over HTTPS")
+    add("-q", "--quiet", action="store_true", help="print only errors and warnings")
+    add("--show-output", action="store_true", help="print what commands print")
+    add("--no-reasoning", action="store_true", help="leave out the model's reasoning")
+    add("-vv", dest="verbose", action="store_true", help="also print prompts, output and each reply's cost")
+    add("--refresh-registry", action="store_true", help="download and store prices, then exit")
+    add("--no-refresh-registry", action="store_true", help="do not download prices at the start")
+    add("-v", "--version", action="version", version=f"miniswen {__version__}")
+    arguments = parser.parse_args(words)
+    if arguments.refresh_registry:
+        return arguments
+    if not arguments.model:
+        parser.error("name a model with -m PROVIDER/ID, or set MINISWEN_MODEL")
+    if not arguments.prompt and not arguments.continue_from:
+        parser.error("give a task with -p, or a run to go on with in --continue-from")
+    if arguments.allow_hosts and not (arguments.jail or arguments.docker):
+        parser.error("--allow-hosts limits nothing without --jail")
+    if not arguments.exec_timeout:
+        parser.error("--exec-timeout must be above 0")
+    return arguments
+
+
+class _Parser(argparse.ArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None):  # type: ignore[no-untyped-def]
+        """Every failure exits with 1."""
+        super().exit(min(status, 1), message)
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,15}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _amount(text: str) -> float:
+    try:
+        amount = float(text)
+    except ValueError:
+        amount = math.nan
+    if not 0 <= amount < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return amount
+
+
+def _hosts(text: str) -> list[str]:
+    hosts = [host.strip().lower() for host in text.split(",") if host.strip()]
+    for host in hosts:
+        if not re.fullmatch(r"[a-z0-9_.-]+", host):
+            raise argparse.ArgumentTypeError(f"{host!r} is not a host name; give no scheme, port or wildcard")
+    return hosts
+
+
+# The entry point. It imports the rest only once the flags are read, so that `--help` is quick.
 
 
 def main(words: Sequence[str] | None = None) -> int:

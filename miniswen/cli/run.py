@@ -1,4 +1,4 @@
-"""One run of the command, from its flags to its files."""
+"""One run of the command, and what it prints."""
 
 from __future__ import annotations
 
@@ -7,27 +7,111 @@ import json
 import logging
 import os
 import signal
+import sys
 import time
+import uuid
 from argparse import Namespace
-from contextlib import ExitStack
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
-from miniswen.atif import trajectory
-from miniswen.cli.container import ContainerShell
-from miniswen.cli.files import replace_file
 from miniswen.cli.jail import Jail
-from miniswen.cli.keys import conceal_own_environment, environment_without_keys
-from miniswen.cli.progress import Progress, complain, say
-from miniswen.cli.shell import LocalShell
-from miniswen.history import History
-from miniswen.litellm_model import LitellmModel
-from miniswen.loop import Limits, Loop
-from miniswen.protocols import Failure, Shell
-from miniswen.provider import registry
+from miniswen.cli.shell import ContainerShell, LocalShell, conceal_own_environment, environment_without_keys
+from miniswen.history import History, Result, read_result
+from miniswen.loop import Limits, Loop, trajectory
+from miniswen.protocols import Failure, Message, Shell
+from miniswen.provider import pricing
+from miniswen.provider.endpoint import LitellmModel
 from miniswen.provider.faults import UnusableModel
-from miniswen.result import Result
-from miniswen.saved import read_result
+
+# Writes a file whole or not at all.
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A link at `path` is replaced, not followed, since a jailed command may have put it there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+# What the command prints. Nothing from a model or a command can act on the terminal.
+
+
+class Progress:
+    def __init__(self, arguments: Namespace, earlier: Iterable[Message]) -> None:
+        self._arguments = arguments
+        self._earlier = {id(message) for message in earlier}
+
+    def show(self, message: Message) -> None:
+        arguments = self._arguments
+        if arguments.quiet or id(message) in self._earlier:
+            return
+        if message["role"] == "assistant":
+            self._show_reply(message)
+        elif message["role"] == "tool":
+            observation = message["observation"]
+            if (arguments.show_output or arguments.verbose) and observation["output"]:
+                say(observation["output"].rstrip("\n"))
+            if observation["exit_code"]:
+                say(f"[exit {observation['exit_code']}]")
+        elif arguments.verbose:
+            say(f"[{message['role']}] {message['content']}")
+
+    def finish(self, result: Result) -> None:
+        if not self._arguments.quiet:
+            history = result.history
+            cost = _dollars(history.known_cost_usd)
+            if unknown := history.unknown_calls:
+                cost = f"at least {cost}, and {unknown} {'call' if unknown == 1 else 'calls'} of unknown cost"
+            say(f"\n{result.status}: {history.steps} steps, {cost}")
+            if result.submission:
+                say(result.submission.rstrip("\n"))
+        if result.status == Failure.status or result.detail:
+            complain(result.detail or result.status)
+
+    def _show_reply(self, message: Message) -> None:
+        say("")
+        if message.get("thinking") and not self._arguments.no_reasoning:
+            say(f"[reasoning] {message['thinking']}")
+        if message["content"]:
+            say(message["content"])
+        for call in message.get("tool_calls", ()):
+            say(f"$ {call['arguments']['command']}")
+        if self._arguments.verbose:
+            metrics = message["metrics"]
+            tokens = f"{metrics['prompt_tokens']} tokens in, {metrics['completion_tokens']} out"
+            say(f"[{tokens}, {_dollars(metrics['cost_usd'])}]")
+
+
+def say(text: str) -> None:
+    _print(text, sys.stdout)
+
+
+def complain(text: str) -> None:
+    _print(f"miniswen: {text}", sys.stderr)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    inert = "".join(
+        character if character.isprintable() or character in "\n\t" else ascii(character)[1:-1]
+        for character in text.replace("\r\n", "\n")
+    )
+    # A reader that has left, as `head` does, must not end a run that is being paid for.
+    with suppress(OSError):
+        print(inert.encode(stream.encoding, "backslashreplace").decode(stream.encoding), file=stream, flush=True)
+
+
+def _dollars(cost: float | None) -> str:
+    return "cost unknown" if cost is None else f"${cost:.4f}"
+
+
+# One run of the command, from its flags to its files.
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -41,7 +125,7 @@ def run(arguments: Namespace) -> int:
         saved = _read_saved(arguments.continue_from)
         for path in filter(None, (arguments.results_path, arguments.atif_path)):
             _check_writable(Path(path))
-    except (Failure, registry.NoPriceList) as failure:
+    except (Failure, pricing.NoPriceList) as failure:
         complain(str(failure))
         return 1
 
@@ -70,7 +154,7 @@ def _converse(arguments: Namespace, limits: Limits, saved: Result, progress: Pro
     if not arguments.no_refresh_registry:
         try:
             _refresh_prices()
-        except registry.NoPriceList as failure:
+        except pricing.NoPriceList as failure:
             complain(f"warning: {failure}; going on with the prices at hand")
     _adopt_stored_price(arguments.model.partition("#")[0])
     if os.environ.get("MINISWEN_DEBUG") == "1":
@@ -89,19 +173,19 @@ def _price_file() -> Path:
 
 def _refresh_prices() -> int:
     """Returns the number of priced models. After a failure, what was stored is still there."""
-    entries = registry.download()
+    entries = pricing.download()
     try:
         replace_file(_price_file(), json.dumps(entries).encode())
     except OSError as error:
-        raise registry.NoPriceList(f"cannot store prices in {_price_file()}: {error.strerror}") from None
+        raise pricing.NoPriceList(f"cannot store prices in {_price_file()}: {error.strerror}") from None
     return len(entries)
 
 
 def _adopt_stored_price(name: str) -> None:
     try:
         day = time.strftime("%Y-%m-%d", time.gmtime(_price_file().stat().st_mtime))
-        source = f"{registry.installed_name()}, prices of {day}"
-        registry.adopt(name, registry.priced(_price_file().read_bytes()), source)
+        source = f"{pricing.installed_name()}, prices of {day}"
+        pricing.adopt(name, pricing.priced(_price_file().read_bytes()), source)
     except FileNotFoundError:
         return
     except (OSError, ValueError) as error:

@@ -4,8 +4,7 @@ import json
 import signal
 import socket
 
-from miniswen.cli.keys import forbid_tracing
-from miniswen.cli.shell import LocalShell
+from miniswen.cli.shell import LocalShell, forbid_tracing
 
 
 def serve() -> None:

@@ -1,12 +1,39 @@
-"""What the environment says of a provider: where it is, and how to log in. The variables are those of litellm."""
+"""Reaching a provider: litellm, the login and what each must be told."""
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
+from typing import Any
 from urllib.parse import urlsplit
 
 from miniswen.provider.faults import UnusableModel
-from miniswen.provider.library import litellm
+
+# The one place that imports litellm.
+
+_SETTINGS = {
+    # No downloads: prices must not change in the middle of a run.
+    "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_OFFLINE_MODE": "true",
+    # Otherwise it takes keys from any .env file above the virtualenv.
+    "LITELLM_MODE": "PRODUCTION",
+    # Otherwise it searches and copies the whole conversation after each call, for a log that nobody reads.
+    "MAX_BASE64_LENGTH_FOR_LOGGING": "0",
+}
+
+
+@functools.cache
+def litellm() -> Any:
+    """The module. The first call takes seconds."""
+    os.environ.update(_SETTINGS)
+    module: Any = importlib.import_module("litellm")
+    module.suppress_debug_info = True
+    return module
+
+
+# What the environment says of a provider: where it is, and how to log in. The variables are those of litellm.
 
 USUAL_URLS = {
     "anthropic": "https://api.anthropic.com",
@@ -100,3 +127,36 @@ def login_arguments(provider: str) -> dict[str, str]:
 
 def _first(variables: str) -> str | None:
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables.split())), None)
+
+
+# What each provider must be told so that it caches a conversation, and routes it as the user wants.
+
+# Everyone else caches unasked, and a server that only imitates OpenAI may refuse the mark.
+_SELLERS_OF_CLAUDE = ("openrouter", "bedrock", "vertex_ai", "azure_ai")
+
+
+def in_dialect(request: dict[str, Any], provider: str, model_id: str) -> dict[str, Any]:
+    """The arguments for litellm."""
+    arguments = dict(request)
+    cache_key = arguments.pop("prompt_cache_key", None)
+    if provider == "anthropic" or (provider in _SELLERS_OF_CLAUDE and "claude" in model_id.lower()):
+        arguments["messages"] = _with_breakpoints(request["messages"])
+    if provider == "openrouter":
+        extras = {"prompt_cache_key": cache_key, "provider": _routing()}
+        arguments["extra_body"] = {name: value for name, value in extras.items() if value}
+    return arguments
+
+
+def _with_breakpoints(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Marks the end of this request, to write the cache, and the end of the one before, to read it."""
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    marked = {len(messages) - 1, *(index - 1 for index in replies[-1:])}
+    return [
+        {**message, "cache_control": {"type": "ephemeral"}} if index in marked and message.get("content") else message
+        for index, message in enumerate(messages)
+    ]
+
+
+def _routing() -> dict[str, Any] | None:
+    order = provider_order()
+    return {"order": order, "allow_fallbacks": False} if order else None

@@ -1,14 +1,17 @@
-"""Anthropic's Claude Code program, run inside the sandbox."""
+"""Claude Code as an agent."""
 
 import importlib.util
+import json
 import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
-from pytest_lemans.agents.claude_code_atif import Event, reported_usage, trajectory
-from pytest_lemans.agents.claude_code_launch import BASE_URL, CREDENTIALS, Launch, first_message
 from pytest_lemans.agents.installed import (
+    INPUT_DIRECTORY,
     ProgramRun,
     gateway_url,
     open_agent_directory,
@@ -20,11 +23,273 @@ from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant
-from pytest_lemans.gateway.passthrough.pairing import require_api
+from pytest_lemans.gateway.requests import require_api
 from pytest_lemans.results.model import CostSource, OutcomeName, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line, tail
+
+# Claude Code's event stream as ATIF. The agent can write to that stream, so no field's type is taken on trust.
+
+Event = Mapping[str, Any]
+
+_SYNTHETIC_MODEL = "<synthetic>"
+_NOTES = (
+    "Steps have no completion tokens, since Claude Code logs a reply before its length is known. "
+    "The totals are the program's own; result.json holds the trial's cost."
+)
+
+
+def trajectory(
+    events: Sequence[Event], *, instruction: str, session_id: str, version: str, model: str, usage: Usage | None
+) -> dict[str, Any]:
+    """Each subagent becomes a trajectory of its own, named after the tool call that started it."""
+    main = _Conversation()
+    main.add("user", instruction)
+    subagents: dict[str, _Conversation] = {}
+    for event in events:
+        parent = _field(event, "parent_tool_use_id", str)
+        (subagents.setdefault(parent, _Conversation()) if parent else main).take(event)
+    subagents = {name: conversation for name, conversation in subagents.items() if conversation.steps}
+    for conversation in (main, *subagents.values()):
+        for name in conversation.calls.keys() & subagents.keys():
+            conversation.result_of(name)["subagent_trajectory_ref"] = [{"trajectory_id": name}]
+
+    head = {"schema_version": "ATIF-v1.7", "agent": {"name": "claude-code", "version": version, "model_name": model}}
+    usage = usage or Usage()
+    totals = {
+        "total_prompt_tokens": usage.input_tokens,
+        "total_completion_tokens": usage.output_tokens,
+        "total_cached_tokens": usage.cached_tokens,
+        "total_cost_usd": usage.cost_usd,
+        "total_steps": len(main.steps),
+    }
+    embedded = [{**head, "trajectory_id": name, "steps": each.steps} for name, each in subagents.items()]
+    return {
+        **head,
+        "session_id": session_id,
+        "notes": _NOTES,
+        "steps": main.steps,
+        "final_metrics": {name: total for name, total in totals.items() if total is not None},
+        **({"subagent_trajectories": embedded} if embedded else {}),
+    }
+
+
+def reported_usage(result: Event) -> Usage:
+    """The figures of a `result` event, which cover subagents too."""
+    models = list(_field(result, "modelUsage", dict).values())
+
+    def total(*names: str) -> int:
+        return sum(_count(model, name) for model in models for name in names)
+
+    cost: Any = result.get("total_cost_usd")
+    return Usage(
+        input_tokens=total("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens"),
+        output_tokens=total("outputTokens"),
+        cached_tokens=total("cacheReadInputTokens"),
+        steps=_count(result, "num_turns"),
+        cost_usd=cost if type(cost) in (int, float) and 0 <= cost < 1e9 else None,
+    )
+
+
+class _Conversation:
+    def __init__(self) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self.calls: dict[str, dict[str, Any]] = {}
+        self._replies: dict[str, dict[str, Any]] = {}
+        self._results: dict[str, dict[str, Any]] = {}
+
+    def add(self, source: str, message: str) -> dict[str, Any]:
+        self.steps.append({"step_id": len(self.steps) + 1, "source": source, "message": message})
+        return self.steps[-1]
+
+    def take(self, event: Event) -> None:
+        message = _field(event, "message", dict)
+        if event.get("type") == "assistant":
+            if message.get("model") == _SYNTHETIC_MODEL:
+                self.add("system", _text(message.get("content")))
+            else:
+                self._take_reply(message)
+        elif event.get("type") == "user":
+            self._take_input(message)
+        elif event.get("subtype") == "compact_boundary":
+            self.add("system", "Claude Code replaced the conversation so far with a summary.")
+
+    def result_of(self, call: str) -> dict[str, Any]:
+        if call not in self._results:
+            self._results[call] = {"source_call_id": call}
+            self.calls[call].setdefault("observation", {"results": []})["results"].append(self._results[call])
+        return self._results[call]
+
+    def _take_reply(self, message: Event) -> None:
+        """A reply comes as one event for each block, all with its id."""
+        name = _field(message, "id", str)
+        if not (name and name in self._replies):
+            self._replies[name] = self.add("agent", "")
+        step = self._replies[name]
+        if model := _field(message, "model", str):
+            step["model_name"] = model
+        if usage := _field(message, "usage", dict):
+            cached = _count(usage, "cache_read_input_tokens")
+            prompt = _count(usage, "input_tokens") + _count(usage, "cache_creation_input_tokens") + cached
+            step["metrics"] = {"prompt_tokens": prompt, "cached_tokens": cached}
+        for block in _field(message, "content", list):
+            for source, target in (("text", "message"), ("thinking", "reasoning_content")):
+                if text := _field(block, source, str):
+                    step[target] = f"{step[target]}\n\n{text}" if step.get(target) else text
+            if _field(block, "type", str) == "tool_use":
+                call, function = _field(block, "id", str), _field(block, "name", str)
+                entry = {"tool_call_id": call, "function_name": function, "arguments": _field(block, "input", dict)}
+                step.setdefault("tool_calls", []).append(entry)
+                self.calls[call] = step
+
+    def _take_input(self, message: Event) -> None:
+        for block in _field(message, "content", list):
+            if (call := _field(block, "tool_use_id", str)) and call in self.calls:
+                result = self.result_of(call)
+                result["content"] = _text(block.get("content"))
+                if block.get("is_error"):
+                    result["extra"] = {"is_error": True}
+        if text := _text(message.get("content")):
+            self.add("user", text)
+
+
+def _text(content: Any) -> str:
+    if not isinstance(content, list):
+        return content if isinstance(content, str) else ""
+    parts = ("[image]" if _field(part, "type", str) == "image" else _field(part, "text", str) for part in content)
+    return "\n".join(filter(None, parts))
+
+
+def _field(record: Any, name: str, kind: type) -> Any:
+    """The value if it is of that kind, else the kind's empty value."""
+    value = record.get(name) if isinstance(record, dict) else None
+    return value if type(value) is kind else kind()
+
+
+def _count(record: Any, name: str) -> int:
+    count: int = _field(record, name, int)
+    return count if 0 <= count < 2**53 else 0
+
+
+# How a bench's settings become Claude Code's arguments, variables and input.
+
+CREDENTIALS = ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY")
+BASE_URL = "ANTHROPIC_BASE_URL"
+
+_OPTIONS = ("append_system_prompt", "args", "env")
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
+_SYSTEM_PROMPT = "system-prompt.txt"
+_FLAGS = (
+    *("--print", "--verbose", "--input-format=stream-json", "--output-format=stream-json"),
+    *("--dangerously-skip-permissions", "--disallowedTools=WebSearch,WebFetch"),
+)
+_OWN_FLAGS = ("--model", "--fallback-model", "--effort", "--max-turns", "--input-format", "--output-format")
+_MODEL_VARIABLES = (
+    *("ANTHROPIC_MODEL", "ANTHROPIC_SMALL_FAST_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL"),
+    *(f"ANTHROPIC_DEFAULT_{alias}_MODEL" for alias in ("HAIKU", "SONNET", "OPUS", "FABLE")),
+)
+_SWITCHES = {
+    # Without it, the program refuses to skip its permission prompts as root.
+    "IS_SANDBOX": "1",
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "CLAUDE_CODE_DISABLE_LEGACY_MODEL_REMAP": "1",
+    "CLAUDE_CODE_SUBAGENT_MODEL_FORCE": "1",
+    "CLAUDE_CODE_NO_MODEL_FALLBACK": "1",
+}
+_A_DAY_IN_MILLISECONDS = str(24 * 3600 * 1000)
+# The gateway sits out rate limits and notices stalls. A call that the program gave up on would be paid for twice.
+_PATIENCE = {
+    "API_TIMEOUT_MS": _A_DAY_IN_MILLISECONDS,
+    "API_FORCE_IDLE_TIMEOUT": "0",
+    "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": _A_DAY_IN_MILLISECONDS,
+    "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",
+    "CLAUDE_ENABLE_BYTE_WATCHDOG": "0",
+}
+
+
+class Launch:
+    def __init__(self, settings: AgentSettings, model: str) -> None:
+        name, _, self._effort = model.partition("#")
+        self._model_id = name.split("/", 1)[-1]
+        self._settings = settings
+        if self._effort and self._effort not in _EFFORTS:
+            raise ConfigError(f"model {model}: agent claude-code knows only the efforts {', '.join(_EFFORTS)}")
+        if unknown := sorted(map(str, settings.options.keys() - _OPTIONS)):
+            raise ConfigError(f"agent.options.{unknown[0]}: agent claude-code knows only {', '.join(_OPTIONS)}")
+        self._system_prompt = settings.options.get("append_system_prompt", "")
+        if not isinstance(self._system_prompt, str):
+            raise ConfigError("agent.options.append_system_prompt must be text")
+        self._extra_arguments = _arguments(settings.options.get("args", []))
+        self._extra_variables = _variables(settings.options.get("env", {}))
+        reserved = {*self._own_variables(), *CREDENTIALS, BASE_URL, "ANTHROPIC_AUTH_TOKEN"}
+        if taken := sorted(self._extra_variables.keys() & reserved):
+            raise ConfigError(f"agent.options.env.{taken[0]} is set by the harness; remove it")
+
+    @property
+    def inputs(self) -> dict[str, bytes]:
+        return {_SYSTEM_PROMPT: self._system_prompt.encode(errors="replace")}
+
+    def arguments(self, cost_limit: float | None) -> list[str]:
+        optional = {
+            "--effort": self._effort,
+            "--max-turns": self._settings.step_limit,
+            "--max-budget-usd": cost_limit and f"{max(cost_limit, 1e-6):f}",
+            "--append-system-prompt-file": self._system_prompt and f"{INPUT_DIRECTORY}/{_SYSTEM_PROMPT}",
+        }
+        given = [f"{flag}={value}" for flag, value in optional.items() if value]
+        return [*_FLAGS, f"--model={self._model_id}", *given, *self._extra_arguments]
+
+    def variables(self, access: Mapping[str, str]) -> dict[str, str]:
+        """`access` holds the address and the credential. Any other that the image sets is blanked."""
+        blanks = dict.fromkeys((*CREDENTIALS, "ANTHROPIC_AUTH_TOKEN"), "")
+        return {**self._extra_variables, **self._own_variables(), **blanks, **access}
+
+    def _own_variables(self) -> dict[str, str]:
+        settings = self._settings
+        variables = _SWITCHES | dict.fromkeys(_MODEL_VARIABLES, self._model_id)
+        if not settings.expose_credentials:
+            variables |= _PATIENCE
+        if settings.exec_timeout:
+            milliseconds = str(max(round(settings.exec_timeout * 1000), 1))
+            variables |= {"BASH_DEFAULT_TIMEOUT_MS": milliseconds, "BASH_MAX_TIMEOUT_MS": milliseconds}
+        if settings.max_output_tokens:
+            variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(settings.max_output_tokens)
+        return variables
+
+
+def first_message(instruction: str) -> str:
+    message: dict[str, Any] = {"type": "user", "message": {"role": "user", "content": instruction}}
+    # It would be taken for a slash command. Not always, since this mark also keeps skills out of the first turn.
+    if instruction.lstrip().startswith("/"):
+        message["client_composed"] = True
+    return json.dumps(message) + "\n"
+
+
+def _arguments(option: Any) -> list[str]:
+    if not isinstance(option, list | tuple) or not all(map(_is_word, option)):
+        raise ConfigError('agent.options.args must be a list of words, such as ["--tools", "Bash,Edit"]')
+    words = list(map(str, option))
+    for word in words:
+        if (flag := word.partition("=")[0]) in _OWN_FLAGS:
+            raise ConfigError(f"agent.options.args: {flag} is the harness's to set, from agent.model and the limits")
+    return words
+
+
+def _variables(option: Any) -> dict[str, str]:
+    if not isinstance(option, Mapping):
+        raise ConfigError('agent.options.env must map names to values, such as {MAX_THINKING_TOKENS: "4000"}')
+    for name, value in option.items():
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) or not _is_word(value):
+            raise ConfigError(f"agent.options.env.{name} must be a variable's name, with text or a number as its value")
+    return {name: str(value) for name, value in option.items()}
+
+
+def _is_word(value: Any) -> bool:
+    return type(value) in (str, int, float) and "\0" not in str(value)
+
+
+# Anthropic's Claude Code program, run inside the sandbox.
 
 _ANTHROPIC = "https://api.anthropic.com"
 _LIMITS: dict[str, OutcomeName] = {

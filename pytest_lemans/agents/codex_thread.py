@@ -1,4 +1,4 @@
-"""A conversation as Codex recorded it. All of it was written inside the sandbox, so no shape is taken on trust."""
+"""What Codex records of a conversation."""
 
 import json
 import re
@@ -9,6 +9,8 @@ from typing import Any, Self
 from pytest_lemans.agents.installed import ProgramRun
 from pytest_lemans.errors import LemansError
 from pytest_lemans.results.model import Usage
+
+# A conversation as Codex recorded it. All of it was written inside the sandbox, so no shape is taken on trust.
 
 _SESSION_FILE = re.compile(r"sessions/\d{4}/\d\d/\d\d/rollout-[\w-]{1,150}\.jsonl", re.ASCII)
 _THREAD_ID = re.compile(r"[0-9a-f]{8}[0-9a-f-]{28}")
@@ -100,3 +102,73 @@ def _record(line: str) -> dict[str, Any]:
 
 def _total(calls: Iterable[dict[str, Any]], name: str) -> int:
     return sum(count for call in calls if type(count := call.get(name)) is int and 0 <= count < _MOST_TOKENS)
+
+
+# Codex's event stream as an ATIF trajectory.
+
+_RESULT_FIELDS = ("aggregated_output", "result", "error", "exit_code", "status")
+
+
+def trajectory(thread: Thread, instruction: str, usage: Usage) -> dict[str, Any]:
+    """The stream does not mark model calls, so a step is one action, with the thoughts and words before it."""
+    steps: list[dict[str, Any]] = [{"source": "user", "message": instruction}]
+    for item in _items(thread.events):
+        kind = str(item.get("type"))
+        if kind == "error":
+            steps.append({"source": "system", "message": _text(item.get("message"))})
+            continue
+        last = steps[-1]
+        spoke = bool(last["message"]) and kind in ("reasoning", "agent_message")
+        if last["source"] != "agent" or "tool_calls" in last or spoke:
+            steps.append(last := {"source": "agent", "message": ""})
+        if kind == "reasoning":
+            last["reasoning_content"] = f"{last.get('reasoning_content', '')}\n\n{_text(item.get('text'))}".strip()
+        elif kind == "agent_message":
+            last["message"] = _text(item.get("text"))
+        else:
+            last.update(_action(kind, item, f"call_{len(steps)}"))
+    totals = {
+        "total_prompt_tokens": usage.input_tokens,
+        "total_completion_tokens": usage.output_tokens,
+        "total_cached_tokens": usage.cached_tokens,
+        "total_cost_usd": usage.cost_usd,
+        "total_steps": len(steps),
+    }
+    return {
+        "schema_version": "ATIF-v1.7",
+        "agent": {"name": "codex", "version": thread.version, "model_name": thread.model},
+        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
+        "final_metrics": {name: value for name, value in totals.items() if value is not None},
+    }
+
+
+def _items(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each item's last state, in the order of their starts. So a command that never ended is there too."""
+    items: dict[tuple[int, str], dict[str, Any]] = {}
+    start = 0
+    for position, event in enumerate(events):
+        kind = str(event.get("type"))
+        if kind == "thread.started":  # A resumed thread numbers its items anew.
+            start = position
+        elif kind == "error":
+            items[position, kind] = event
+        elif kind.startswith("item.") and (item := table(event.get("item"))):
+            items[start, str(item.get("id"))] = item
+    return list(items.values())
+
+
+def _action(kind: str, item: dict[str, Any], call_id: str) -> dict[str, Any]:
+    arguments = {name: value for name, value in item.items() if name not in ("id", "type", *_RESULT_FIELDS)}
+    result = {
+        "source_call_id": call_id,
+        "content": _text(item.get("aggregated_output") or item.get("result") or item.get("error")),
+        "extra": {name: item[name] for name in ("exit_code", "status") if item.get(name) is not None},
+    }
+    return {
+        "tool_calls": [{"tool_call_id": call_id, "function_name": kind, "arguments": arguments}],
+        "observation": {"results": [result]},
+    }
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value)

@@ -1,27 +1,91 @@
-"""What agents that run inside the sandbox share: their program, their way to the gateway, and their output."""
+"""Agents that run inside the sandbox."""
 
 import json
 import math
 import posixpath
 import re
 import shlex
+import socket
 import tarfile
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from miniswen.provider.faults import MODELS_OWN, ProviderError, explained, kind_of_error
-from pytest_lemans.agents.gateway_port import GatewayPort
 from pytest_lemans.agents.protocol import AgentContext, AgentResponse
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import SandboxError, TransferError
-from pytest_lemans.sandboxes.commands import empty_directories, run_checked
+from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch_files
+from pytest_lemans.sandboxes.common import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
-from pytest_lemans.sandboxes.transfer import MEGABYTE, Parcel, fetch_files
 from pytest_lemans.text import one_line
+
+# A port on the sandbox's loopback that leads to the gateway, under any network policy.
+
+_MOST_CONNECTIONS = 64
+_CHUNK = 65536
+
+
+class GatewayPort:
+    def __init__(self, sandbox: Sandbox, gateway_socket: str) -> None:
+        self._gateway_socket = gateway_socket
+        self._lock = threading.Lock()
+        self._pairs: set[tuple[socket.socket, socket.socket]] = set()
+        self._closed = False
+        self.number = sandbox.listen(self._serve)
+
+    def close(self) -> None:
+        """Cut every connection, and turn away new ones. The port itself lasts as long as the sandbox."""
+        with self._lock:
+            self._closed = True
+            for pair in self._pairs:
+                _cut(*pair)
+
+    def _serve(self, inside: socket.socket) -> None:
+        with self._lock, suppress(OSError, RuntimeError):
+            if not self._closed and len(self._pairs) < _MOST_CONNECTIONS:
+                pair = (inside, socket.socket(socket.AF_UNIX))
+                threading.Thread(target=self._join, args=pair, daemon=True).start()
+                self._pairs.add(pair)
+                return
+        inside.close()
+
+    def _join(self, inside: socket.socket, gateway: socket.socket) -> None:
+        with suppress(OSError, RuntimeError):
+            inside.settimeout(None)
+            gateway.connect(self._gateway_socket)
+            requests = threading.Thread(target=_copy, args=(inside, gateway), daemon=True)
+            requests.start()
+            _copy(gateway, inside)
+            with suppress(OSError):
+                inside.shutdown(socket.SHUT_RD)
+            requests.join()
+        with self._lock:
+            self._pairs.discard((inside, gateway))
+            inside.close()
+            gateway.close()
+
+
+def _copy(source: socket.socket, target: socket.socket) -> None:
+    try:
+        while chunk := source.recv(_CHUNK):
+            target.sendall(chunk)
+        target.shutdown(socket.SHUT_WR)
+    except OSError:
+        _cut(source, target)
+
+
+def _cut(*connections: socket.socket) -> None:
+    for connection in connections:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+# What agents that run inside the sandbox share: their program, their way to the gateway, and their output.
 
 AGENT_DIRECTORY = "/var/lib/lemans/agent"
 """Outside the workdir and writable on every backend. It lasts through the steps of a trial."""

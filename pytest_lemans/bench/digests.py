@@ -1,19 +1,25 @@
-"""Hashes folders by the gem's formula, reading each file once."""
+"""What tells one version of a task from another: its files, its settings and its commit."""
 
+import dataclasses
 import hashlib
+import json
 import os
 import re
 import stat
 import struct
-from collections.abc import Iterable, Iterator
+import subprocess
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from pytest_lemans.bench.files import TaskFile, is_grader_or_patch, report_saving_faults
-from pytest_lemans.bench.limits import LARGEST_FILE, LimitError, check_size
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
-from pytest_lemans.bench.problems import Problems
-from pytest_lemans.bench.task import Image
+from pytest_lemans.bench.problems import LARGEST_FILE, LimitError, Problems, check_size
+from pytest_lemans.bench.task import AgentSettings, EnvironmentSettings, Image, Task
+from pytest_lemans.bench.textfiles import TaskFile, is_grader_or_patch, report_saving_faults
+from pytest_lemans.results.model import Revision
+
+# Hashes folders by the gem's formula, reading each file once.
 
 DIGEST_LENGTH = 16
 DOCKERFILE = "Dockerfile"
@@ -165,3 +171,103 @@ def _read(source: Path, name: str, trees: "list[tuple[hashlib._Hash, str]]", chu
     finally:
         os.close(descriptor)
     return TaskFile(name, source, own.hexdigest(), executable=bool(status.st_mode & stat.S_IXUSR))
+
+
+# The settings that a result stores, and their digest.
+
+# Every field of the settings is stored unless it is listed here, so a new one cannot be forgotten.
+_LEFT_OUT: dict[str, type] = {
+    "source": TaskFile,  # a host path
+    "verbatim": TaskFile,  # follows from where the file lies
+    "sandbox_ttl": EnvironmentSettings,  # can void a trial, but never change a grade
+    "image": EnvironmentSettings,  # stored as its digest
+    "prices": AgentSettings,  # stored for the trial's model only
+    "concurrency": AgentSettings,
+}
+
+
+def stored_settings(task: Task, model: str | None) -> dict[str, Any]:
+    """Every effective setting that can change a grade, as plain JSON values that are the same on any machine.
+
+    Trials are compared by these values. A new key needs the value that older results imply, in `results.identity`.
+    """
+    # The local backend runs no image.
+    image = task.environment.image if task.environment.backend != "local" else None
+    prices = task.agent.prices_of(model) if model else None
+    return {
+        "environment": _plain(task.environment) | {"image": image.digest if image else None},
+        "agent": _plain(task.agent) | {"model": model, "prices": _plain(prices)},
+        "verifier": _plain(task.verifier) | {"shared_tests": _shared_tests(task)},
+    }
+
+
+def settings_digest(task: Task, model: str | None) -> str:
+    return digest_of(stored_settings(task, model))
+
+
+def instruction_digest(task: Task) -> str:
+    """Of what the agent is told. Unlike the task's digest, it outlives a change to the tests."""
+    return digest_of([step.instruction for step in task.steps])
+
+
+def _shared_tests(task: Task) -> str | None:
+    """The task digest misses tests from outside the task's folder, such as those behind a linked `tests`."""
+    files = [file for step in task.steps for file in step.tests if not file.source.is_relative_to(task.directory)]
+    graders = [step.grader for step in task.steps if step.grader]
+    return digest_of([*((file.name, file.sha256) for file in files), *graders]) if files else None
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {
+            field.name: _plain(getattr(value, field.name))
+            for field in dataclasses.fields(value)
+            if not isinstance(value, _LEFT_OUT.get(field.name, ()))
+        }
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def digest_of(value: Any) -> str:
+    return short_digest([json.dumps(value, sort_keys=True, separators=(",", ":"))])
+
+
+# The commit that a bench was run at.
+
+_DIRTY_MARK = "~!"
+_HEAD = "# branch.oid "
+_TIMEOUT = 60
+# A git hook sets these for its own repository, which need not be the bench's.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
+
+def bench_revision(directory: Path) -> Revision:
+    """From COMMIT_SHA if that is set, else from git. Both fields are None outside git."""
+    if stated := os.environ.get("COMMIT_SHA", "").strip():
+        return Revision(commit=stated.removesuffix(_DIRTY_MARK), dirty=stated.endswith(_DIRTY_MARK))
+    lines = _git_status(directory).splitlines()
+    commit = next((line.removeprefix(_HEAD) for line in lines if line.startswith(_HEAD)), None)
+    if commit in (None, "(initial)"):
+        return Revision(commit=None, dirty=None)
+    return Revision(commit=commit, dirty=any(not line.startswith("# ") for line in lines))
+
+
+def _git_status(directory: Path) -> str:
+    # A downloaded bench brings its own git config, whose fsmonitor is a command.
+    git = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false"]
+    try:
+        status = subprocess.run(
+            [*git, "status", "--porcelain=v2", "--branch", "--no-ahead-behind"],
+            cwd=directory,
+            env={name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_TIMEOUT,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return status.stdout.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Bytes to text, and text to YAML mappings."""
+"""Reading YAML and Markdown."""
 
 import re
 from contextlib import suppress
@@ -8,12 +8,76 @@ from typing import Any
 
 import yaml
 
-from pytest_lemans.bench.encodings import Warn, as_text
-from pytest_lemans.bench.limits import LARGEST_FILE, LONGEST_NUMBER, TOO_DEEP, LimitError, check_size
+from pytest_lemans.bench.problems import (
+    DEEPEST_NESTING,
+    LARGEST_FILE,
+    LONGEST_NUMBER,
+    MOST_CHARACTERS,
+    MOST_VALUES,
+    TOO_DEEP,
+    LimitError,
+    check_size,
+)
+from pytest_lemans.bench.textfiles import Warn, as_text
 from pytest_lemans.bench.values import SpeltNumber
-from pytest_lemans.bench.yaml_meter import YamlMeter
-from pytest_lemans.results.charsets import CharsetError
+from pytest_lemans.results.files import CharsetError
 from pytest_lemans.text import one_line
+
+# Holds a YAML document to the limits before it is built.
+
+
+@dataclass(slots=True)
+class _Extent:
+    values: int
+    characters: int
+    depth: int = 0
+
+
+class YamlMeter:
+    """Measures a document from its events, as if its aliases were written out.
+
+    It must come before the document is built: libyaml's builder recurses in C, and merge keys make copies.
+    """
+
+    def __init__(self) -> None:
+        self._values = self._characters = 0
+        # Each open collection's anchor, the totals before it, and the depth of its contents so far.
+        self._open: list[tuple[str | None, _Extent]] = []
+        self._anchored: dict[str | None, _Extent] = {}
+
+    def count(self, event: yaml.Event) -> None:
+        if isinstance(event, yaml.ScalarEvent):
+            self._anchored[event.anchor] = extent = _Extent(1, len(event.value))
+            self._add(extent)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            self._open.append((event.anchor, _Extent(self._values, self._characters)))
+            self._add(_Extent(1, 0))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = self._open.pop()
+            depth = start.depth + 1
+            self._anchored[anchor] = _Extent(self._values - start.values, self._characters - start.characters, depth)
+            self._add(_Extent(0, 0, depth))
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in self._open):
+                raise LimitError("the value contains itself; remove the alias that points back at it")
+            self._add(self._anchored.get(event.anchor, _Extent(1, 0)))
+
+    def _add(self, extent: _Extent) -> None:
+        self._values += extent.values
+        self._characters += extent.characters
+        if self._open:
+            parent = self._open[-1][1]
+            parent.depth = max(parent.depth, extent.depth)
+        if len(self._open) + extent.depth > DEEPEST_NESTING:
+            raise LimitError(TOO_DEEP)
+        if self._values > MOST_VALUES or self._characters > MOST_CHARACTERS:
+            raise LimitError(
+                f"with its aliases written out, the YAML holds more than {MOST_VALUES:,} values or "
+                f"{MOST_CHARACTERS >> 20} MB of text; move the data to a setup file"
+            )
+
+
+# Bytes to text, and text to YAML mappings.
 
 _FENCE = re.compile(r"^---[ \t\xa0]*(?:\n|\Z)", re.MULTILINE)
 # Below empty lines, only a key tells frontmatter from a Markdown rule.

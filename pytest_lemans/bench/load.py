@@ -23,7 +23,7 @@ from pytest_lemans.bench.problems import Problems, shown
 from pytest_lemans.bench.reader import TaskReader
 from pytest_lemans.bench.task import Bench, Isolation, Overrides, Task
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.results.reference import REFERENCE_AGENTS
+from pytest_lemans.results.model import REFERENCE_AGENTS
 
 
 def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa: B008 (it is frozen)

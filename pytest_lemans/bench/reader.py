@@ -1,24 +1,265 @@
-"""Reads a task's folder in the gem's format, and hands one with a task.toml on."""
+"""A task in the format of `bench.yml`."""
 
 import os
+import re
 import unicodedata
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pytest_lemans.bench.config import Config, ConfigReader
-from pytest_lemans.bench.digests import DIGEST_LENGTH, Hasher, Tree
+from pytest_lemans.bench.config import Config, ConfigReader, Validated, setup_faults, validate
+from pytest_lemans.bench.digests import DIGEST_LENGTH, DOCKERFILE, Hasher, Tree
 from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping, split_frontmatter
-from pytest_lemans.bench.effective import EffectiveSettings
-from pytest_lemans.bench.graders import Graders
-from pytest_lemans.bench.layout import Layout
+from pytest_lemans.bench.layout import Graders, Layout, StepEntry
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
-from pytest_lemans.bench.problems import Problems
-from pytest_lemans.bench.schema import Frontmatter, TaskLabels
-from pytest_lemans.bench.steps import several_steps, single_step
-from pytest_lemans.bench.task import Overrides, Task
-from pytest_lemans.bench.validation import Validated, validate
+from pytest_lemans.bench.problems import Problems, shown, suggest
+from pytest_lemans.bench.schema import AgentSection, Frontmatter, NetworkSection, SetupFile, SetupSection, TaskLabels
+from pytest_lemans.bench.task import (
+    AgentSettings,
+    EnvironmentSettings,
+    Image,
+    Network,
+    Overrides,
+    Prices,
+    Resources,
+    Setup,
+    Step,
+    Task,
+    VerifierSettings,
+)
+from pytest_lemans.bench.textfiles import TaskFile
+
+# One task's effective settings: its bench files, then its frontmatter, then the flags.
+
+_PATCH = "environment.patch"
+_TASK_DOCKERFILE = f"environment/{DOCKERFILE}"
+IMAGE_BACKENDS = ("docker", "daytona")
+_DAYTONA_KEYS = ("DAYTONA_API_KEY", "DAYTONA_TOKEN")
+_SHORTEST_LIFE = 3600
+_LIFE_MARGIN = 600
+
+
+def default_backend(image: Image | None) -> str:
+    if image is None:
+        return "local"
+    return "daytona" if any(map(os.environ.get, _DAYTONA_KEYS)) else "docker"
+
+
+def sandbox_life(busy: float) -> float:
+    """For a sandbox whose timeouts add up to `busy`."""
+    return max(_SHORTEST_LIFE, busy + _LIFE_MARGIN)
+
+
+@dataclass(frozen=True)
+class EffectiveSettings:
+    config: Config
+    frontmatter: Frontmatter
+    overrides: Overrides
+    instruction_file: Path
+    tree: Tree
+    hasher: Hasher
+    problems: Problems
+
+    def environment(self, steps: int) -> EnvironmentSettings:
+        bench = self.config.settings
+        section, image, patch = bench.environment, self._image(), self.tree.files.get(_PATCH)
+        backend = self.overrides.backend or section.backend or default_backend(image)
+        imageless = image is None and not self.frontmatter.environment and not self.config.doubts("environment")
+        if imageless and backend in IMAGE_BACKENDS:
+            self.problems.error(
+                self.config.file,
+                "environment.image",
+                f"the {backend} backend needs an image; name one, add {_TASK_DOCKERFILE}, or use the local backend",
+            )
+        setup = self._setup("setup", bench.setup, self.frontmatter.setup, section.setup)
+        if patch and any(file.name == _PATCH and file.source != patch.source for file in setup.files):
+            self.problems.error(patch.source, "", "a setup file has this name too; rename that with [local, remote]")
+        agent_time = max(self.config.agent(variant).timeout for variant in (None, *self.config.variants))
+        busy = section.build_timeout + steps * (agent_time + bench.verifier.timeout)
+        return EnvironmentSettings(
+            backend=backend,
+            image=image,
+            platform=section.platform,
+            workdir=section.workdir,
+            resources=Resources(section.resources.cpus, section.resources.memory, section.resources.storage),
+            build_timeout=section.build_timeout,
+            sandbox_ttl=section.sandbox_ttl or sandbox_life(busy),
+            network=_network(section.network),
+            setup=setup,
+            patch=patch,
+        )
+
+    def agent(self, variant: str | None = None) -> AgentSettings:
+        return agent_settings(self.config.agent(variant), self.overrides, self.hasher, self.problems)
+
+    def verifier(self) -> VerifierSettings:
+        section = self.config.settings.verifier
+        isolation = self.overrides.isolation or section.isolation
+        if section.keep_processes and isolation == "fresh":
+            self.problems.error(
+                self.config.file,
+                "verifier.keep_processes",
+                "no process of the agent reaches a `fresh` sandbox; grade with `shared` isolation, or remove this key",
+            )
+        return VerifierSettings(
+            timeout=section.timeout,
+            setup=self._setup("verifier.setup", section.setup, self.frontmatter.verifier.setup),
+            preverify=section.preverify,
+            command=section.command,
+            restore=section.restore if self.frontmatter.restore is None else self.frontmatter.restore,
+            logs_dir=section.logs_dir,
+            network=_network(section.environment.network),
+            isolation=isolation,
+            keep_processes=section.keep_processes,
+        )
+
+    def _image(self) -> Image | None:
+        section, own = self.config.settings.environment, self.tree.files.get(_TASK_DOCKERFILE)
+        name = self.frontmatter.environment
+        if name is None:
+            return self._built(section.image, own.source if own else section.dockerfile)
+        if own:
+            message = f"the task has both a profile and its own {_TASK_DOCKERFILE}; remove one"
+            self.problems.error(self.instruction_file, "environment", message)
+        if profile := section.profiles.get(name):
+            return self._built(profile.image, profile.dockerfile)
+        if not self.config.doubts("environment.profiles"):
+            fix = suggest(name, list(section.profiles)) if section.profiles else "add it under `environment.profiles`"
+            message = f"{shown(self.config.file)} has no profile `{name}`; {fix}"
+            self.problems.error(self.instruction_file, "environment", message)
+        return None
+
+    def _built(self, reference: str | None, dockerfile: Path | None) -> Image | None:
+        if dockerfile and not os.path.isfile(dockerfile):
+            # Already reported, and its folder could be of any size.
+            return Image("", dockerfile=dockerfile)
+        return self.hasher.image(reference, dockerfile)
+
+    def _setup(self, key: str, bench: SetupSection, own: SetupSection, first: tuple[str, ...] = ()) -> Setup:
+        for fault in setup_faults(key, own):
+            self.problems.error(self.instruction_file, *fault)
+        for name in sorted({file.name for file in bench.files} & {file.name for file in own.files}):
+            message = f"the bench already puts a file at /lemans/setup/{name}; rename this one with [local, remote]"
+            self.problems.error(self.instruction_file, f"{key}.files", message)
+        files: dict[str, TaskFile] = {}
+        for source, name in (*bench.files, *own.files):
+            try:
+                if os.path.isfile(source):
+                    files[name] = self.hasher.file(source, name)
+            except OSError as error:
+                self.problems.unreadable(source, error)
+        return Setup(tuple(files.values()), (*first, *bench.commands, *own.commands))
+
+
+def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, problems: Problems) -> AgentSettings:
+    output_cap = overrides.max_output_tokens
+    return AgentSettings(
+        name=overrides.agent or section.name or "",
+        timeout=section.timeout,
+        step_limit=section.step_limit,
+        cost_limit=section.cost_limit or None,
+        exec_timeout=section.exec_timeout,
+        max_output_tokens=section.max_output_tokens if output_cap is None else output_cap,
+        network=_network(section.environment.network),
+        prices={
+            model: Prices(prices.input, prices.output, prices.cached_input)
+            for model, prices in section.prices.items()
+            if prices.input is not None and prices.output is not None
+        },
+        options=section.options,
+        files=_agent_files(section.files, hasher, problems),
+        concurrency=section.concurrency,
+        expose_credentials=section.expose_credentials,
+    )
+
+
+def _agent_files(listed: tuple[SetupFile, ...], hasher: Hasher, problems: Problems) -> tuple[TaskFile, ...]:
+    files: dict[str, TaskFile] = {}
+    for source, name in listed:
+        try:
+            if os.path.isdir(source):
+                inside = hasher.tree(source).files.values()
+                files |= {f"{name}/{file.name}": replace(file, name=f"{name}/{file.name}") for file in inside}
+            elif os.path.isfile(source):
+                files[name] = hasher.file(source, name)
+        except OSError as error:
+            problems.unreadable(source, error)
+    return tuple(files.values())
+
+
+def _network(section: NetworkSection) -> Network:
+    return Network(section.mode, section.hosts)
+
+
+# A task's text and files to its steps.
+
+_DIVIDER = re.compile(r"^---[ \t]*$", re.MULTILINE)
+
+
+def single_step(text: str, layout: Layout, verification: Path) -> tuple[Step, ...]:
+    if layout.step_entries:
+        message = (
+            f"the task has one step, but files for several ({_listed(layout.step_entries)}); "
+            "write `multistep: true` in the frontmatter, or rename them"
+        )
+        layout.problems.error(layout.directory / INSTRUCTION, "multistep", message)
+    return (Step(text, layout.tests(verification), layout.solution()),)
+
+
+def several_steps(text: str, layout: Layout, verification: Path) -> tuple[Step, ...]:
+    instructions = _instructions(text, layout)
+    count = len(instructions)
+    if count < 2:
+        message = (
+            f"the text has {'one step' if count else 'no steps'}, and needs two or more; start each step with a "
+            "`---` line, after the part that all steps share"
+        )
+        layout.problems.error(layout.directory / INSTRUCTION, "multistep", message)
+        return (Step(text, layout.tests(verification)),)
+    _check_numbers(layout, count)
+
+    tests = [layout.step_tests(number, verification) for number in range(1, count)] + [layout.tests(verification)]
+    solutions = [layout.step_solution(number) for number in range(1, count + 1)]
+    if whole := layout.solution():
+        if numbered := [entry for entry in layout.step_entries if not entry.is_test]:
+            message = (
+                f"the task has a solution without a number, and solutions of steps ({_listed(numbered)}); "
+                f"give it its step's number, as in solution.{count}.patch, or remove it"
+            )
+            layout.problems.error(layout.directory, "", message)
+        solutions[0] = whole
+    return tuple(map(Step, instructions, tests, solutions))
+
+
+def _instructions(text: str, layout: Layout) -> list[str]:
+    preamble, *sections = (section.strip() for section in _DIVIDER.split(text))
+    while sections and not sections[-1]:
+        sections.pop()
+    if "" in sections:
+        message = f"step {sections.index('') + 1} has no text of its own; write some, or remove its `---` line"
+        layout.problems.warn(layout.directory / INSTRUCTION, "multistep", message)
+    return [f"{preamble}\n\n{section}\n" for section in sections]
+
+
+def _check_numbers(layout: Layout, count: int) -> None:
+    for entry in layout.step_entries:
+        if not 1 <= entry.number <= count:
+            message = (
+                f"there is no step {entry.number}, as {INSTRUCTION} has steps 1 to {count}; renumber or remove this"
+            )
+        elif entry.is_test and entry.number == count:
+            message = f"step {count} is the last, which the tests without a number grade; take `.{count}` off the name"
+        else:
+            continue
+        layout.problems.error(layout.directory / entry.path, "", message)
+
+
+def _listed(entries: list[StepEntry]) -> str:
+    return ", ".join(sorted(entry.path for entry in entries))
+
+
+# Reads a task's folder in the gem's format, and hands one with a task.toml on.
 
 # What keeps an empty folder in git, and what file managers leave in one.
 _PLACEHOLDERS = frozenset({".gitkeep", ".keep", ".gitignore", "Thumbs.db", "desktop.ini", "._.DS_Store"})

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_lemans.bench.files import TaskFile
+from pytest_lemans.bench.textfiles import TaskFile
 
 NetworkMode = Literal["none", "allowlist", "public"]
 Isolation = Literal["shared", "fresh"]

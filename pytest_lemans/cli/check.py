@@ -1,4 +1,4 @@
-"""Check a bench before money is spent on it."""
+"""The commands that try a bench out."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_lemans.cli.front import (
+from pytest_lemans.cli.flags import (
+    DEFAULT_RUNS,
     add_bench_flag,
     add_concurrency_flag,
     add_plugin_flags,
@@ -17,18 +18,129 @@ from pytest_lemans.cli.front import (
     worker_argument,
 )
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.session.option_table import unprefixed, variable_names
+from pytest_lemans.session.options import unprefixed, variable_names
+from pytest_lemans.text import printable
 
 if TYPE_CHECKING:
-    from pytest_lemans.authoring.check.procedure import Check
-    from pytest_lemans.authoring.check.report import Report
+    from pytest_lemans.authoring.check import Check, Report
+    from pytest_lemans.authoring.shell import Target
+    from pytest_lemans.bench.task import Bench
+    from pytest_lemans.sandboxes.protocol import Backend
+
+
+def declare_shell(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        f"{parser.description}\n\nYou stand where the agent would: in the workdir, under its network policy.\n"
+        "In that shell, `grade` runs the real grading, as often as you like. It stores nothing and calls no model.\n"
+        "Commands piped to it run without a terminal, and give it their exit status."
+    )
+    parser.epilog = (
+        "examples:\n  lemans shell cart\n  lemans shell cart__Xk3\n  echo grade | lemans shell cart --solved"
+    )
+    parser.add_argument(
+        "name",
+        metavar="TASK|TRIAL",
+        help="a task; or a trial whose patch to apply: its id, the start of it, its folder",
+    )
+    parser.add_argument("--solved", action="store_true", help="apply the task's solution")
+    parser.add_argument(
+        "--step",
+        type=int,
+        metavar="N",
+        help="in a multistep task: start at step N; with --solved or a trial, end there",
+    )
+    parser.add_argument("--bench", type=Path, default=Path(), metavar="DIR", help="the bench that holds the task (.)")
+    parser.add_argument("--runs-dir", type=Path, default=DEFAULT_RUNS, metavar="DIR", help="where trials are (./runs)")
+    parser.add_argument("--backend", metavar="NAME", help="local or docker (the task's, or where the trial ran)")
+    parser.add_argument("--isolation", choices=("shared", "fresh"), help="where `grade` grades (likewise)")
+    parser.add_argument(
+        "--host-path",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="a host folder for `local`; repeatable",
+    )
+    add_plugin_flags(parser, ["env"])
+
+
+def shell_command(options: argparse.Namespace) -> int:
+    """Open a terminal in a task's sandbox, with its grader at hand."""
+    from pytest_lemans.authoring.shell import banner, open_shell, run_context, tell
+    from pytest_lemans.bench.task import Task
+    from pytest_lemans.session.options import unprefixed
+
+    bench, runs = _bench(options), options.runs_dir.expanduser()
+    for warning in bench.warnings:
+        tell(f"warning: {warning}")
+    target = _target(options, bench, runs)
+    trial_folders = [target.trial.directory.path] if target.trial else []
+    context = run_context(options, bench, runs, *trial_folders)
+
+    def reread() -> Task:
+        for task in _bench(options).tasks:
+            if task.name == target.task.name:
+                return task
+        raise ConfigError(f"{bench.directory} no longer has the task {target.task.name}")
+
+    backend = _backend(target.task.environment.backend, options.require)
+    try:
+        return open_shell(target, backend, context, reread, lambda: print(banner(target), file=sys.stderr, flush=True))
+    except ConfigError as error:
+        raise ConfigError(unprefixed(str(error))) from error
+
+
+def _bench(options: argparse.Namespace) -> Bench:
+    from pytest_lemans.bench.load import load_bench
+    from pytest_lemans.bench.task import Overrides
+
+    overrides = Overrides(agent="oracle", backend=options.backend, isolation=options.isolation)
+    return load_bench(options.bench.expanduser().absolute(), overrides)
+
+
+def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
+    from pytest_lemans.authoring.shell import find, task_target, tell, trial_target
+    from pytest_lemans.bench.task import Task
+
+    found = find(options.name, bench, runs)
+    if isinstance(found, Task):
+        if found.unsupported:
+            raise ConfigError(f"{found.name} cannot be opened, and a run skips it: {found.unsupported}")
+        return task_target(found, solved=options.solved, step=options.step)
+    result = found.result
+    if options.solved:
+        raise ConfigError(f"--solved is for a task, and {result.trial} is a trial. Drop it, or name {result.task}.")
+    target = trial_target(
+        found, bench, step=options.step, backend=options.backend, keep_isolation=not options.isolation
+    )
+    if result.trial != options.name:
+        tell(f"trial {result.trial}")
+    if result.task_digest not in (None, target.task.task_digest):
+        tell(f"warning: {result.task} has changed since that trial; its setup and tests are today's")
+    return target
+
+
+def _backend(name: str, required: list[Path]) -> Backend:
+    from pytest_lemans.bench.problems import suggest
+    from pytest_lemans.session.extensions import builtin_backends
+
+    known = builtin_backends()
+    if required or name not in known:
+        from pytest_lemans.session.embedded import known_backends
+
+        known = known_backends(required)
+    if name not in known:
+        raise ConfigError(f"unknown backend {name!r}; {suggest(name, sorted(known))}")
+    return known[name]()
+
 
 _SANDBOX_OPTIONS = ("backend", "isolation", "host_path", "env")
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def declare_check(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        f"{__doc__}\n\nIt reads each task for known mistakes, then runs it. The solution and alternatives/*.patch\n"
+        f"{parser.description}\n\n"
+        "It reads each task for known mistakes, then runs it. The solution and alternatives/*.patch\n"
         "must score 1; doing nothing and mutants/*.patch must score 0. It calls no model, and its\n"
         "trials show in no report. It exits 1 on any fault, and 130 when interrupted."
     )
@@ -56,9 +168,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace) -> int:
-    from pytest_lemans.authoring.check.procedure import check_bench
-    from pytest_lemans.authoring.check.report import Report
+def check_command(options: argparse.Namespace) -> int:
+    """Check a bench before money is spent on it."""
+    from pytest_lemans.authoring.check import Report, check_bench
 
     try:
         report = check_bench(_check(options), lambda line: print(line, file=sys.stderr, flush=True))
@@ -81,7 +193,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> Check:
-    from pytest_lemans.authoring.check.procedure import Check
+    from pytest_lemans.authoring.check import Check
     from pytest_lemans.bench.task import Overrides
 
     variable_names(options.env)
@@ -107,7 +219,7 @@ def _check(options: argparse.Namespace) -> Check:
 
 
 def _write_junit(report: Report, options: argparse.Namespace) -> None:
-    from pytest_lemans.authoring.check.junit import write_junit
+    from pytest_lemans.authoring.check import write_junit
 
     if options.junit_xml:
         write_junit(report, _path(options.junit_xml))
@@ -115,3 +227,48 @@ def _write_junit(report: Report, options: argparse.Namespace) -> None:
 
 def _path(given: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(given)))
+
+
+_STATE_WIDTH = len("not set up  ")
+
+
+def declare_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        f"{parser.description}\n\n"
+        "It starts a sandbox on each backend, runs a command in it and removes it. In a bench it also looks for\n"
+        "the agent's needs and each model's key and price. It calls no model and prints no key.\n"
+        "With a Daytona key set it starts a sandbox there too, which costs money; --backend narrows that.\n\n"
+        "The exit code is 1 when something that the bench needs fails."
+    )
+    parser.epilog = "examples:\n  lemans doctor\n  lemans doctor --bench example_bench --backend local"
+    parser.add_argument("--bench", metavar="DIR", help="The bench's folder. Default: the one you are in, if any.")
+    parser.add_argument(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="Try only this backend, as if the bench ran on it. Repeatable.",
+    )
+    add_plugin_flags(parser, ["env"])
+
+
+def doctor_command(options: argparse.Namespace) -> int:
+    """Find out what keeps a bench from running on this machine."""
+    from pytest_lemans.authoring.doctor import examine
+    from pytest_lemans.bench.locate import find_bench
+    from pytest_lemans.results.redaction import Redactor
+
+    allowed = variable_names(options.env)
+    redactor = Redactor.from_environment()
+
+    def show(state: str, text: str) -> None:
+        lines = printable(unprefixed(redactor.text(text))).replace("\n", "\n" + " " * _STATE_WIDTH)
+        print(f"{state:<{_STATE_WIDTH}}{lines}", flush=True)
+
+    path = find_bench(Path.cwd()) if options.bench is None else bench_path(options)
+    failures = 0
+    for diagnosis in examine(path, options.backend, options.require, lambda line: show("", line), allowed):
+        show(diagnosis.state, f"{diagnosis.subject}: {diagnosis.detail}")
+        failures += diagnosis.state == "FAILED"
+    print(f"\n{failures} problem{'s' * (failures > 1)} to fix." if failures else "\nReady.")
+    return int(bool(failures))

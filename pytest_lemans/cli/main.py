@@ -5,32 +5,53 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_lemans.commandline import add_commands, add_require, execute
+from pytest_lemans import __version__
+from pytest_lemans.cli import check, create, report, revise, run
+from pytest_lemans.commandline import Command, add_commands, add_require, execute
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.remote import main as remote
 from pytest_lemans.results.unfinished import mark_unfinished
+from pytest_lemans.viewer import main as viewer
 
-# In the order of `lemans --help`. Each is a module here, with `declare(parser)` and `run(options)`.
-COMMANDS = (
-    "init",
-    "new",
-    "tasks",
-    "shell",
-    "check",
-    "doctor",
-    "run",
-    "restart",
-    "report",
-    "leaderboard",
-    "compare",
-    "gate",
-    "audit",
-    "view",
-    "clobber",
-    "regrade",
-    "invalidate",
-    "cleanup",
-    "remote",
-    "version",
-)
+
+def _remote_command(options: argparse.Namespace) -> int:
+    """Run the harness itself in Daytona sandboxes. The same as `lemans-remote`."""
+    raise ConfigError(f"name a command: {', '.join(remote.COMMANDS)}\nSee `lemans remote --help`.")
+
+
+def _declare_version(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "`lemans -v` and `lemans --version` do the same."
+
+
+def _version_command(options: argparse.Namespace) -> int:
+    """Print the version."""
+    print(__version__)
+    return 0
+
+
+# In the order of `lemans --help`.
+COMMANDS: dict[str, Command] = {
+    "init": (create.declare_init, create.init_command),
+    "new": (create.declare_new, create.new_command),
+    "tasks": (create.declare_tasks, create.tasks_command),
+    "shell": (check.declare_shell, check.shell_command),
+    "check": (check.declare_check, check.check_command),
+    "doctor": (check.declare_doctor, check.doctor_command),
+    "run": (run.declare_run, run.run_command),
+    "restart": (run.declare_restart, run.restart_command),
+    "report": (report.declare_report, report.report_command),
+    "leaderboard": (report.declare_leaderboard, report.leaderboard_command),
+    "compare": (report.declare_compare, report.compare_command),
+    "gate": (run.declare_gate, run.gate_command),
+    "audit": (report.declare_audit, report.audit_command),
+    "view": (viewer.declare, viewer.run),
+    "clobber": (revise.declare_clobber, revise.clobber_command),
+    "regrade": (revise.declare_regrade, revise.regrade_command),
+    "invalidate": (revise.declare_invalidate, revise.invalidate_command),
+    "cleanup": (run.declare_cleanup, run.cleanup_command),
+    "remote": (remote.declare, _remote_command),
+    "version": (_declare_version, _version_command),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,5 +76,5 @@ def _announce(words: Sequence[str]) -> None:
 
 def _declare(parser: argparse.ArgumentParser) -> None:
     add_require(parser, "require")
-    for command in add_commands(parser, "pytest_lemans.cli", COMMANDS):
+    for command in add_commands(parser, COMMANDS):
         add_require(command, "required_later")

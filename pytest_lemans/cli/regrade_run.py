@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_lemans.bench.task import Bench
-from pytest_lemans.cli.front import plugin_arguments, worker_argument
+from pytest_lemans.cli.flags import plugin_arguments, worker_argument
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.controller import Embedding
-from pytest_lemans.session.embedded import run_pytest
-from pytest_lemans.session.fronted import EmbeddedSession
-from pytest_lemans.session.grid import CellSpec
-from pytest_lemans.session.option_table import unprefixed
+from pytest_lemans.session.embedded import EmbeddedSession, run_pytest
+from pytest_lemans.session.options import unprefixed
+from pytest_lemans.session.plan import CellSpec
 from pytest_lemans.session.runner import Untried
-from pytest_lemans.trial.replay import IncompleteWork, plan_replay, regraded_by, store_replayed
+from pytest_lemans.trial.regrade import IncompleteWork, plan_replay, regraded_by, store_replayed
 from pytest_lemans.trial.restart import task_as_it_was_run
 
 

@@ -12,10 +12,9 @@ from typing import Any, Protocol, TypeVar
 
 from miniswen.protocols import Spend
 from miniswen.provider.endpoint import Endpoint
-from miniswen.provider.faults import Kind, ProviderError, explained, is_first_call
-from miniswen.provider.retries import Backoff, Retrier
-from pytest_lemans.gateway.purse import Purse
-from pytest_lemans.gateway.refusal import Reason, Refusal
+from miniswen.provider.faults import Backoff, Kind, ProviderError, Retrier, explained, is_first_call
+from pytest_lemans.gateway.client import SharedBudget
+from pytest_lemans.gateway.requests import Reason, Refusal
 from pytest_lemans.results import ledger
 from pytest_lemans.results.model import CostSource
 
@@ -46,7 +45,7 @@ class Account:
         ledger_file: Path,
         step: int,
         backoff: Backoff | None = None,
-        purse: Purse | None = None,
+        shared_budget: SharedBudget | None = None,
     ) -> None:
         self.model = endpoint.model
         self.endpoint = endpoint
@@ -59,7 +58,7 @@ class Account:
         # What came of the Messages and Responses calls.
         self.ending: dict[str, str] | None = None
         self.given_up: Refusal | None = None
-        self._purse = purse
+        self._shared_budget = shared_budget
         self._cost_limit = cost_limit
         self._ledger_file = ledger_file
         self._step = step
@@ -121,9 +120,9 @@ class Account:
             if ledger.presumed_cost([spend for spend in self._spends if spend.turns]) >= limit:
                 raise Refusal("cost_limit", f"the cost limit of ${limit:g} is spent")
             raise Refusal("provider", f"calls that the provider failed may have used up the cost limit of ${limit:g}")
-        if self._purse and self._purse.left() <= 0:
+        if self._shared_budget and self._shared_budget.left() <= 0:
             self.over_budget = True
-            raise Refusal("cost_limit", f"the run's budget of ${self._purse.cap:g} is spent")
+            raise Refusal("cost_limit", f"the run's budget of ${self._shared_budget.cap:g} is spent")
 
     async def _attempt(self, call: Callable[[], Awaitable[T]], size: int, lost: list[Spend]) -> T:
         # A failed attempt can be billed, and other trials spend while this one waits.
@@ -188,8 +187,8 @@ class Account:
             self._spends.append(entry)
         try:
             try:
-                if self._purse and entry:
-                    self._store(partial(self._purse.add, dollars, ledger.reserve_for(self._spends) - reserved))
+                if self._shared_budget and entry:
+                    self._store(partial(self._shared_budget.add, dollars, ledger.reserve_for(self._spends) - reserved))
             finally:
                 self._store(partial(ledger.replace_spend, self._ledger_file, begun, entry))
         except OSError as error:

@@ -1,18 +1,241 @@
-"""How the harness talks to the gateway. It imports neither litellm nor aiohttp."""
+"""The harness's side of the gateway. It imports neither litellm nor aiohttp."""
 
-from collections.abc import Iterable
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from miniswen.unix_http import post
-from pytest_lemans.bench.task import Prices
+from miniswen.gateway_model import post
+from miniswen.provider import pricing
+from miniswen.provider.settings import USUAL_URLS, base_url, host_of, provider_order, region
+from pytest_lemans.bench.task import AgentSettings, Prices
 from pytest_lemans.errors import ConfigError, GatewayError
-from pytest_lemans.gateway.address import CONTROL_SOCKET, LOG, MODEL_SOCKET
-from pytest_lemans.gateway.purse import Purse
+from pytest_lemans.results.files import discard_folder, make_folder
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
+
+# A gateway's address is a private folder. These are the files in it.
+
+CONTROL_SOCKET = "control.sock"
+"""Makes and closes grants. Only the harness may reach it."""
+
+MODEL_SOCKET = "model.sock"
+"""Serves model calls to whoever holds a token, and nothing else."""
+
+LOG = "gateway.log"
+
+
+# What a whole run has spent of its budget. It is on disk, since the gateway and every worker add to it.
+
+# Sums of floats miss a round cap by a hair, on either side.
+_PLACES = 9
+
+
+@dataclass(frozen=True)
+class SharedBudget:
+    path: Path
+    cap: float
+
+    def add(self, dollars: float, reserve: float = 0) -> None:
+        """`reserve` changes what is set aside for calls of unknown cost."""
+        with shared_record(self.path) as record:
+            record["spent"] = record.get("spent", 0) + dollars
+            record["reserved"] = record.get("reserved", 0) + reserve
+
+    def spent(self) -> float:
+        """Known dollars only."""
+        return float(_read(self.path).get("spent", 0))
+
+    def reserved(self) -> float:
+        return float(_read(self.path).get("reserved", 0))
+
+    def left(self, set_aside: float = 0) -> float:
+        record = _read(self.path)
+        return round(self.cap - float(record.get("spent", 0) + record.get("reserved", 0)) - set_aside, _PLACES)
+
+
+@contextmanager
+def shared_record(path: Path) -> Iterator[dict[str, Any]]:
+    """A JSON object that one process changes at a time. One that dies midway leaves it as it was."""
+    with path.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        record = _read(path)
+        before = json.dumps(record)
+        yield record
+        if (after := json.dumps(record)) != before:
+            draft = path.with_suffix(".draft")
+            draft.write_text(after)
+            draft.replace(path)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+
+
+# Which host serves a model. A resume asks before any gateway runs, so this never imports litellm.
+
+_PROGRAMS = ("claude-code", "codex")
+_CLOUDS_OF_CLAUDE_CODE = ("BEDROCK", "VERTEX", "FOUNDRY")
+
+
+def endpoint_host(agent: AgentSettings, model: str) -> str:
+    """Without its port. A provider's usual host goes by the provider's name, and its region if it has any."""
+    if agent.expose_credentials and agent.name == "claude-code":
+        return _host_of_claude_code(_table(agent.options.get("env")))
+    if agent.expose_credentials and agent.name == "codex":
+        return host_of(str(_table(agent.options.get("config")).get("openai_base_url") or "")) or "chatgpt.com"
+    provider = provider_of(model.partition("#")[0])
+    # The programs' calls are passed on as they are, so litellm's proxy and OpenRouter's routing do not apply.
+    if agent.name in _PROGRAMS:
+        return _named(provider, base_url(provider))
+    if os.environ.get("USE_LITELLM_PROXY", "").strip().lower() == "true":
+        provider = "litellm_proxy"
+    host = _named(provider, base_url(provider))
+    order = provider_order() if provider == "openrouter" else []
+    return f"{host} via {','.join(order)}" if order else host
+
+
+def _named(provider: str, url: str | None) -> str:
+    host = host_of(url)
+    if host and host != host_of(USUAL_URLS.get(provider)):
+        return host
+    return " ".join(filter(None, (provider, region(provider))))
+
+
+def provider_of(name: str) -> str:
+    if "/" in name:
+        return name.partition("/")[0]
+    listed = str(pricing.installed().get(name, {}).get("litellm_provider", ""))
+    # The list names some providers by one of their APIs, as in bedrock_converse.
+    cloud = next((cloud for cloud in ("bedrock", "vertex_ai") if listed.startswith(cloud)), None)
+    return cloud or listed or ("anthropic" if name.startswith("claude") else "openai")
+
+
+def _host_of_claude_code(variables: Mapping[str, Any]) -> str:
+    for cloud in _CLOUDS_OF_CLAUDE_CODE:
+        if str(variables.get(f"CLAUDE_CODE_USE_{cloud}", "")).lower() in ("1", "true", "yes", "on"):
+            return host_of(str(variables.get(f"ANTHROPIC_{cloud}_BASE_URL", ""))) or cloud.lower()
+    return _named("anthropic", os.environ.get("ANTHROPIC_BASE_URL"))
+
+
+def _table(option: Any) -> Mapping[str, Any]:
+    """The agent reports an option of the wrong shape."""
+    return option if isinstance(option, Mapping) else {}
+
+
+# Starts and stops the gateway's process.
+
+SHUTDOWN_GRACE = 20
+"""Seconds that a stopping gateway gives the calls in flight."""
+
+# A socket's whole path must fit in about 100 bytes.
+_LONGEST_TEMPORARY_ROOT = 55
+_MOST_REVIVALS = 20
+
+
+class GatewayProcess:
+    def __init__(self, process: subprocess.Popen[bytes], address: str, environment: Mapping[str, str]) -> None:
+        self.address = address
+        self._process = process
+        self._environment = environment
+        self._stopped = False
+        self._replacing = threading.Lock()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @classmethod
+    def start(cls, environment: Mapping[str, str] | None = None) -> Self:
+        """Returns at once. The sockets already listen, so an early call simply waits for start-up."""
+        root = tempfile.gettempdir()
+        if len(os.fsencode(root)) > _LONGEST_TEMPORARY_ROOT:
+            root = "/tmp"
+        folder = make_folder("gateway", root)
+        environment = dict(os.environ if environment is None else environment)
+        try:
+            return cls(_spawn(folder, environment), str(folder), environment)
+        except OSError as error:
+            discard_folder(folder)
+            raise GatewayError(f"cannot start the model gateway in {root}: {error}") from error
+
+    def keep_alive(self) -> None:
+        """From now on, a gateway that crashes is replaced at its address. Only the trials that it served are lost."""
+        threading.Thread(target=self._revive, daemon=True).start()
+
+    def _revive(self) -> None:
+        for _ in range(_MOST_REVIVALS):
+            dead = self._process
+            if dead.wait() == 0:
+                return
+            with self._replacing, suppress(OSError):
+                if self._stopped:
+                    return
+                self._process = _spawn(Path(self.address), self._environment)
+                assert dead.stdin is not None
+                dead.stdin.close()
+            time.sleep(1)
+
+    def stop(self) -> None:
+        """Returns once every call is in its ledger and the process is gone. May be called twice."""
+        with self._replacing:
+            self._stopped = True
+        assert self._process.stdin is not None
+        self._process.stdin.close()
+        try:
+            self._process.wait(SHUTDOWN_GRACE + 10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        discard_folder(Path(self.address))
+
+
+def _spawn(folder: Path, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    with (
+        socket.socket(socket.AF_UNIX) as control,
+        socket.socket(socket.AF_UNIX) as model,
+        (folder / LOG).open("ab") as log,
+    ):
+        for listener, name in ((control, CONTROL_SOCKET), (model, MODEL_SOCKET)):
+            (folder / name).unlink(missing_ok=True)
+            listener.bind(str(folder / name))
+            listener.listen(socket.SOMAXCONN)
+        descriptors = (control.fileno(), model.fileno())
+        return subprocess.Popen(
+            # -P keeps the current directory, which may be a task's, off the import path.
+            [sys.executable, "-P", "-m", "pytest_lemans.gateway.server", str(folder), *map(str, descriptors)],
+            env=_with_tidy_keys(environment),
+            pass_fds=descriptors,
+            # The gateway ends when this pipe closes, which it does however we die.
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            # Out of reach of the terminal's Ctrl-C, so that calls in flight are still recorded.
+            start_new_session=True,
+        )
+
+
+def _with_tidy_keys(environment: Mapping[str, str]) -> dict[str, str]:
+    """An empty key (an unset CI secret) is a missing key, and a pasted line ending is no part of a key."""
+    keys = {name: value.strip() for name, value in environment.items() if name.endswith("_API_KEY")}
+    return {name: value for name, value in {**environment, **keys}.items() if value or name not in keys}
+
+
+# How the harness talks to the gateway. It imports neither litellm nor aiohttp.
 
 # Both only guard against a gateway that hangs. The first covers its start-up; the second, the slowest model call.
 _CONTROL_TIMEOUT = 300
@@ -78,7 +301,7 @@ class GatewayClient:
         max_output_tokens: int,
         ledger: Path,
         step: int,
-        purse: Purse | None = None,
+        shared_budget: SharedBudget | None = None,
     ) -> "Grant":
         """Each call is in `ledger` from its start, and its cost before its reply is sent. Raises as `check`."""
         reply = _control(
@@ -90,7 +313,7 @@ class GatewayClient:
             max_output_tokens=max_output_tokens,
             ledger=str(ledger.absolute()),
             step=step,
-            purse=purse and {"path": str(purse.path), "cap": purse.cap},
+            shared_budget=shared_budget and {"path": str(shared_budget.path), "cap": shared_budget.cap},
         )
         return Grant(self.address, reply["token"])
 

@@ -1,28 +1,35 @@
-"""The gateway's two HTTP interfaces: one for the harness, one for whoever holds a token."""
+"""The gateway's process."""
 
 import asyncio
+import gc
+import os
 import secrets
+import shutil
+import signal
 import socket
+import sys
+import threading
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from miniswen.protocols import Reply, Spend
 from miniswen.provider.endpoint import Endpoint
-from miniswen.provider.faults import ProviderError, UnusableModel
+from miniswen.provider.faults import Backoff, ProviderError, UnusableModel
 from miniswen.provider.pricing import Prices
-from miniswen.provider.retries import Backoff
+from miniswen.provider.settings import litellm
 from pytest_lemans.gateway.account import Account
-from pytest_lemans.gateway.chat import read_request
-from pytest_lemans.gateway.passthrough.routes import Passthrough
-from pytest_lemans.gateway.purse import Purse
-from pytest_lemans.gateway.refusal import Refusal
+from pytest_lemans.gateway.client import SHUTDOWN_GRACE, SharedBudget
+from pytest_lemans.gateway.passthrough import Passthrough
+from pytest_lemans.gateway.requests import Refusal, read_chat_request
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
+
+# The gateway's two HTTP interfaces: one for the harness, one for whoever holds a token.
 
 _LARGEST_REQUEST = 64 * 2**20
 _LONGEST_MESSAGE = 1000
@@ -84,7 +91,8 @@ class Gateway:
             ledger_file=Path(body["ledger"]),
             step=body["step"],
             backoff=self._backoff(body["model"]),
-            purse=body["purse"] and Purse(Path(body["purse"]["path"]), body["purse"]["cap"]),
+            shared_budget=body["shared_budget"]
+            and SharedBudget(Path(body["shared_budget"]["path"]), body["shared_budget"]["cap"]),
         )
         return web.json_response({"token": token})
 
@@ -114,7 +122,7 @@ class Gateway:
     async def _chat(self, request: web.Request) -> web.Response:
         account = self._account(request.headers.get("Authorization", "").removeprefix("Bearer "))
         body = await request.read()
-        fields = read_request(body, account.model)
+        fields = read_chat_request(body, account.model)
         lost: list[Spend] = []
         try:
             reply = await account.metered(
@@ -168,3 +176,44 @@ def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, web.HTTPException):
         return Refusal("invalid_request", f"the gateway does not serve this: {error.reason}")
     return Refusal("internal", f"the gateway failed: {type(error).__name__}: {error}")
+
+
+# The life of the gateway's process: it serves until its standard input closes, or it is told to terminate.
+
+
+async def _serve(folder: str, control: socket.socket, model: socket.socket) -> NoReturn:
+    loop = asyncio.get_running_loop()
+    serving = threading.Event()
+    stopping = asyncio.Event()
+
+    def watch_parent() -> None:
+        os.read(0, 1)
+        if not serving.is_set():
+            _exit(folder)
+        loop.call_soon_threadsafe(stopping.set)
+
+    # A thread, so that a run which ends early does not wait for litellm's import.
+    threading.Thread(target=watch_parent, daemon=True).start()
+    gc.disable()
+    litellm()
+    # Otherwise a long conversation has the collector go through all of litellm every few calls.
+    gc.freeze()
+    gc.enable()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stopping.set)
+    gateway = Gateway()
+    serving.set()
+    await gateway.listen(control, model)
+    await stopping.wait()
+    await gateway.drain(SHUTDOWN_GRACE)
+    _exit(folder)
+
+
+def _exit(folder: str) -> NoReturn:
+    shutil.rmtree(folder, ignore_errors=True)
+    # Every ledger is written, and an orderly exit would wait on litellm's threads.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(sys.argv[1], socket.socket(fileno=int(sys.argv[2])), socket.socket(fileno=int(sys.argv[3]))))

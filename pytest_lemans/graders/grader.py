@@ -1,17 +1,100 @@
-"""Which command grades a step, and what it needs beside the task's tests."""
+"""A step's grader: its command, and the grade that follows from what it leaves."""
 
+import json
 import re
+import shlex
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 
-from pytest_lemans.bench.graders import entry_of
-from pytest_lemans.bench.layout import GRADERS
+from pytest_lemans.bench.layout import GRADERS, entry_of
 from pytest_lemans.bench.task import Step, Task
-from pytest_lemans.graders.required import required_checks
-from pytest_lemans.graders.rewards import REWARDS
-from pytest_lemans.graders.scan.declared import Declared, declared_checks
-from pytest_lemans.graders.scan.model import MINITEST_FILE
+from pytest_lemans.errors import GradingError
+from pytest_lemans.graders.checks import (
+    ALLOWED_FAILURE,
+    CHECKS,
+    REQUIRED_CHECKS,
+    REWARD,
+    REWARD_FILES,
+    REWARDS,
+    Checks,
+    read_rewards,
+    required_checks,
+    reward_in_json,
+    reward_of,
+    without_other_skips,
+)
+from pytest_lemans.graders.junit import JUNIT, parse_junit
+from pytest_lemans.graders.scan import MINITEST_FILE, Declared, declared_checks
+from pytest_lemans.text import one_line, tail
+
+# What an image has of pytest, and the harness's own for one that has Python 3.10 or later and none.
+
+MISSING = "lemans: no pytest"
+PROBE = f"""
+for name in python3 python; do
+    while IFS= read -r python; do
+        [[ $python == /* && $(cd -P "${{python%/*}}" && pwd)/ != "$WORKDIR"/* && $python != "$WORKDIR"/* ]] || continue
+        "$python" -I -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("pytest"))' || echo '{MISSING}'
+        break 2
+    done <<<"$(type -aP $name)"
+done
+"""
+"""Needs $WORKDIR: a Python in there is the agent's, and is not run."""
+
+KNOWN_PLUGINS = "LEMANS_PLUGINS"
+"""The variable that tells the grader what `plugins_in` found before the agent came."""
+
+# Without importlib.metadata, which takes longer to load than Python to start.
+_LIST_PLUGINS = """
+import os, sys
+for folder in filter(os.path.isdir, sys.path):
+    for name in os.listdir(folder):
+        file, section = os.path.join(folder, name, "entry_points.txt"), ""
+        for line in open(file, errors="replace") if name.endswith("-info") and os.path.isfile(file) else ():
+            line = "".join(line.split())
+            section = line if line.startswith("[") else section
+            if section == "[pytest11]" and "=" in line:
+                print("lemans-plugin", line)
+"""
+
+_DISTRIBUTIONS = ("pytest", "pluggy", "iniconfig", "packaging", "pygments")
+_FOR_PYTHON_310 = ("exceptiongroup", "tomli", "typing_extensions")
+# The other lexers are most of the megabytes, and pytest highlights only Python and diffs.
+_LEXERS = ("__init__.py", "_mapping.py", "diff.py", "python.py", "special.py")
+
+
+def list_plugins(pythons: Iterable[str]) -> str:
+    """Shell text for the workdir. It asks `pythons`, and each Python that `lemans-pytest` may choose by itself."""
+    return f"""
+ask() {{ "$1" -I -B -c {shlex.quote(_LIST_PLUGINS)} </dev/null 2>/dev/null; }}
+for python in {shlex.join(pythons)} $PYTHON .venv/bin/python venv/bin/python; do ask "$python"; done
+while IFS= read -r python; do
+    ask "$python"
+    [[ $python != /* || $python == "$PWD"/* ]] || break
+done <<<"$(type -aP python3 python)"
+"""
+
+
+def plugins_in(output: str) -> list[str]:
+    return sorted(set(re.findall(r"^lemans-plugin (\S+)$", output, re.MULTILINE)))
+
+
+@cache
+def pytest_packages() -> dict[str, bytes]:
+    """Files for /tests. They are sources only, so any Python and CPU can run them."""
+    return {
+        f".lemans/packages/{file}": file.read_binary()
+        for name in (*_DISTRIBUTIONS, *_FOR_PYTHON_310)
+        for file in distribution(name).files or ()
+        if (file.suffix == ".py" or file.name == "METADATA")
+        and (file.parts[:2] != ("pygments", "lexers") or file.name in _LEXERS)
+    }
+
+
+# Which command grades a step, and what it needs beside the task's tests.
 
 TESTS = "/tests"
 TEST_SCRIPT = f"{TESTS}/test.sh"
@@ -118,3 +201,143 @@ def _minitest_support() -> dict[str, bytes]:
 def _python_support(program: str) -> dict[str, bytes]:
     package = {f".lemans/lemans_inside/{path.name}": path.read_bytes() for path in _INSIDE.glob("*.py")}
     return {program: (_INSIDE / program).read_bytes(), **package}
+
+
+# The reward rules: from what a grading left behind to a grade.
+
+REPORTER_MARK = ".lemans-reporter"
+"""The Minitest reporter leaves this when it loads."""
+VERDICT_FILES = (*REWARD_FILES, CHECKS, JUNIT, REPORTER_MARK)
+
+_ONLY_OPTIONAL = " though only optional checks failed; to allow that, it must exit 0 or write reward.txt"
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    exit_code: int
+    output: str = ""
+    timed_out: bool = False
+    in_preverify: bool = False
+    """Whether `preverify` failed, so that the command never ran."""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """Those of VERDICT_FILES and of `deciding_files` that were in $LOGS."""
+
+    @property
+    def ending(self) -> str:
+        who = "preverify" if self.in_preverify else "the grader"
+        return f"{who} ran out of time" if self.timed_out else f"{who} exited with status {self.exit_code}"
+
+
+@dataclass(frozen=True)
+class Grade:
+    reward: float
+    credit: float
+    features: dict[str, bool] = field(default_factory=dict)
+    detail: str | None = None
+    derived_checks: str | None = None
+    """The text of a `checks.json`, when the checks came from `junit.xml`."""
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    """Every number of a reward file that is the whole verdict, as the grader wrote it."""
+
+
+def deciding_files(grader: Grader) -> tuple[str, ...]:
+    """The files of $LOGS that the grade may depend on."""
+    return REWARD_FILES if grader.by_reward_file else VERDICT_FILES
+
+
+def judge(grader: Grader, evidence: Evidence) -> Grade:
+    """Raises `GradingError` when there is no verdict."""
+    if grader.by_reward_file:
+        return _judge_by_reward_file(evidence)
+    stated = None if evidence.timed_out else _stated_reward(grader, evidence)
+    if evidence.timed_out or (stated is None and evidence.exit_code not in (0, 1)):
+        raise GradingError(f"{evidence.ending} and gave no verdict\n{tail(evidence.output)}".strip())
+    reward = float(evidence.exit_code == 0) if stated is None else stated
+    declared = _binding_declaration(grader, evidence)
+
+    checks = Checks.parse(evidence.files[CHECKS]) if CHECKS in evidence.files else Checks()
+    from_junit = _reports_by_junit(grader, evidence, declared)
+    if from_junit:
+        try:
+            checks = parse_junit(evidence.files[JUNIT])
+        except GradingError as error:
+            # Broken code can take the runner down in mid-report. That is a failure, not a lost trial.
+            if reward:
+                raise
+            return Grade(0.0, 0.0, detail=f"{evidence.ending}, and {error}")
+        if grader.required:
+            checks = without_other_skips(checks, grader.required)
+
+    detail = None
+    if not reward and (evidence.in_preverify or (stated is None and not checks.failed)):
+        only_optional = from_junit and ALLOWED_FAILURE in checks.checks.values()
+        detail = evidence.ending + (_ONLY_OPTIONAL if only_optional else "")
+    if reward == 1 and (objection := _objection(evidence, checks, declared, grader.by_checks_alone or from_junit)):
+        reward, detail = 0.0, f"the grader reported success, but {objection}"
+    if reward == 1 and (absent := [name for name in grader.required if name not in checks.checks]):
+        reward, detail = 0.0, f"these checks of {REQUIRED_CHECKS} did not run: {one_line(', '.join(absent))}"
+    scanned = grader.declared.features if grader.declared and grader.declared.file == MINITEST_FILE else {}
+    features = checks.feature_results(checks.features | scanned)
+    derived = json.dumps(checks.stored(), indent=2) + "\n" if from_junit else None
+    return Grade(reward, checks.credit(reward), features, detail, derived)
+
+
+def _stated_reward(grader: Grader, evidence: Evidence) -> float | None:
+    """Where both files give one, the lower."""
+    if not grader.states_reward or grader.by_checks_alone:
+        return None
+    stated = parse_reward(evidence.files[REWARD]) if REWARD in evidence.files else None
+    if REWARDS not in evidence.files or (stated is None and not grader.names_json and evidence.exit_code != 0):
+        return stated
+    try:
+        in_json = reward_in_json(evidence.files[REWARDS])
+    except GradingError:
+        # Beside reward.txt it may be a log of any shape.
+        if stated is None:
+            raise
+        return stated
+    return in_json if stated is None else min(stated, in_json)
+
+
+def _judge_by_reward_file(evidence: Evidence) -> Grade:
+    if evidence.timed_out or evidence.files.keys().isdisjoint(REWARD_FILES):
+        lack = "gave no verdict" if evidence.timed_out else f"wrote neither {' nor '.join(REWARD_FILES)}"
+        raise GradingError(f"{evidence.ending} and {lack}\n{tail(evidence.output)}".strip())
+    rewards = read_rewards(evidence.files)
+    reward = reward_of(rewards)
+    return Grade(reward, reward, rewards=rewards)
+
+
+def parse_reward(content: bytes) -> float:
+    text = content.decode("utf-8-sig", errors="replace")
+    if _NUMBER.fullmatch(text.strip()) and 0 <= float(text) <= 1:
+        return abs(float(text))
+    raise GradingError(f"{REWARD} must hold one number from 0 to 1, but holds {text[:200]!r}")
+
+
+def _binding_declaration(grader: Grader, evidence: Evidence) -> Declared | None:
+    """The scan binds only a command that is known to report what it ran."""
+    if grader.declared and grader.declared.file == MINITEST_FILE:
+        # Code under test can delete the mark, but not the command's text.
+        reporting = "-report-lemans" in grader.command or REPORTER_MARK in evidence.files
+        return grader.declared if reporting else None
+    return grader.declared if grader.by_checks_alone else None
+
+
+def _reports_by_junit(grader: Grader, evidence: Evidence, declared: Declared | None) -> bool:
+    """Where one of the harness's reporters is at work, `junit.xml` cannot stand in for it."""
+    return JUNIT in evidence.files and CHECKS not in evidence.files and not grader.by_checks_alone and not declared
+
+
+def _objection(evidence: Evidence, checks: Checks, declared: Declared | None, needs_checks: bool) -> str | None:
+    """Why a full reward cannot be believed."""
+    if evidence.in_preverify:
+        return evidence.ending
+    if checks.failed:
+        return f"these checks failed: {one_line(', '.join(checks.failed))}"
+    if declared and (missing := declared.missing_from(checks.checks)):
+        return f"{declared.file} declares checks that did not run: {one_line(', '.join(missing))}"
+    if needs_checks and not checks.checks:
+        return "no check ran"
+    return None

@@ -1,22 +1,68 @@
-"""Deals the grid of `lemans-remote run`, and its budget, to orchestrators."""
+"""Deals a run to orchestrators."""
 
 import argparse
+import os
 import re
+import secrets
 import shlex
+import string
 import subprocess
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from pytest_lemans.bench.load import load_bench
-from pytest_lemans.bench.task import Overrides, Task
+from pytest_lemans.bench.task import Bench, Overrides, Task
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.remote import job, retries
-from pytest_lemans.remote.assignment import Assignment, backend_arguments
-from pytest_lemans.remote.launch_flags import budget_share, dollars, extensions, task_variable_arguments
+from pytest_lemans.remote import layout, pulling
+from pytest_lemans.remote.launch_commands import budget_share, dollars, extensions, task_variable_arguments
 from pytest_lemans.reports.rows import Row
+from pytest_lemans.results.model import short_model
 from pytest_lemans.text import one_line, printable, tail
+
+# One orchestrator's part of a run, with its id.
+
+_LONGEST_PART = 48
+
+
+@dataclass(frozen=True)
+class Assignment:
+    tasks: Sequence[Task]
+    models: Sequence[str]
+    commands: list[list[str]]
+    """Arguments of `lemans`, without the bench, the runs directory and the extensions."""
+    names_tasks: bool = True
+    attempt: int | None = None
+    sources: Sequence[Path] = ()
+    """Stored trials that go along."""
+    retried: Sequence[str] = ()
+    """The ids of the invalid trials that this replaces."""
+
+
+def run_id(bench: Bench, assignment: Assignment, now: datetime) -> str:
+    tasks, models = assignment.tasks if assignment.names_tasks else (), assignment.models
+    parts = [
+        bench.directory.name,
+        f"{len(tasks)}tasks" if len(tasks) > 1 else "".join(task.name for task in tasks),
+        short_model(models[0]) + (f"+{len(models) - 1}" if len(models) > 1 else "") if models else "",
+        f"a{assignment.attempt}" if assignment.attempt else "",
+        os.environ.get("LEMANS_REMOTE_USER") or os.environ.get("USER") or "anon",
+        f"{now:%Y%m%dT%H%M%S}",
+        "".join(secrets.choice(string.ascii_lowercase + string.digits) for _ in range(4)),
+    ]
+    cleaned = (re.sub(r"[^a-z0-9._+]+", "-", part.lower())[:_LONGEST_PART].strip("-.") for part in parts)
+    return "-".join(filter(None, cleaned))
+
+
+def backend_arguments(backends: Iterable[str]) -> list[str]:
+    """An orchestrator has neither Docker nor bubblewrap. An extension's backend is left alone."""
+    return ["--backend=daytona"] if set(backends) <= {"local", "docker", "daytona"} else []
+
+
+# Deals the grid of `lemans-remote run`, and its budget, to orchestrators.
 
 _SET_BY_US = ("bench", "runs_dir", "shard", "require")
 
@@ -65,7 +111,7 @@ class FanOut:
         """A dry run loads the extensions and reads every flag, so a mistake costs no sandbox."""
         required = [f"--require={file}" for file in extensions(self._options).values()]
         ours = ["--dry-run", f"--bench={self.bench.directory}", f"--runs-dir={self._options.runs_dir}", *required]
-        command = [*job.LEMANS, *self._command(self._tasks, self._models, 1), *ours]
+        command = [*layout.LEMANS, *self._command(self._tasks, self._models, 1), *ours]
         ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         if ran.returncode:
             raise ConfigError(f"nothing was launched. {tail(ran.stderr or ran.stdout, 4000)}")
@@ -94,7 +140,7 @@ class FanOut:
         tasks = {task.name: task for task in self._tasks}
         # The trials that each retry could replace. One of another model replaces none.
         invalid: dict[tuple[str, str | None], list[Row]] = {}
-        for row in retries.due(runs, tasks):
+        for row in pulling.due(runs, tasks):
             if row.variant and self.bench.variants and row.variant not in self.bench.variants:
                 continue
             for model in self._models or [row.model]:

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from pytest_lemans.commandline import INTERRUPTED
 from pytest_lemans.errors import LemansError
-from pytest_lemans.remote import job, layout
+from pytest_lemans.remote import layout
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import RESULT, Store, StoredTrial
-from pytest_lemans.sandboxes.daytona.service import Service
+from pytest_lemans.sandboxes.daytona.account import Service
 
 _POLL = 1.0
 _GRACE = 300
@@ -28,9 +28,9 @@ _PAUSES = (1, 5, 30, 120)
 
 
 class Orchestrator:
-    def __init__(self, order: job.Order) -> None:
+    def __init__(self, order: layout.Order) -> None:
         self._order = order
-        self._runs = Path(job.RUNS)
+        self._runs = Path(layout.RUNS)
         self._vault = Path(layout.VAULT, order.manifest["run_id"])
         self._deadline = time.monotonic() + order.manifest["timeout_sec"]
         self._sent: dict[Path, int] = {}
@@ -43,7 +43,7 @@ class Orchestrator:
             if not _persist("archive the results", lambda: self._archive(code)):
                 code = code or 1
             _persist("update the status", lambda: self._label(code))
-            write_atomically(Path(job.EXIT_CODE), str(code))
+            write_atomically(Path(layout.EXIT_CODE), str(code))
             if self._order.stop_after is not None:
                 time.sleep(self._order.stop_after)
                 _persist("stop the sandbox", self._stop)
@@ -52,14 +52,14 @@ class Orchestrator:
         worst = 0
         for arguments in self._order.commands:
             code = self._run_harness(arguments)
-            if code in (job.TIMED_OUT, INTERRUPTED):
+            if code in (layout.TIMED_OUT, INTERRUPTED):
                 return code
             worst = max(worst, code)
         return worst
 
     def _run_harness(self, arguments: list[str]) -> int:
         process = subprocess.Popen(
-            [*job.LEMANS, *arguments],
+            [*layout.LEMANS, *arguments],
             cwd=self._order.directory,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -75,11 +75,11 @@ class Orchestrator:
             except OSError as error:
                 _say(f"a trial did not reach the vault, and will be sent again: {error}")
             if time.monotonic() > self._deadline:
-                cut_short = job.TIMED_OUT
-            elif os.path.exists(job.CANCEL):
+                cut_short = layout.TIMED_OUT
+            elif os.path.exists(layout.CANCEL):
                 cut_short = INTERRUPTED
         if cut_short:
-            _say("the run timed out" if cut_short == job.TIMED_OUT else "the run was cancelled")
+            _say("the run timed out" if cut_short == layout.TIMED_OUT else "the run was cancelled")
             _interrupt(process)
         logging.join(timeout=5)
         return cut_short or (process.returncode if process.returncode >= 0 else 128 - process.returncode)
@@ -92,17 +92,17 @@ class Orchestrator:
             name, written = str(path.relative_to(self._runs)), (path / RESULT).stat().st_mtime_ns
             if name not in self._order.sources and self._sent.get(path) != written:
                 (self._vault / layout.TRIALS).mkdir(parents=True, exist_ok=True)
-                packed = _pack(path, name, Path(job.WORK, "trial.tar.gz"))
+                packed = _pack(path, name, Path(layout.WORK, "trial.tar.gz"))
                 shutil.copyfile(packed, self._vault / layout.TRIALS / f"{path.name}.tar.gz")
                 self._sent[path] = written
 
     def _archive(self, code: int) -> None:
         for source in self._order.sources:
             shutil.rmtree(self._runs / source, ignore_errors=True)
-        packed = _pack(self._runs, "runs", Path(job.ARCHIVE))
+        packed = _pack(self._runs, "runs", Path(layout.ARCHIVE))
         self._send_finished_trials()
         shutil.copyfile(packed, self._vault / layout.RUNS_ARCHIVE)
-        report = subprocess.run([*job.LEMANS, "report", job.RUNS, "--format", "csv"], capture_output=True)
+        report = subprocess.run([*layout.LEMANS, "report", layout.RUNS, "--format", "csv"], capture_output=True)
         (self._vault / "report.csv").write_bytes(report.stdout)
         shutil.copyfile(layout.LOG, self._vault / "run.log")
         # Last, since it tells a reader that the rest is whole.
@@ -168,7 +168,7 @@ def _log(lines: Iterable[bytes]) -> None:
 if __name__ == "__main__":
     # A process started in the background ignores SIGINT, and the harness would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    orchestrator = Orchestrator(job.Order(**json.loads(Path(job.ORDER).read_text())))
-    Path(job.RUNS).mkdir(exist_ok=True)
-    Path(job.STARTED).touch(exist_ok=False)
+    orchestrator = Orchestrator(layout.Order(**json.loads(Path(layout.ORDER).read_text())))
+    Path(layout.RUNS).mkdir(exist_ok=True)
+    Path(layout.STARTED).touch(exist_ok=False)
     orchestrator.run()

@@ -1,8 +1,10 @@
-"""Reads and tidies the vault, through a helper sandbox. All that it holds was written in a sandbox, and is hostile."""
+"""What is kept at Daytona: the orchestrators' snapshot, the vault and the orchestrators."""
 
 from __future__ import annotations
 
 import argparse
+import functools
+import hashlib
 import json
 import re
 import shlex
@@ -15,13 +17,76 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pytest_lemans import __version__
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.remote import layout
-from pytest_lemans.remote.provisioning import require_snapshot
 from pytest_lemans.text import one_line, tail
 
 if TYPE_CHECKING:
-    from pytest_lemans.sandboxes.daytona.service import Machine, Service
+    from pytest_lemans.sandboxes.daytona.account import Service
+    from pytest_lemans.sandboxes.daytona.machine import Machine
+
+# The orchestrators' snapshot: Python, git, and the harness's dependencies at the versions installed here.
+
+PREFIX = "lemans-remote-"
+DISTRIBUTION = "pytest-lemans"
+_AGENT_EXTRAS = ("claude-code", "codex")
+
+
+def snapshot_name(options: argparse.Namespace) -> str:
+    digest = hashlib.sha256(f"{dockerfile()}{options.cpus}:{options.memory}:{options.disk}".encode()).hexdigest()
+    return f"{PREFIX}{__version__.replace('.', '-').replace('+', '-')}-{digest[:12]}"
+
+
+def require_snapshot(service: Service, options: argparse.Namespace) -> str:
+    name = snapshot_name(options)
+    snapshot = service.snapshot(name)
+    if snapshot is None or snapshot.state != "active":
+        shape = f"--cpus {options.cpus} --memory {options.memory} --disk {options.disk}"
+        fault = f"the snapshot {name} is {snapshot.state}" if snapshot else f"there is no snapshot {name} yet"
+        raise ConfigError(f"{fault}. Run: lemans-remote provision {shape}")
+    return name
+
+
+@functools.cache
+def dockerfile() -> str:
+    return (
+        f"FROM python:{sys.version_info.major}.{sys.version_info.minor}-slim\n"
+        "RUN apt-get update && apt-get install -y --no-install-recommends git curl ca-certificates"
+        " && rm -rf /var/lib/apt/lists/*\n"
+        f"RUN pip install --no-cache-dir {shlex.join(_pins())}\n"
+    )
+
+
+def _pins() -> list[str]:
+    """Everything that the harness needs, directly or not, and its agents' extras where they are installed."""
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+    from packaging.utils import canonicalize_name
+
+    versions: dict[str, str] = {}
+    seen = set()
+    wanted = [(DISTRIBUTION, extra) for extra in ("", *_AGENT_EXTRAS)]
+    while wanted:
+        name, extra = each = wanted.pop()
+        if each in seen:
+            continue
+        seen.add(each)
+        try:
+            distribution = metadata.distribution(name)
+        except metadata.PackageNotFoundError:
+            if name == DISTRIBUTION:
+                raise ConfigError(f"{name} is not installed, so its dependencies are unknown; install it") from None
+            continue
+        versions[name] = distribution.version
+        for requirement in map(Requirement, distribution.requires or ()):
+            if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
+                wanted += [(canonicalize_name(requirement.name), extra) for extra in ("", *requirement.extras)]
+    return [f"{name}=={version}" for name, version in sorted(versions.items()) if name != DISTRIBUTION]
+
+
+# Reads and tidies the vault, through a helper sandbox. All that it holds was written in a sandbox, and is hostile.
 
 RUN_LOG = "run.log"
 _NAME = re.compile(r"[\w+][\w.+-]*")
@@ -171,3 +236,61 @@ def _manifest(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return manifest if isinstance(manifest, dict) else {}
+
+
+# The orchestrators that exist now, as their labels describe them.
+
+STALE = "stale"
+# Any other state counts as live, so that one we have never heard of is not deleted.
+_STOPPED = frozenset({"stopped", "archived", "archiving", "error", "build_failed"})
+_GONE = frozenset({"destroyed", "destroying"})
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
+
+
+@dataclass(frozen=True)
+class Orchestrator:
+    machine: Machine
+
+    @property
+    def run_id(self) -> str:
+        return self.machine.labels.get(layout.RUN_ID_LABEL) or "-"
+
+    @property
+    def live(self) -> bool:
+        return self.machine.state not in _STOPPED
+
+    @property
+    def status(self) -> str:
+        status = self.machine.labels.get(layout.STATUS_LABEL) or "unknown"
+        return STALE if status == layout.RUNNING and not self.live else status
+
+    @property
+    def running(self) -> bool:
+        return self.status == layout.RUNNING
+
+    @property
+    def started_at(self) -> datetime | None:
+        return parsed_time(self.machine.labels.get(layout.STARTED_AT_LABEL, ""))
+
+
+def orchestrators(service: Service) -> list[Orchestrator]:
+    """Newest first."""
+    machines = service.find({layout.LABEL: "1"})
+    ours = [Orchestrator(each) for each in machines if each.labels.get(layout.LABEL) == "1" and each.state not in _GONE]
+    return sorted(ours, key=lambda each: age_order(each.started_at), reverse=True)
+
+
+def parsed_time(text: str) -> datetime | None:
+    try:
+        time = datetime.fromisoformat(text)
+        return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        return None
+
+
+def age_order(time: datetime | None) -> datetime:
+    return time or _LONG_AGO
+
+
+def shown_time(time: datetime | None) -> str:
+    return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if time else "-"

@@ -1,15 +1,24 @@
-"""A result, cut down to what reports show. Rows are small, so a report can hold every trial of a large store."""
+"""The stored trials that a report is about, as rows."""
 
+import json
 import math
+import os
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import NamedTuple, Self
+from itertools import count
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.identity import Identity
-from pytest_lemans.results.model import Result, Usage
-from pytest_lemans.results.reference import REFERENCE_AGENTS
+from pytest_lemans.results.model import REFERENCE_AGENTS, Result, Usage, short_model
+from pytest_lemans.results.store import Store, StoredTrial, Unreadable
+from pytest_lemans.text import counted, one_line
+
+# A result, cut down to what reports show. Rows are small, so a report can hold every trial of a large store.
 
 _NO_USAGE = Usage()
 
@@ -191,3 +200,230 @@ def common_features(rows: Iterable[Row]) -> list[str]:
 def has_partial_credit(rows: Iterable[Row]) -> bool:
     """Credit is worth showing only where it says more than the reward."""
     return any(row.credit != row.reward for row in rows)
+
+
+# What a set of trials cost. A restart's figure includes spend of its source, which must count only once.
+
+
+def known_spend(rows: Sequence[Row]) -> float:
+    """What each trial paid itself, and what was inherited from a source that is not here to state it."""
+    sources = {row.inheritance.source for row in rows if row.inheritance}
+    stated = {row.trial: row.known_cost_usd for row in rows if row.trial in sources} if sources else {}
+    paid = []
+    inherited_from: dict[str, float] = {}
+    for row in rows:
+        cost = row.known_cost_usd
+        if inheritance := row.inheritance:
+            source, inherited = inheritance.source, inheritance.cost_usd
+            if inheritance.all_of_source:
+                inherited = max(inherited, min(cost, stated.get(source, 0)))
+            # Restarts of one source each inherit a beginning of its spend, so the longest holds the others.
+            inherited_from[source] = max(inherited, inherited_from.get(source, 0))
+            cost = max(cost - inherited, 0)
+        paid.append(cost)
+    unstated = (max(inherited - stated.get(source, 0), 0) for source, inherited in inherited_from.items())
+    return math.fsum([*paid, *unstated])
+
+
+# Which stored trials count: of the versions of a task the newest, and of a trial and its restarts one.
+
+_MOST_NAMED = 5
+
+
+@dataclass
+class _Version:
+    """Identities that do not differ. There are several where older results record less."""
+
+    identities: list[Identity] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+
+    def takes(self, new: Identity) -> bool:
+        """One of the gem's can match two of ours that differ from each other, and must not join them."""
+        alike = [each for each in self.identities if bool(each.settings) == bool(new.settings)]
+        same = [each for each in self.identities if not each.differences(new)]
+        return bool(same) and all(each in same for each in alike)
+
+
+def versioned(rows: Sequence[Row], *, all_versions: bool) -> list[Row]:
+    """In the same order. A trial of an older identity says what differs, and is an entrant of its own or left out."""
+    places: dict[object, dict[Identity, list[int]]] = {}
+    for position, row in enumerate(rows):
+        places.setdefault(row.place, {}).setdefault(row.identity, []).append(position)
+    marked = list(rows)
+    for by_identity in places.values():
+        if len(by_identity) == 1:
+            continue
+        newest, *others = _newest_first(by_identity, rows)
+        for age, version in enumerate(others, 1):
+            found = (version.identities[0].differences(each) for each in newest.identities)
+            differs = tuple(next(filter(None, found)))
+            for position in version.rows:
+                marked[position] = replace(rows[position], differs=differs, older=age if all_versions else 0)
+    if any(row.inheritance for row in rows):
+        for _, *replaced in lineages(marked):
+            for position in replaced:
+                marked[position] = replace(marked[position], restarted=marked[position].scored)
+    return marked
+
+
+def lineages(rows: Sequence[Row]) -> list[list[int]]:
+    """The positions of each trial and its restarts, which share their work. The one that counts comes first."""
+    sources = {row.trial: row.inheritance.source for row in rows if row.inheritance}
+    found: dict[object, list[tuple[tuple[bool, int, float, str], int]]] = {}
+    for position, row in enumerate(rows):
+        ancestry = [row.trial]
+        while (source := sources.get(ancestry[-1])) and source not in ancestry:
+            ancestry.append(source)
+        if not row.left_out:
+            rank = row.scored, len(ancestry), row.start, row.trial
+            found.setdefault((row.place, row.older, ancestry[-1]), []).append((rank, position))
+    return [[position for _, position in sorted(lineage, reverse=True)] for lineage in found.values()]
+
+
+def unreplaced(rows: Sequence[Row]) -> list[Row]:
+    """Of one entrant's trials, each invalid last try of an attempt: no retry or resume has scored it since."""
+    unnumbered = count(-1, -1)
+    in_order = sorted(rows, key=lambda row: (row.start, not row.scored))
+    latest = {(row.task, row.attempt or next(unnumbered)): row for row in in_order}
+    # A resume takes an invalid trial without a number for the first attempt.
+    first = {task: row.start for (task, attempt), row in latest.items() if attempt == 1 and row.scored}
+    return [row for row in latest.values() if not row.scored and (row.attempt or first.get(row.task, -1) < row.start)]
+
+
+def _newest_first(by_identity: dict[Identity, list[int]], rows: Sequence[Row]) -> list[_Version]:
+    """By when each way of grading was last used, since a regrade renews old trials; then by the latest start."""
+    started = {each: max(rows[row].renewed or rows[row].start for row in own) for each, own in by_identity.items()}
+    graded = {each: max(started[each], *(rows[row].regraded or 0 for row in own)) for each, own in by_identity.items()}
+
+    def recency(identity: Identity) -> tuple[float, float]:
+        alike = (time for other, time in graded.items() if not identity.grading_differences(other))
+        return max(alike), started[identity]
+
+    versions: list[_Version] = []
+    for identity in sorted(by_identity, key=recency, reverse=True):
+        version = next((each for each in versions if each.takes(identity)), None)
+        if version is None:
+            versions.append(version := _Version())
+        version.identities.append(identity)
+        version.rows += by_identity[identity]
+    return versions
+
+
+def what_differs(differences: Iterable[Sequence[str]]) -> str:
+    """From the differences of each of some trials, the commonest first."""
+    names = [name for name, _ in Counter(name for each in differences for name in each).most_common()]
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(one_line(name, 80) for name in names[:_MOST_NAMED]) + more
+
+
+def left_out_lines(rows: Iterable[Row]) -> list[str]:
+    differences = [row.differs for row in rows if row.left_out]
+    if not differences:
+        return []
+    return [
+        f"{counted(len(differences), 'older trial')} left out, which measured something else "
+        f"({what_differs(differences)}); the cost includes them, and --all-versions shows them"
+    ]
+
+
+# Chooses the stored trials that a report is about.
+
+_Kept = TypeVar("_Kept")
+
+
+@dataclass(frozen=True)
+class Filters:
+    """The values of one filter are alternatives, and all filters must hold. So must every metadata pair."""
+
+    tasks: Collection[str] = ()
+    tags: Collection[str] = ()
+    models: Collection[str] = ()
+    """Full ids or short names."""
+    metadata: Collection[str] = ()
+    """Each is `KEY:VALUE`."""
+
+    def __post_init__(self) -> None:
+        for pair in self.metadata:
+            if ":" not in pair[1:]:
+                raise ConfigError(f"--metadata {pair!r} is not KEY:VALUE; write, for example, category:feature")
+
+    def match(self, result: Result) -> bool:
+        if self.tasks and result.task not in self.tasks:
+            return False
+        if self.tags and not any(tag in self.tags for tag in result.tags):
+            return False
+        if self.models and result.model not in self.models and short_model(result.model) not in self.models:
+            return False
+        return not self.metadata or all(_holds(result.metadata, pair) for pair in self.metadata)
+
+
+def _holds(metadata: dict[str, Any], pair: str) -> bool:
+    key, _, wanted = pair.partition(":")
+    if key not in metadata:
+        return False
+    value = metadata[key]
+    return wanted == (value if isinstance(value, str) else "" if value is None else json.dumps(value))
+
+
+class Selection(NamedTuple):
+    rows: list[Row]
+    unreadable: list[Unreadable]
+    left_out: list[Row]
+    """Trials of older versions, whose spend still counts."""
+
+
+_EVERYTHING = Filters()
+
+
+class Copy(NamedTuple, Generic[_Kept]):
+    """What a reader keeps of one stored copy of a trial."""
+
+    name: tuple[str, str, str | None, str | None]
+    progress: tuple[bool, int]
+    """A copy may have been taken while the trial ran, or before it was regraded."""
+    kept: _Kept
+
+
+def copy_of(result: Result, kept: _Kept) -> Copy[_Kept]:
+    progress = result.outcome.name != "pending", len(result.previous_grades or ())
+    return Copy((result.trial, result.agent, result.model, result.variant), progress, kept)
+
+
+def furthest(copies: Iterable[Copy[_Kept]]) -> list[_Kept]:
+    """A trial that is stored twice counts once. Its furthest copy wins, and among equals the first."""
+    best: dict[object, Copy[_Kept]] = {}
+    for copy in copies:
+        if copy.progress > best.setdefault(copy.name, copy).progress:
+            best[copy.name] = copy
+    return [copy.kept for copy in best.values()]
+
+
+def select(
+    directories: Iterable[Path], filters: Filters, keep: Callable[[StoredTrial], _Kept]
+) -> tuple[list[_Kept], list[Unreadable]]:
+    """What `keep` makes of each matching trial, and whatever could not be read, which no filter hides."""
+    copies = []
+    unreadable: dict[str, Unreadable] = {}
+    for directory in directories:
+        if not os.path.isdir(directory):
+            raise ConfigError(f"no results: {directory} is not a folder; name the runs directory")
+        for found in Store(directory).scan():
+            if isinstance(found, Unreadable):
+                unreadable.setdefault(os.path.realpath(found.path.parent) + os.sep + found.path.name, found)
+            elif filters.match(found.result):
+                copies.append(copy_of(found.result, keep(found)))
+    return furthest(copies), [*unreadable.values()]
+
+
+def read_rows(
+    directories: Sequence[Path],
+    filters: Filters = _EVERYTHING,
+    *,
+    skip_invalid: bool = False,
+    all_versions: bool = False,
+) -> Selection:
+    """The rows in their default order."""
+    rows, unreadable = select(directories, filters, lambda found: Row.from_result(found.result))
+    rows = [row for row in versioned(rows, all_versions=all_versions) if row.scored or not skip_invalid]
+    shown = in_default_order(with_total_steps(row for row in rows if not row.left_out))
+    return Selection(shown, unreadable, [row for row in rows if row.left_out])

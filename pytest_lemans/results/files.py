@@ -1,10 +1,126 @@
-"""File operations that leave nothing half done when a run is killed."""
+"""Files on the host: their text, their JSON, safe writes, locks, temporary folders and free space."""
 
+import codecs
+import fcntl
+import json
+import math
 import os
 import re
 import secrets
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic_core import to_jsonable_python
+
+from pytest_lemans.errors import ConfigError
+
+# Finds the character set of a text file that a person may have saved.
+
+# UTF-32's little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
+_SAMPLE = 200
+
+
+class CharsetError(ValueError):
+    """The message gives the cause and the fix, but not the file."""
+
+
+def wide_charset(content: bytes) -> str | None:
+    """UTF-16 or UTF-32. Without a byte order mark, the text must start with ASCII and go on mostly so."""
+    for mark, charset in _MARKS.items():
+        if content.startswith(mark):
+            return charset
+    even, odd = content[0:_SAMPLE:2], content[1:_SAMPLE:2]
+    for high, low, charset in ((odd, even, "UTF-16-LE"), (even, odd, "UTF-16-BE")):
+        if high.startswith(b"\0") and 2 * high.count(0) > len(high) and 2 * low.count(0) < len(low):
+            return charset
+    return None
+
+
+def as_utf8(content: bytes) -> bytes:
+    """UTF-16 and UTF-32 become UTF-8, and byte order marks go. Other bytes stay, valid or not."""
+    if charset := wide_charset(content):
+        try:
+            content = content.decode(charset).encode()
+        except UnicodeDecodeError as error:
+            raise CharsetError(f"it starts as {charset}, but is cut short or mixed; save the file as UTF-8") from error
+    # A tool that does not know of the mark keeps it as text, and writes its own before it.
+    return content.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8)
+
+
+def utf8_text(content: bytes) -> str:
+    """The text of what `as_utf8` returned."""
+    if (position := content.find(0)) >= 0:
+        cause = "holds a NUL byte, as UTF-16 from PowerShell's `>>` and binary files do"
+    else:
+        try:
+            return content.decode()
+        except UnicodeDecodeError as error:
+            position, cause = error.start, "is not UTF-8 text, but perhaps Windows-1252 or another code page"
+    line = len(content[: position + 1].splitlines())
+    raise CharsetError(f"line {line} {cause}; save the file as UTF-8")
+
+
+# JSON that any strict parser reads, whatever values went in.
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def in_utc(time: datetime) -> datetime:
+    """A time without a zone is taken to be UTC already."""
+    return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def timestamp(time: datetime, timespec: str = "microseconds") -> str:
+    return in_utc(time).isoformat(timespec=timespec).replace("+00:00", "Z")
+
+
+def plain(value: Any, convert_text: Callable[[str], str] = str) -> Any:
+    """`value` in JSON's own types, with `convert_text` applied to every string and key."""
+    if isinstance(value, str):
+        return convert_text(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {convert_text(str(key)): plain(item, convert_text) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, convert_text) for item in value]
+    if isinstance(value, datetime):
+        return timestamp(value)
+    return plain(to_jsonable_python(value), convert_text)
+
+
+def json_text(value: Any, indent: int | None = 2) -> str:
+    """The text of a file, or with no indent of a line, final newline included. `value` is `plain`."""
+    return _LONE_SURROGATE.sub("\ufffd", json.dumps(value, indent=indent, ensure_ascii=False)) + "\n"
+
+
+# Rounding as people do it on paper.
+
+_HALF_UP = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)
+
+
+def half_up(value: float, decimals: int = 0) -> float:
+    """Halves go away from zero: 0.125 gives 0.13 and 2.675 gives 2.68, where `round` gives 0.12 and 2.67."""
+    return float(_HALF_UP.quantize(Decimal(repr(value)), Decimal(1).scaleb(-decimals)))
+
+
+# File operations that leave nothing half done when a run is killed.
 
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 
@@ -47,3 +163,116 @@ def append_line(path: Path, line: str) -> None:
             if written:
                 file.truncate(file.tell() - written)
             raise
+
+
+# Tells a trial that is running from one that was killed. Both are `pending`, but only one's directory is locked.
+
+_held: dict[Path, int] = {}
+
+
+def claim(directory: Path) -> None:
+    """Until `release`, or the end of this process. A file system without locks must not fail the trial."""
+    if directory not in _held:
+        with suppress(OSError):
+            _held[directory] = os.open(directory, os.O_RDONLY)
+            fcntl.flock(_held[directory], fcntl.LOCK_SH)
+
+
+def release(directory: Path) -> None:
+    if (descriptor := _held.pop(directory, None)) is not None:
+        os.close(descriptor)
+
+
+def is_claimed(directory: Path) -> bool:
+    try:
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+# Temporary folders that name their process, so that those of a killed one can be found.
+
+
+def make_folder(kind: str, root: str | None = None) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=f"lemans-{kind}-{os.getpid()}-", dir=root))
+    # In another container that shares the folder, the pid means nothing.
+    claim(folder)
+    return folder
+
+
+def discard_folder(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    release(folder)
+
+
+def abandoned_folders(kind: str) -> list[Path]:
+    """This user's, whose process has ended."""
+    found = []
+    for folder in sorted(Path(tempfile.gettempdir()).resolve().glob(f"lemans-{kind}-*")):
+        with suppress(OSError):
+            status, name = folder.lstat(), re.fullmatch(rf"lemans-{kind}-(\d{{1,9}})-\w{{8}}", folder.name)
+            ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+            if name and ours and not _exists(int(name[1])) and not is_claimed(folder):
+                found.append(folder)
+    return found
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+# Tells whether a disk is full. A write fails a little before the last byte is taken, so nearly full counts.
+
+PATIENCE = 60.0
+"""Seconds that a trial waits for room before it stops the run."""
+
+COMPLAINT = "No space left on device"
+"""Anyone can print it, so it is believed only where room is low."""
+
+_SPARE_BYTES = 32 * 2**20
+_SPARE_FILES = 100
+_ONE_LARGE_WRITE = 256 * 2**20
+
+
+class Room(NamedTuple):
+    free_bytes: float
+    full: bool
+
+    @classmethod
+    def of(cls, block_size: int, blocks: int, free_blocks: int, files: int, free_files: int) -> Self:
+        """A file system that states no size is never full."""
+        free = free_blocks * block_size if blocks else float("inf")
+        return cls(
+            free, free < min(_SPARE_BYTES, blocks * block_size / 20) or free_files < min(_SPARE_FILES, files / 20)
+        )
+
+    @property
+    def low(self) -> bool:
+        """A program may have run out of room here, and removed what it had written."""
+        return self.free_bytes < _ONE_LARGE_WRITE
+
+
+def room_at(path: Path) -> Room:
+    try:
+        disk = os.statvfs(path)
+    except OSError:
+        return Room(float("inf"), full=False)
+    return Room.of(disk.f_frsize, disk.f_blocks, disk.f_bavail, disk.f_files, disk.f_favail)
+
+
+def await_room(folders: Sequence[Path]) -> None:
+    """Without the wait, a disk that is full for a moment would void every trial that is left."""
+    deadline = time.monotonic() + PATIENCE
+    while full := [folder for folder in folders if room_at(folder).full]:
+        if time.monotonic() >= deadline:
+            raise ConfigError(f"the disk that holds {full[0]} is full. Make room, then go on with --lemans-resume")
+        time.sleep(0.1)

@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
-from pytest_lemans.results.encoding import json_text
-from pytest_lemans.results.files import append_line, write_atomically
+from pytest_lemans.results.files import append_line, json_text, write_atomically
 from pytest_lemans.results.model import CostSource, Record, Usage
 
 LEDGER = "spend.jsonl"

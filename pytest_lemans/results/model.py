@@ -8,9 +8,15 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
-from pytest_lemans.results.charsets import as_utf8, utf8_text
-from pytest_lemans.results.encoding import in_utc, json_text, plain, timestamp
-from pytest_lemans.results.rounding import half_up
+from pytest_lemans.results.files import as_utf8, half_up, in_utc, json_text, plain, timestamp, utf8_text
+
+# The agents that prove a task, and compete with nobody.
+
+REFERENCE_AGENTS = ("oracle", "nop")
+"""They call no model, so they cost nothing and do the same in every variant."""
+
+
+# The record of one trial: `result.json`.
 
 FORMAT = 2
 

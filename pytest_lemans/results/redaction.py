@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from pytest_lemans.results.charsets import wide_charset
+from pytest_lemans.results.files import wide_charset
 
 FILTERED = "<filtered>"
 _SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_JWT", "_TOKEN_BEDROCK", "VERTEXAI_CREDENTIALS", "AZURE_PASSWORD")

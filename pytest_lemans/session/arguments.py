@@ -1,16 +1,51 @@
-"""Reads from the command line whether a bench is asked for, and keeps its paths out of sealed folders."""
+"""Which bench pytest's arguments name, and the folders that it must stay out of."""
 
 import glob
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pytest
 
 from pytest_lemans.bench.locate import INSTRUCTION, TASK_TOML, bench_file, find_bench, is_task_directory, is_toml_task
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.session.guard import is_sealed, sealed_folder_of
-from pytest_lemans.session.options import absolute, ini_directory, ini_value
+from pytest_lemans.session.options import absolute, ini_directory, ini_value, node_path
+
+# Keeps pytest out of the folders whose code belongs in a sandbox, or came from one.
+
+_SANDBOX_FOLDERS = ("verification", "environment")
+_TRIAL_ID = re.compile(r"__[A-Za-z0-9]{7}\Z")
+
+
+def is_sealed(directory: Path) -> bool:
+    if is_task_directory(directory):
+        return True
+    if directory.name in _SANDBOX_FOLDERS and bench_file(directory.parent):
+        return True
+    # A stored trial holds whatever its sandbox left in $LOGS.
+    return bool(_TRIAL_ID.search(directory.name)) and os.path.exists(directory / "result.json")
+
+
+def sealed_folder_of(path: Path) -> Path | None:
+    """The outermost sealed folder that `path` is, or is inside of."""
+    return next((folder for folder in (*reversed(path.parents), path) if is_sealed(folder)), None)
+
+
+class SealedFolder(pytest.Collector):
+    """Not a `pytest.Directory`, because pytest imports the conftest.py of each of those."""
+
+    @classmethod
+    def at(cls, path: Path, parent: pytest.Collector, **details: Any) -> Self:
+        nodeid = node_path(path, parent.config.rootpath)
+        return cls.from_parent(parent, name=path.name, path=path, nodeid=nodeid, **details)
+
+    def collect(self) -> Iterable[pytest.Item | pytest.Collector]:
+        return ()
+
+
+# Reads from the command line whether a bench is asked for, and keeps its paths out of sealed folders.
 
 
 class BenchRequest(NamedTuple):

@@ -6,12 +6,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pytest_lemans.gateway.purse import Purse
-from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.spend import known_spend
+from pytest_lemans.gateway.client import SharedBudget
+from pytest_lemans.reports.rows import Row, known_spend
 from pytest_lemans.results.ledger import LEDGER, read_spend, reserve_for, usage_of
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
-from pytest_lemans.session.grid import Cell
+from pytest_lemans.session.plan import Cell
 from pytest_lemans.text import counted, one_line
 
 _Entrant = tuple[str, str | None, str | None]
@@ -26,8 +25,8 @@ class BudgetReport:
 class Budget:
     """Tries wait in the grid's order. Spending never makes room, so the line moves only when a try ends."""
 
-    def __init__(self, purse: Purse) -> None:
-        self._purse = purse
+    def __init__(self, shared_budget: SharedBudget) -> None:
+        self._shared = shared_budget
         self._waiting: dict[int, tuple[Cell, Future[str | None]]] = {}
         self._running: dict[int, tuple[Cell, TrialDirectory | None]] = {}
         self._scored: dict[_Entrant, tuple[int, float]] = {}
@@ -35,7 +34,7 @@ class Budget:
         self._unpriced: list[tuple[Cell, Row]] = []
         """The trials with spend of which the gateway knows nothing."""
         self._unknown_calls = 0
-        """Those that the purse holds a reserve for."""
+        """Those that the shared budget holds a reserve for."""
         self._cut = 0
         """Tries that were refused or cancelled."""
         self._last_refusal: str | None = None
@@ -43,7 +42,7 @@ class Budget:
 
     def count_resumed(self, trials: Iterable[tuple[Cell, StoredTrial]]) -> None:
         rows = [(cell, Row.from_result(trial.result), trial.directory) for cell, trial in trials]
-        self._purse.add(known_spend([row for _, row, _ in rows]), sum(self._learn(*each) for each in rows))
+        self._shared.add(known_spend([row for _, row, _ in rows]), sum(self._learn(*each) for each in rows))
 
     def ask(self, cell: Cell) -> Future[str | None]:
         """Ends with None when the cell's next try may start, or with the reason why it may not."""
@@ -60,11 +59,11 @@ class Budget:
         """The cell's try is over, however it ended."""
         self._waiting.pop(cell.number, None)
         _, directory = self._running.pop(cell.number, (cell, None))
-        # If it cannot be read, the purse has its spend all the same, and the summary reports the loss.
+        # If it cannot be read, the shared budget has its spend all the same, and the summary reports the loss.
         with suppress(OSError, ValueError):
             if directory:
                 self._learn(cell, row := Row.from_result(directory.load()), directory)
-                self._cut += row.outcome == "cancelled" and self._purse.left() <= 0
+                self._cut += row.outcome == "cancelled" and self._shared.left() <= 0
         self._admit()
 
     def stop(self) -> None:
@@ -73,11 +72,11 @@ class Budget:
         self._admit()
 
     def report(self) -> BudgetReport:
-        purse = self._purse
-        parts = [f"--lemans-max-cost {purse.cap:g}: ${round(purse.spent(), 6):g} spent"]
+        shared_budget = self._shared
+        parts = [f"--lemans-max-cost {shared_budget.cap:g}: ${round(shared_budget.spent(), 6):g} spent"]
         if self._unknown_calls:
             calls = counted(self._unknown_calls, "call")
-            parts.append(f"{calls} of unknown cost, counted as ${round(purse.reserved(), 6):g} more")
+            parts.append(f"{calls} of unknown cost, counted as ${round(shared_budget.reserved(), 6):g} more")
         if self._unpriced:
             presumed = self._presumed()
             amount = f", counted as ${round(presumed, 6):g} more" if presumed < math.inf else ""
@@ -96,7 +95,7 @@ class Budget:
                 answer.set_result("the run is stopping")
             elif not self._running and (refusal := self._refusal(cell)):
                 self._cut, self._last_refusal = self._cut + 1, refusal
-                answer.set_result(f"--lemans-max-cost {self._purse.cap:g}: {refusal}")
+                answer.set_result(f"--lemans-max-cost {self._shared.cap:g}: {refusal}")
             else:
                 self._running[number] = cell, None
                 answer.set_result(None)
@@ -110,7 +109,7 @@ class Budget:
             if other.task.agent.cost_limit is None and _entrant(other) not in self._scored:
                 trial = one_line(row.trial)
                 return f"the cost of {trial} is unknown, with no agent.cost_limit or scored trial to go by"
-        left = self._purse.left(self._presumed())
+        left = self._shared.left(self._presumed())
         if left <= 0:
             return "the budget is spent"
         _, dearest = self._scored.get(_entrant(cell), (0, 0))
@@ -126,9 +125,9 @@ class Budget:
             count, _ = self._scored.get(_entrant(cell), (0, 0))
             if sum(_entrant(other) == _entrant(cell) for other, _ in running) > count:
                 return False
-        # Ledgers are read before the purse and written after it, so no call is missed in between.
+        # Ledgers are read before the shared budget and written after it, so no call is missed in between.
         set_aside = sum(self._need(other, _known_spend(directory)) for other, directory in running) + self._presumed()
-        return self._purse.left(set_aside) > 0 and self._purse.left(set_aside + self._need(cell, 0)) >= 0
+        return self._shared.left(set_aside) > 0 and self._shared.left(set_aside + self._need(cell, 0)) >= 0
 
     def _need(self, cell: Cell, spent: float) -> float:
         """What a trial that has spent this much may yet need."""

@@ -13,20 +13,16 @@ import pytest
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Bench, Overrides
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.results.temporary import discard_folder, make_folder
+from pytest_lemans.results.files import discard_folder, make_folder
 from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest
-from pytest_lemans.session.board.plugin import Progress
-from pytest_lemans.session.display import header, not_reused, report, resource_lines, warnings
-from pytest_lemans.session.dry_run import DryRun
-from pytest_lemans.session.grid import Cell, CellSpec, cells_from, cells_of
-from pytest_lemans.session.interrupts import Interrupts
+from pytest_lemans.session.board import Progress
 from pytest_lemans.session.outcome import RunOutcome
-from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.plan import Cell, CellSpec, Plan, Shard, cells_from, cells_of
 from pytest_lemans.session.run import Run
-from pytest_lemans.session.shards import Shard
-from pytest_lemans.session.status import FATAL, WORD, Status
-from pytest_lemans.session.workers import Workers
+from pytest_lemans.session.runner import FATAL, WORD, Status
+from pytest_lemans.session.summary import DryRun, header, not_reused, report, resource_lines, warnings
+from pytest_lemans.session.workers import Interrupts, Workers
 from pytest_lemans.text import printable
 
 _NOTHING_FAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)

@@ -1,4 +1,4 @@
-"""Loads the files of `--lemans-require`, and lays what extensions register over the built-in."""
+"""The agents and backends that a run knows."""
 
 import hashlib
 import importlib.util
@@ -12,7 +12,39 @@ from typing import Any
 
 import pluggy
 
+from pytest_lemans.agents.claude_code import ClaudeCodeAgent
+from pytest_lemans.agents.codex import CodexAgent
+from pytest_lemans.agents.miniswen import MiniswenAgent, MiniswenInstalledAgent
+from pytest_lemans.agents.protocol import Agent
+from pytest_lemans.agents.reference import NopAgent, OracleAgent
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.sandboxes.daytona.backend import DaytonaBackend
+from pytest_lemans.sandboxes.docker.backend import DockerBackend
+from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.protocol import Backend
+
+# The agents that ship with the harness.
+
+
+def builtin_agents() -> dict[str, type[Agent]]:
+    return {
+        "claude-code": ClaudeCodeAgent,
+        "codex": CodexAgent,
+        "miniswen": MiniswenAgent,
+        "miniswen-installed": MiniswenInstalledAgent,
+        "nop": NopAgent,
+        "oracle": OracleAgent,
+    }
+
+
+# The backends that ship with the harness.
+
+
+def builtin_backends() -> dict[str, type[Backend]]:
+    return {"daytona": DaytonaBackend, "docker": DockerBackend, "local": LocalBackend}
+
+
+# Loads the files of `--lemans-require`, and lays what extensions register over the built-in.
 
 
 def load_extension(plugins: pluggy.PluginManager, file: Path) -> None:

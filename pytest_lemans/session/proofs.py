@@ -1,25 +1,180 @@
-"""Proves the tasks of a run side by side, before its first paid trial."""
+"""Proof before payment."""
 
+import json
+import os
+import platform
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from pytest_lemans import __version__
+from pytest_lemans.agents.reference import NopAgent, OracleAgent
+from pytest_lemans.bench.digests import digest_of, stored_settings
+from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
+from pytest_lemans.results.files import write_atomically
+from pytest_lemans.results.model import Result
 from pytest_lemans.results.redaction import Redactor
-from pytest_lemans.results.store import StoredTrial
-from pytest_lemans.session.grid import Cell
-from pytest_lemans.session.plan import Plan
+from pytest_lemans.results.store import StoredTrial, safe_name
+from pytest_lemans.sandboxes.protocol import fingerprint
+from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.text import counted, one_line
-from pytest_lemans.trial import proof
-from pytest_lemans.trial.evidence import quoted
-from pytest_lemans.trial.proof import Breakage
+from pytest_lemans.trial.environment import preflight, sandbox_spec
+from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.record import REFUSED_HOSTS, end_of, grading_lines, quoted
 from pytest_lemans.trial.request import TrialRequest
+
+# Proves a task where it stands: its solution scores above 0, and doing nothing scores below 1. No model is called.
+
+_FOLDER = ".proofs"
+_LIFETIME = 24 * 3600
+# The agent's settings that its solution meets too. Variants that agree in these share a proof.
+_AGENT_TERMS = ("timeout", "network", "files", "user")
+_MAY_PASS = ("environment_error", "harness_crash")
+_NOT_FOUND = re.compile(
+    r"^.*(: (command )?not found|No module named|cannot load such file|Cannot find module).*$", re.M
+)
+
+
+@dataclass(frozen=True)
+class Breakage:
+    """Why a task is not tried."""
+
+    reason: str
+    evidence: str = ""
+
+
+def halves(request: TrialRequest) -> list[TrialRequest]:
+    """The trials that prove the task of `request`. One without a solution gets only the second."""
+
+    def worked_by(name: str, agent: type[OracleAgent | NopAgent]) -> TrialRequest:
+        task = replace(request.task, agent=replace(request.task.agent, name=name, options={}))
+        run = replace(request.run, gateway=None, shared_budget=None)
+        return replace(request, task=task, model=None, agent=agent, run=run, restart=None)
+
+    solution, nothing = worked_by("oracle", OracleAgent), worked_by("nop", NopAgent)
+    try:
+        OracleAgent(solution.task.agent, None).check(solution.task)
+    except ConfigError:
+        return [nothing]
+    return [solution, nothing]
+
+
+def subject_of(task: Task) -> str:
+    """The same for all trials that one proof speaks for, on one machine."""
+    settings = stored_settings(task, None)
+    settings["agent"] = {key: settings["agent"][key] for key in _AGENT_TERMS}
+    solutions = [(file.name, file.sha256) for step in task.steps for file in step.solution]
+    return digest_of([task.name, task.files_digest, solutions, settings])
+
+
+def record_of(request: TrialRequest) -> Path:
+    """Where a proof that holds for this task, image and machine is kept. It may build the image."""
+    task, run = request.task, request.run
+    environments = [None, *filter(None, (task.during(step).verifier.environment for step in task.steps))]
+    images = [fingerprint(request.backend, sandbox_spec(request, "proof", each)) for each in environments]
+    machine = [platform.node(), os.cpu_count(), __version__, list(map(str, run.host_paths))]
+    variables = {name: os.environ.get(name) for name in run.host_variables}
+    key = digest_of([subject_of(task), images, machine, variables])
+    return run.runs_directory / _FOLDER / f"{safe_name(task.name)}-{key}.json"
+
+
+def is_kept(record: Path) -> bool:
+    """Only a proof that held is kept, so that a mended machine is tried at once. A copy has a new time of change."""
+    try:
+        made = min(json.loads(record.read_bytes())["time"], record.stat().st_mtime)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    return bool(0 <= time.time() - made < _LIFETIME)
+
+
+def keep(record: Path, rewards: dict[str, float | None]) -> None:
+    with suppress(OSError):
+        record.parent.mkdir(exist_ok=True)
+        write_atomically(record, json.dumps({"time": time.time(), "rewards": rewards}) + "\n")
+
+
+def discard_expired(runs: Path) -> None:
+    for record in (runs / _FOLDER).glob("*.json"):
+        if not is_kept(record):
+            with suppress(OSError):
+                record.unlink()
+
+
+def run_half(half: TrialRequest, scratch: Path, retries: int) -> StoredTrial:
+    """Stored outside the runs directory: it is no trial, and its patch is the answer."""
+    preflight(half)
+    run = replace(half.run, runs_directory=scratch, hidden_paths=(*half.run.hidden_paths, scratch))
+    # A sandbox that failed once to start must not cost a task all its trials.
+    for _ in range(1 + max(retries, 1)):
+        trial = run_trial(replace(half, run=run))
+        if trial.result.outcome.name not in _MAY_PASS:
+            break
+    return trial
+
+
+def breakage_in(trial: StoredTrial, task: Task) -> Breakage | None:
+    result = trial.result
+    if result.agent == "nop":
+        if result.scored and not result.solved:
+            return None
+        fault = "doing nothing scores 1" if result.scored else "it cannot be graded here when nothing is done"
+    else:
+        # In a mean, the other steps would hide one that nobody can pass.
+        steps = enumerate(result.steps or (), 1) if task.scoring == "mean" else ()
+        where = next((f" in step {number}" for number, step in steps if step.reward == 0), "")
+        if result.scored and result.reward and not where:
+            return None
+        fault = f"its own solution scores 0 here{where}" if result.scored else "its own solution fails here"
+    evidence = quoted(result.outcome.detail) if result.outcome.detail else []
+    evidence += grading_lines(trial)
+    if result.scored and (log := end_of(trial.directory.path / "oracle.log")):
+        evidence += ["end of the solution's output:", *quoted(log)]
+    return Breakage(f"{fault}. Likely cause: {_likely_cause(trial, evidence)}", "\n".join(evidence))
+
+
+def _likely_cause(trial: StoredTrial, evidence: list[str]) -> str:
+    result = trial.result
+    asked = (result.settings or {})["environment"]["resources"]
+    if result.solved:
+        return "its tests pass on the starting files, or its grader does not run them"
+    if result.memory_kills:
+        return f"a process was killed for want of memory; raise the task's memory{_of(asked['memory'], ' MB')}"
+    if missing := _NOT_FOUND.search("\n".join(evidence)):
+        local = "install it on this machine, or show its folder with --lemans-host-path"
+        fix = "add it to the image" if result.image_id else local
+        return f"a program or library is missing ({one_line(missing[0].strip(' |'), 120)}); {fix}"
+    if refused := end_of(trial.directory.path / REFUSED_HOSTS).split():
+        return f"the network refused {one_line(', '.join(refused[:3]))}; allow it in the task's network settings"
+    if short := _short_of(result, asked):
+        return f"it asks for more than this machine gives ({short})"
+    if result.outcome.name != "completed":
+        return one_line(f"{result.outcome.name}: {result.outcome.detail or 'see its log'}", 300)
+    if result.grade_detail and not result.grade_detail.startswith("the grader exited"):
+        return one_line(result.grade_detail, 300)
+    return "the tests need something that this sandbox lacks, or they and the solution no longer agree"
+
+
+def _of(amount: float | None, unit: str) -> str:
+    return f", now {amount:g}{unit}" if amount else ""
+
+
+def _short_of(result: Result, asked: dict[str, float | None]) -> str:
+    given = {name: value for name, value in (result.granted or {}).items() if not isinstance(value, str)}
+    return ", ".join(
+        f"{name} {value:g} of {asked[name]:g}" for name, value in given.items() if value < (asked[name] or 0)
+    )
+
+
+# Proves the tasks of a run side by side, before its first paid trial.
 
 _Key = TypeVar("_Key")
 _Found = TypeVar("_Found")
@@ -38,7 +193,7 @@ class Proofs:
     def broken(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> dict[str, Breakage]:
         """By node id. A broken task is in no rate, so its trials that a resume would reuse are among them."""
         by_task = {id(cell.task): cell.task for cell in selected if cell.is_paid}
-        subjects = {key: proof.subject_of(task) for key, task in by_task.items()}
+        subjects = {key: subject_of(task) for key, task in by_task.items()}
         paying = {subjects[id(cell.task)]: cell for cell in to_run if cell.is_paid}
         if not paying:
             return {}
@@ -47,20 +202,16 @@ class Proofs:
         return {cell.nodeid: found[subject] for cell, subject in cells if subject in found}
 
     def _prove(self, requests: dict[str, TrialRequest]) -> dict[str, Breakage]:
-        proof.discard_expired(self._plan.options.runs_directory)
+        discard_expired(self._plan.options.runs_directory)
         broken: dict[str, Breakage] = {}
         records: dict[str, Path] = {}
-        for subject, found in self._each({key: partial(proof.record_of, each) for key, each in requests.items()}):
+        for subject, found in self._each({key: partial(record_of, each) for key, each in requests.items()}):
             if isinstance(found, Breakage):
                 broken[subject] = found
                 self._say(f"{requests[subject].task.name} is BROKEN: {found.reason}")
             else:
                 records[subject] = found
-        due = {
-            key: proof.halves(each)
-            for key, each in requests.items()
-            if key in records and not proof.is_kept(records[key])
-        }
+        due = {key: halves(each) for key, each in requests.items() if key in records and not is_kept(records[key])}
         if kept := len(records) - len(due):
             self._say(f"{counted(kept, 'task')} proven here within a day")
         if due:
@@ -70,20 +221,20 @@ class Proofs:
         for done, (subject, trials) in enumerate(self._run(due), 1):
             step = f"proof {done}/{len(due)}: {requests[subject].task.name}"
             task = requests[subject].task
-            faults = (each if isinstance(each, Breakage) else proof.breakage_in(each, task) for each in trials)
+            faults = (each if isinstance(each, Breakage) else breakage_in(each, task) for each in trials)
             if breakage := next(filter(None, faults), None):
                 broken[subject] = breakage
                 self._say(f"{step} is BROKEN: {breakage.reason}")
                 continue
             rewards = {each.result.agent: each.result.reward for each in trials if isinstance(each, StoredTrial)}
-            proof.keep(records[subject], rewards)
+            keep(records[subject], rewards)
             scores = ", ".join(f"{_HALVES[agent]} scores {reward:g}" for agent, reward in rewards.items())
             self._say(f"{step} holds: {scores}{'' if 'oracle' in rewards else '; it has no solution'}")
         return broken
 
     def _run(self, due: dict[str, list[TrialRequest]]) -> Iterator[tuple[str, list[StoredTrial | Breakage]]]:
         """Each subject as soon as all its halves have ended, which come in their order."""
-        run = partial(proof.run_half, scratch=self._plan.scratch / "proofs", retries=self._plan.options.retries)
+        run = partial(run_half, scratch=self._plan.scratch / "proofs", retries=self._plan.options.retries)
         jobs = {(key, number): partial(run, half) for key, halves in due.items() for number, half in enumerate(halves)}
         ended: dict[str, dict[int, StoredTrial | Breakage]] = {subject: {} for subject in due}
         for (subject, number), trial in self._each(jobs):

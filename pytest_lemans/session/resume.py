@@ -10,12 +10,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pytest_lemans.reports.rows import Place, Row
-from pytest_lemans.reports.selection import copy_of, furthest
-from pytest_lemans.reports.versions import versioned
+from pytest_lemans.reports.rows import Place, Row, copy_of, furthest, versioned
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import Store, StoredTrial, TrialDirectory, Unreadable
-from pytest_lemans.session.grid import Cell
+from pytest_lemans.session.plan import Cell
 from pytest_lemans.trial.record import identity_of
 
 _LOCKS = ".locks"

@@ -17,26 +17,22 @@ from pathlib import Path
 
 import pluggy
 
-from pytest_lemans.bench.revision import bench_revision
+from pytest_lemans.bench.digests import bench_revision
 from pytest_lemans.errors import ConfigError, GatewayError
-from pytest_lemans.gateway.client import GatewayClient
-from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.gateway.client import GatewayClient, GatewayProcess
 from pytest_lemans.reports.rows import Place, Row
-from pytest_lemans.reports.untried import Note, stored_notes
+from pytest_lemans.reports.run_files import Note, stored_notes
 from pytest_lemans.results.files import remove_unfinished_writes
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.results.store import CUT_SHORT, Store, StoredTrial, TrialDirectory
 from pytest_lemans.session.budget import Budget
-from pytest_lemans.session.grid import Cell
 from pytest_lemans.session.outcome import RunOutcome
-from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.proofs import Proofs
 from pytest_lemans.session.resume import CellLocks, Resumption, find_stored
-from pytest_lemans.session.runner import Ending, Runner, Untried
-from pytest_lemans.session.status import Status, word_of
+from pytest_lemans.session.runner import Ending, Runner, Status, Untried, word_of
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.abandoned import settle_abandoned
-from pytest_lemans.trial.record import TrialRecord
+from pytest_lemans.trial.record import TrialRecord, settle_abandoned
 
 
 class Run:
@@ -52,7 +48,7 @@ class Run:
         self.untried: dict[str, Untried] = {}
         self.closing_lines: list[str] = []
         self.gateway: GatewayProcess | None = None
-        self._budget = Budget(plan.purse) if plan.purse else None
+        self._budget = Budget(plan.shared_budget) if plan.shared_budget else None
         self._locks = CellLocks(plan.options.runs_directory)
         self._crashes: Counter[str] = Counter()
         self._lock = threading.RLock()

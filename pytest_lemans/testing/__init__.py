@@ -2,6 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite(
-    *(f"{__name__}.{module}" for module in ("commands", "helpers", "lifetime", "network", "transfers", "users"))
-)
+pytest.register_assert_rewrite(f"{__name__}.conformance")

@@ -4,21 +4,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from pytest_lemans.errors import ConfigError, TransferError
-from pytest_lemans.graders.verdict import Grade
+from pytest_lemans.graders.grader import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
-from pytest_lemans.sandboxes.commands import CommandError
-from pytest_lemans.trial.agent_phase import AgentTurns
+from pytest_lemans.sandboxes.common import CommandError
+from pytest_lemans.trial.agent import AgentTurns
+from pytest_lemans.trial.environment import Trial, packed
+from pytest_lemans.trial.grade import Score, grade
 from pytest_lemans.trial.handover import handover_of
-from pytest_lemans.trial.inheritance import Replay
-from pytest_lemans.trial.kit import packed
-from pytest_lemans.trial.outcomes import blame, outcome_of
-from pytest_lemans.trial.provision import Trial
-from pytest_lemans.trial.record import TrialRecord
-from pytest_lemans.trial.request import TrialRequest
-from pytest_lemans.trial.score import Score
-from pytest_lemans.trial.seal import grade
-from pytest_lemans.trial.stage import Stage, stages_of
+from pytest_lemans.trial.record import TrialRecord, blame, outcome_of
+from pytest_lemans.trial.request import Stage, TrialRequest, stages_of
+from pytest_lemans.trial.restart import Replay
 from pytest_lemans.trial.workspace import Workspace
 
 

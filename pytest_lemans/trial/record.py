@@ -1,26 +1,69 @@
-"""A trial's result while it is being made. It is on disk from the first moment, as `pending`."""
+"""A trial's stored result and files, from `pending` to its outcome."""
 
-from collections.abc import Iterable, Iterator
+import math
+import os
+import re
+import traceback
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 
 from pytest_lemans import __version__
-from pytest_lemans.bench.settings import instruction_digest, settings_digest, stored_settings
+from pytest_lemans.bench.digests import instruction_digest, settings_digest, stored_settings
 from pytest_lemans.bench.task import Task
-from pytest_lemans.gateway.hosts import endpoint_host
-from pytest_lemans.graders.verdict import Grade
-from pytest_lemans.results.encoding import plain
+from pytest_lemans.errors import AccountingError, LemansError
+from pytest_lemans.gateway.client import endpoint_host
+from pytest_lemans.graders.checks import CHECKS, failed_checks
+from pytest_lemans.graders.grader import Grade
+from pytest_lemans.results.files import plain, remove_unfinished_writes
 from pytest_lemans.results.identity import Identity, settings_text
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
-from pytest_lemans.results.model import FORMAT, Outcome, OutcomeName, Phase, Result, StepResult, Usage
+from pytest_lemans.results.model import FORMAT, REFERENCE_AGENTS, Outcome, OutcomeName, Phase, Result, StepResult, Usage
 from pytest_lemans.results.redaction import Redactor
-from pytest_lemans.results.reference import REFERENCE_AGENTS
-from pytest_lemans.results.store import Store
+from pytest_lemans.results.store import Store, StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes.protocol import Sandbox, memory_kills
-from pytest_lemans.text import one_line
-from pytest_lemans.trial.outcomes import blame
-from pytest_lemans.trial.request import TrialRequest
-from pytest_lemans.trial.stage import Stage
+from pytest_lemans.text import one_line, printable, tail
+from pytest_lemans.trial.request import Stage, TrialRequest, last_grading_name
+
+# The one place where a failure becomes an outcome.
+
+DETAIL_LIMIT = 4000
+
+
+class TrialFailure(Exception):
+    """Ends a trial as invalid."""
+
+    def __init__(self, name: OutcomeName, detail: str | None) -> None:
+        super().__init__(detail)
+        self.outcome = outcome(name, detail)
+
+
+def outcome(name: OutcomeName, detail: str | None = None) -> Outcome:
+    return Outcome(name=name, detail=detail[:DETAIL_LIMIT] if detail else None)
+
+
+@contextmanager
+def blame(name: OutcomeName) -> Iterator[None]:
+    """Gives an expected failure in the block this outcome. The innermost block wins."""
+    try:
+        yield
+    except LemansError as error:
+        raise TrialFailure("accounting_error" if isinstance(error, AccountingError) else name, str(error)) from error
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, TrialFailure):
+        return error.outcome
+    if isinstance(error, KeyboardInterrupt):
+        return outcome("cancelled", "the run was interrupted")
+    frames = reversed(traceback.extract_tb(error.__traceback__)[-5:])
+    stack = [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames]
+    return outcome("harness_crash", "\n".join([f"{type(error).__name__}: {str(error)[:2000]}", *stack]))
+
+
+# A trial's result while it is being made. It is on disk from the first moment, as `pending`.
 
 REFUSED_HOSTS = "refused_hosts.txt"
 GRADING_REFUSED_HOSTS = "verifier.refused_hosts.txt"
@@ -142,3 +185,113 @@ class TrialRecord:
     def _store_hosts(self, name: str, hosts: Iterable[str]) -> None:
         if distinct := dict.fromkeys(hosts):
             self.directory.write(name, "".join(f"{one_line(host, 300)}\n" for host in distinct))
+
+
+# Stores files whose names come from an agent or a grader, without letting one pose as the harness's own.
+
+GRADING_FILE = re.compile(
+    r"verifier(\.\w+)*\.log|(verifier\.refused_hosts|reward)(\.\d+)*\.txt"
+    r"|(checks|reward)(\.\d+)*\.json|junit(\.\d+)*\.xml"
+)
+"""The harness's files that belong to one grading."""
+TRIAL_FILE = re.compile(
+    r"(result|trajectory|agent\.result)(\.\w+)*\.json|agent(\.\d+)*\.patch"
+    r"|(spend|agent\.history)(\.\d+)*\.jsonl|refused_hosts(\.\d+)*\.txt|previous_grades"
+)
+"""Those that outlast it."""
+_HARNESS_FILE = re.compile(f"{GRADING_FILE.pattern}|{TRIAL_FILE.pattern}")
+_MAX_DEPTH = 16
+_MAX_NAME_BYTES = 200
+
+
+def store_artifacts(record: TrialRecord, files: Mapping[str, bytes]) -> None:
+    """Refusals share one warning, so that many of them cannot crowd out others."""
+    refused = [
+        f"{name[:100]!r} ({refusal})"
+        for name, content in files.items()
+        if (refusal := _refusal(name) or _write(record, name, content))
+    ]
+    if refused:
+        record.warn(f"{len(refused)} of the sandbox's files were not stored: {', '.join(refused)}")
+
+
+def _refusal(name: str) -> str | None:
+    parts = name.split("/")
+    if printable(name) != name or any(part in ("", ".", "..") or re.search(r"[\n\t\\]", part) for part in parts):
+        return "its name is not a plain relative path"
+    if len(parts) > _MAX_DEPTH or len(name.encode()) > 4 * _MAX_NAME_BYTES:
+        return "its path is too long"
+    if any(len(part.encode()) > _MAX_NAME_BYTES for part in parts):
+        return "its name is too long"
+    folded = [_folded(part) for part in parts]
+    # git obeys a planted repository, which a HEAD is enough to mark, and a .gitignore could hide the trial from it.
+    speaks_to_git = parts[-1] == "HEAD" or any(part.startswith(".git") for part in folded)
+    # Readers take a result.json at any depth for a trial.
+    if _HARNESS_FILE.fullmatch(folded[0]) or "result.json" in folded or speaks_to_git:
+        return "that name is reserved"
+    return None
+
+
+def _folded(name: str) -> str:
+    """Names that some file system takes for the same come out equal."""
+    visible = "".join(character for character in name if unicodedata.category(character) != "Cf")
+    return unicodedata.normalize("NFKC", visible).casefold().rstrip(". ")
+
+
+def _write(record: TrialRecord, name: str, content: bytes) -> str | None:
+    try:
+        if (record.directory.path / name).exists():
+            return "the trial already has a file of that name"
+        record.directory.write(name, content)
+    except (OSError, UnicodeError) as error:
+        return getattr(error, "strerror", None) or "this machine cannot spell its name"
+    return None
+
+
+# Closes the record of a trial whose process died.
+
+
+def settle_abandoned(directory: TrialDirectory, outcome: OutcomeName, detail: str) -> Result:
+    """Give a pending result this outcome and its ledger's spend. A finished one stays as it is."""
+    result = directory.load()
+    if result.outcome.name == "pending":
+        remove_unfinished_writes(directory.path, before=math.inf)
+        result.outcome = Outcome(name=outcome, detail=detail)
+        result.usage = usage_of(read_spend(directory.path / LEDGER))
+        directory.save(result)
+    return result
+
+
+# What a stored trial's grading said, as lines that are safe to show.
+
+_MOST_CHECKS = 20
+_MOST_LINES = 30
+_LOG_BYTES = 16_000
+
+
+def grading_lines(trial: StoredTrial) -> list[str]:
+    """What the trial's last grading said."""
+    result, directory = trial.result, trial.directory.path
+    lines = [f"grade: {one_line(result.grade_detail, 500)}"] if result.grade_detail else []
+    checks_file, log_file = (last_grading_name(result, name) for name in (CHECKS, "verifier.log"))
+    if checks := failed_checks(directory / checks_file):
+        lines += ["failed checks:", *(f"  - {one_line(check)}" for check in checks[:_MOST_CHECKS])]
+        if len(checks) > _MOST_CHECKS:
+            lines.append(f"  and {len(checks) - _MOST_CHECKS} more")
+    if log := end_of(directory / log_file):
+        lines += [f"end of {log_file}:", *quoted(log)]
+    return lines
+
+
+def quoted(text: str) -> list[str]:
+    """Behind a bar, no line can pass for pytest's own, or for a command to a CI service."""
+    return [f"  | {line}".rstrip() for line in tail(printable(text), 3000).splitlines()[-_MOST_LINES:]]
+
+
+def end_of(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
+            return file.read(_LOG_BYTES).decode(errors="replace").strip()
+    except OSError:
+        return ""

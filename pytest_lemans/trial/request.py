@@ -1,21 +1,65 @@
-"""Everything that one trial needs."""
+"""What a trial is asked to do."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+import posixpath
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_lemans.agents.protocol import Agent
-from pytest_lemans.bench.task import Task
-from pytest_lemans.gateway.client import GatewayClient
-from pytest_lemans.gateway.purse import Purse
-from pytest_lemans.results.model import Revision
+from pytest_lemans.bench.task import HostVariable, Step, Task, Variables
+from pytest_lemans.errors import ConfigError, UnsupportedError
+from pytest_lemans.gateway.client import GatewayClient, SharedBudget
+from pytest_lemans.results.model import Result, Revision
+from pytest_lemans.results.redaction import treat_as_secret
 from pytest_lemans.sandboxes.protocol import Backend
 
 if TYPE_CHECKING:
     from pytest_lemans.trial.restart import Restart
+
+# One step's place in its trial, and the names that its phases and files get there.
+
+
+@dataclass(frozen=True)
+class Stage:
+    number: int
+    step: Step
+    multistep: bool
+    last: bool
+
+    @property
+    def artifacts_folder(self) -> str:
+        return f"artifacts/step-{self.number}" if self.multistep else "artifacts"
+
+    def agent_name(self, name: str) -> str:
+        return indexed(name, self.number) if self.multistep else name
+
+    def grading_name(self, name: str) -> str:
+        """The last grading is the trial's own, so it has no number."""
+        return name if self.last else indexed(name, self.number)
+
+
+def stages_of(task: Task) -> list[Stage]:
+    return [Stage(number, step, task.multistep, number == len(task.steps)) for number, step in enumerate(task.steps, 1)]
+
+
+def last_grading_name(result: Result, name: str) -> str:
+    """What a file of the trial's latest grading is called: it has a number if the trial stopped at a gate."""
+    gradings = [phase.name for phase in result.phases if phase.name.startswith("verifier")]
+    number = gradings[-1].partition(".")[2] if gradings else ""
+    return indexed(name, int(number)) if number.isdecimal() else name
+
+
+def indexed(name: str, number: int) -> str:
+    """`checks.json` becomes `checks.2.json`, and `agent` becomes `agent.2`."""
+    stem, extension = posixpath.splitext(name)
+    return f"{stem}.{number}{extension}"
+
+
+# Everything that one trial needs.
 
 
 @dataclass(frozen=True)
@@ -31,7 +75,7 @@ class RunContext:
     host_variables: tuple[str, ...] = ()
     """The names that tasks may read from the host's environment."""
     progress: Callable[[str], None] = lambda line: None
-    purse: Purse | None = None
+    shared_budget: SharedBudget | None = None
     """The budget that this trial's spend counts against."""
 
 
@@ -44,3 +88,32 @@ class TrialRequest:
     backend: Backend
     run: RunContext
     restart: Restart | None = None
+
+
+# Gives a task's variables their values. The host's are read only where the user allows the name.
+
+
+def resolve(variables: Variables, run: RunContext) -> dict[str, str]:
+    """From here on, the host's values among them are filtered out of every stored file."""
+    require([variables], run)
+    return {name: value if isinstance(value, str) else _value_of(value, run) for name, value in variables.items()}
+
+
+def require(tables: Iterable[Variables], run: RunContext) -> None:
+    """Raises `UnsupportedError` for names that are not allowed, and `ConfigError` for allowed ones that are unset."""
+    wanted = [value for table in tables for value in table.values() if isinstance(value, HostVariable)]
+    treat_as_secret(variable.name for variable in wanted if variable.name in run.host_variables)
+    needed = sorted({variable.name for variable in wanted if variable.default is None})
+    if refused := [name for name in needed if name not in run.host_variables]:
+        flags = " ".join(f"--lemans-env {name}" for name in refused)
+        raise UnsupportedError(f"the task asks for this machine's {', '.join(refused)}; to allow that, pass {flags}")
+    if unset := [name for name in needed if name not in os.environ]:
+        raise ConfigError(
+            f"--lemans-env allows {', '.join(unset)}, which a task needs and this machine has not set. "
+            "Export it, or leave the flag out to skip that task."
+        )
+
+
+def _value_of(variable: HostVariable, run: RunContext) -> str:
+    default = variable.default or ""
+    return os.environ.get(variable.name, default) if variable.name in run.host_variables else default

@@ -1,6 +1,7 @@
-"""The trials of a runs directory, kept up to date by reading only the results that changed."""
+"""The trials that the viewer shows."""
 
 import hashlib
+import json
 import os
 import re
 import stat
@@ -11,12 +12,18 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.selection import Copy, copy_of, furthest
-from pytest_lemans.reports.statistics.trials import Trial, with_versions
-from pytest_lemans.reports.untried import Note, note_lines, standing_notes, stored_notes
+from pytest_lemans.reports.audit.report import audit_trial
+from pytest_lemans.reports.rows import Copy, Row, copy_of, furthest, in_default_order, with_total_steps
+from pytest_lemans.reports.run_files import Note, note_lines, standing_notes, stored_notes
+from pytest_lemans.reports.statistics.leaderboard import Trial, with_versions
+from pytest_lemans.reports.summary import summary_lines
+from pytest_lemans.reports.tables import Report, trial_view
+from pytest_lemans.reports.trial_files import artifact_names
+from pytest_lemans.results.files import json_text, plain
 from pytest_lemans.results.ledger import LEDGER
-from pytest_lemans.results.store import RESULT, StoredTrial, Unreadable, trial_at, walk
+from pytest_lemans.results.store import RESULT, StoredTrial, TrialDirectory, Unreadable, trial_at, walk
+
+# The trials of a runs directory, kept up to date by reading only the results that changed.
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]|\A\.")
 _LONGEST_KEY = 120
@@ -132,3 +139,53 @@ def _key(trial: Trial, shared: bool) -> str:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
+# How many findings the audit has for each trial of a list. That reads every trajectory, so it is done on request.
+
+Flags = dict[str, tuple[int, bool]]
+"""By key: the number of findings, and whether something could not be audited. Other trials are left out."""
+
+
+class Flagger:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[Path, tuple[Row, tuple[int, bool]]] = {}
+
+    def flags(self, listing: Listing) -> Flags:
+        """The catalogue keeps a trial's row for as long as its result and its ledger stay the same."""
+        flags = {}
+        with self._lock:
+            for entry in listing.entries:
+                known = self._known.get(entry.directory)
+                if not known or known[0] is not entry.row:
+                    audit = audit_trial(entry.directory)
+                    known = entry.row, (len(audit.findings) + audit.left_out, bool(audit.gaps))
+                    self._known[entry.directory] = known
+                if any(known[1]):
+                    flags[entry.key] = known[1]
+        return flags
+
+
+# The JSON that the viewer serves.
+
+
+def runs_json(listing: Listing) -> str:
+    """What `lemans report --format json` prints, with the summary's lines and each row's `id` in the other routes."""
+    rows = in_default_order(with_total_steps(entry.row for entry in listing.entries))
+    report = Report(trial_view(rows, False), rows, listing.unreadable, listing.left_out, listing.untried)
+    document = json.loads(report.json())
+    keys = {
+        (entry.row.trial, entry.row.agent, entry.row.model, entry.row.variant): entry.key for entry in listing.entries
+    }
+    for shown, row in zip(document["rows"], rows, strict=True):
+        shown["id"] = keys[row.trial, row.agent, row.model, row.variant]
+    return json.dumps(document | {"summary_lines": summary_lines(rows, len(listing.unreadable), listing.left_out)})
+
+
+def run_json(entry: Entry) -> str:
+    """Raises OSError or ValueError if the result has become unreadable."""
+    result = TrialDirectory(entry.directory).load()
+    return json_text(
+        {"id": entry.key, "result": plain(result.stored(), str), "artifacts": artifact_names(entry.directory)}
+    )

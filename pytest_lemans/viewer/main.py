@@ -31,6 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Read a run in the browser, or export it as static pages."""
     if options.export:
         _export(options)
     elif options.scores_only:
@@ -41,9 +42,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> None:
-    from pytest_lemans.reports.formats import unreadable_lines
-    from pytest_lemans.reports.versions import left_out_lines
-    from pytest_lemans.viewer.export import export
+    from pytest_lemans.reports.rows import left_out_lines
+    from pytest_lemans.reports.tables import unreadable_lines
+    from pytest_lemans.viewer.server import export
 
     listing = export(
         options.runs_dir, options.export, scores_only=options.scores_only, all_versions=options.all_versions

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_lemans.agents.claude_code import ClaudeCodeAgent
-from pytest_lemans.agents.claude_code_atif import reported_usage, trajectory
+from pytest_lemans.agents.claude_code import ClaudeCodeAgent, reported_usage, trajectory
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.trial.preflight import preflight
+from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
 from tests.support.benches import GREETING, write_bench

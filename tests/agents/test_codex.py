@@ -12,7 +12,7 @@ import pytest
 
 from pytest_lemans.agents.codex import CodexAgent
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.trial.preflight import preflight
+from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
 from tests.support.benches import GREETING, write_bench

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_lemans.agents.gateway_port import GatewayPort
-from pytest_lemans.agents.installed import provide_program
+from pytest_lemans.agents.installed import GatewayPort, provide_program
 from pytest_lemans.bench.task import EnvironmentSettings, Network
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.local.backend import LocalBackend

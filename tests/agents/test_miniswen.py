@@ -11,10 +11,8 @@ import pytest
 from pytest_lemans.agents.miniswen import MiniswenAgent
 from pytest_lemans.bench.task import AgentTerms
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.gateway.client import GatewayClient, Grant
-from pytest_lemans.gateway.process import GatewayProcess
-from pytest_lemans.gateway.purse import Purse
-from pytest_lemans.sandboxes.registry import builtin_backends
+from pytest_lemans.gateway.client import GatewayClient, GatewayProcess, Grant, SharedBudget
+from pytest_lemans.session.extensions import builtin_backends
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
 from tests.support.benches import stored_results, write_bench
@@ -184,15 +182,15 @@ def test_a_dead_gateway_is_invalid_and_keeps_the_history_and_the_spend(request_o
 
     try:
         request = request_of(script(bash(SOLVE), crash).model, GatewayClient(gateway.address))
-        purse = Purse(tmp_path / "purse.json", 1)
-        trial = run_trial(replace(request, run=replace(request.run, purse=purse)))
+        shared_budget = SharedBudget(tmp_path / "shared_budget.json", 1)
+        trial = run_trial(replace(request, run=replace(request.run, shared_budget=shared_budget)))
     finally:
         gateway.stop()
 
     assert (trial.result.outcome.name, trial.result.reward) == ("agent_error", None)
     assert "gateway does not answer" in trial.result.outcome.detail
     assert (trial.result.usage.known_cost, trial.result.usage.calls_of_unknown_cost) == (COST_PER_REPLY, 1)
-    assert (purse.spent(), purse.reserved()) == (COST_PER_REPLY, COST_PER_REPLY)
+    assert (shared_budget.spent(), shared_budget.reserved()) == (COST_PER_REPLY, COST_PER_REPLY)
     assert [stored(trial, "agent.result.json")[key] for key in ("steps", "cost_usd", "unknown_calls")] == [1, None, 1]
 
 

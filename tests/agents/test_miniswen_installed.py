@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_lemans.agents.installed import gateway_url
-from pytest_lemans.agents.miniswen_installed import MiniswenInstalledAgent
+from pytest_lemans.agents.miniswen import MiniswenInstalledAgent
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
 from tests.support.benches import write_bench

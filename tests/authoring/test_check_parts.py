@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from pytest_lemans.authoring.check.baselines import nop_inquiry, oracle_inquiry
-from pytest_lemans.authoring.check.evidence import KEPT_CHECKS, trial_folder
-from pytest_lemans.authoring.check.patches import patch_inquiry
+from pytest_lemans.authoring.check import KEPT_CHECKS, trial_folder
+from pytest_lemans.authoring.inquiries import nop_inquiry, oracle_inquiry, patch_inquiry
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.results.model import Outcome, Phase, Result
 from pytest_lemans.results.store import Store, StoredTrial

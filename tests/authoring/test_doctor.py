@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from pytest_lemans.authoring.doctor import images
-from pytest_lemans.authoring.doctor.examination import examine
+from pytest_lemans.authoring import doctor as examination
+from pytest_lemans.authoring.doctor import examine
 from pytest_lemans.cli.main import main
-from pytest_lemans.sandboxes.docker import builders
+from pytest_lemans.sandboxes.docker import images
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from tests.support.benches import write_bench, write_files
 from tests.support.docker import test_image
@@ -30,7 +30,7 @@ def pytest_lemans_backends():
 
 @pytest.fixture(autouse=True)
 def no_registry(monkeypatch):
-    monkeypatch.setattr(builders, "pull", lambda reference, *_: pytest.fail(f"{reference} was to be pulled"))
+    monkeypatch.setattr(images, "pull", lambda reference, *_: pytest.fail(f"{reference} was to be pulled"))
 
 
 @pytest.fixture
@@ -150,8 +150,8 @@ def test_docker_with_the_benchs_image(doctor, tmp_path, kind, state, words):
 
 def test_docker_borrows_an_image_of_the_engine_that_has_bash(doctor, monkeypatch):
     held = [test_image("no-bash"), test_image("no-git")]
-    assert images._in_engine()
-    monkeypatch.setattr(images, "_in_engine", lambda: held)
+    assert examination._in_engine()
+    monkeypatch.setattr(examination, "_in_engine", lambda: held)
     status, _, printed = doctor("--backend", "docker")
     assert status == 0
     assert f"Started a sandbox of {held[1]}" in printed

@@ -2,7 +2,7 @@ import errno
 
 import pytest
 
-from pytest_lemans.authoring.new import folder
+from pytest_lemans.authoring import new as writing
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.cli.main import main
 from pytest_lemans.graders.grader import grader_for
@@ -62,14 +62,14 @@ def test_it_never_overwrites(bench, capsys, name):
 
 
 def test_a_full_disk_leaves_nothing(bench, capsys, monkeypatch):
-    write = folder._write
+    write = writing._write
 
     def until_full(path, content, **modes):
         if path.name == "solution.patch":
             raise OSError(errno.ENOSPC, "No space left on device")
         write(path, content, **modes)
 
-    monkeypatch.setattr(folder, "_write", until_full)
+    monkeypatch.setattr(writing, "_write", until_full)
     before = contents(bench)
     assert new(bench, "a") == 1
     assert "No space left on device. Nothing was written" in capsys.readouterr().err

@@ -3,16 +3,12 @@ import subprocess
 
 import pytest
 
-from pytest_lemans.authoring.new.conventions import Conventions
-from pytest_lemans.authoring.new.from_commit import Recipe, draft_from_commit
-from pytest_lemans.authoring.new.instruction import untraceable_message
-from pytest_lemans.authoring.new.repository import Commit, Entry
-from pytest_lemans.authoring.new.split import split
+from pytest_lemans.authoring.new import Recipe, draft_from_commit, untraceable_message
+from pytest_lemans.authoring.repository import Commit, Conventions, Entry, split
 from pytest_lemans.bench.load import load_bench
-from pytest_lemans.bench.patches import as_patch
+from pytest_lemans.bench.textfiles import as_patch
 from pytest_lemans.cli.main import main
-from pytest_lemans.graders.grader import grader_for
-from pytest_lemans.graders.verdict import Evidence, judge
+from pytest_lemans.graders.grader import Evidence, grader_for, judge
 from tests.support.benches import write_files
 
 BENCH = "environment: {backend: local, network: {mode: none}}\nverifier: {isolation: fresh}\n"

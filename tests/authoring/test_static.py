@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_lemans.authoring.static import context, static_findings
+from pytest_lemans.authoring import leaks
+from pytest_lemans.authoring.lint import static_findings
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.cli.main import main
 from tests.support.benches import THREE_STEPS, adding, write_bench, write_files
@@ -104,8 +105,8 @@ def test_an_image_that_local_does_not_run_is_only_a_risk(check):
 
 
 def test_a_context_that_holds_the_bench_is_read_once(tmp_path, monkeypatch):
-    read, fingerprint = [], context.file_fingerprint
-    monkeypatch.setattr(context, "file_fingerprint", lambda path: read.append(path) or fingerprint(path))
+    read, fingerprint = [], leaks.file_fingerprint
+    monkeypatch.setattr(leaks, "file_fingerprint", lambda path: read.append(path) or fingerprint(path))
     write_files(tmp_path, {"Dockerfile": COPY_ALL})
     tasks = {f"t{n}": {"tests/test.sh": f"exit {n}\n"} for n in range(3)} | {"u": TASK, "v": TASK}
     write_bench(tmp_path, tasks, environment=DOCKER | {"dockerfile": "Dockerfile"})

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from pytest_lemans.bench.documents import parse_mapping
-from pytest_lemans.bench.encodings import for_sandbox
-from pytest_lemans.sandboxes.commands import APPLY_PATCH
+from pytest_lemans.bench.textfiles import for_sandbox
+from pytest_lemans.sandboxes.common import APPLY_PATCH
 from tests.support.benches import write_files
 from tests.support.saving import SAVED, crlf
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pytest_lemans.bench.settings import stored_settings
+from pytest_lemans.bench.digests import stored_settings
 from pytest_lemans.graders.grader import grader_for
 from tests.support.trials import run_task
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from pytest_lemans.bench.digests import settings_digest, stored_settings
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.locate import find_bench, is_task_directory
-from pytest_lemans.bench.settings import settings_digest, stored_settings
 from pytest_lemans.bench.task import FROM_IMAGE, HostVariable, Network, Overrides, Resources
 from pytest_lemans.errors import ConfigError
 from tests.support.benches import GREETING, write_files

@@ -5,11 +5,11 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
+from pytest_lemans.bench.config import validate
 from pytest_lemans.bench.documents import Document
 from pytest_lemans.bench.json_schema import SCHEMA_FILE, schema_text
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.schema import BenchFile, Section
-from pytest_lemans.bench.validation import validate
 from pytest_lemans.errors import ConfigError
 
 VALUES = yaml.safe_load("""

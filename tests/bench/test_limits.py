@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from pytest_lemans.bench.limits import DEEPEST_NESTING, LARGEST_FILE
+from pytest_lemans.bench.problems import DEEPEST_NESTING, LARGEST_FILE
 
 INSTRUCTION = "tasks/t/instruction.md"
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from pytest_lemans.bench.files import FileChangedError
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import (
     AgentSettings,
@@ -15,6 +14,7 @@ from pytest_lemans.bench.task import (
     Setup,
     VerifierSettings,
 )
+from pytest_lemans.bench.textfiles import FileChangedError
 from tests.support.benches import write_files
 
 EVERY_KEY = """

@@ -5,8 +5,8 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from pytest_lemans.bench.config import merge
 from pytest_lemans.bench.digests import Hasher
-from pytest_lemans.bench.merging import merge
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.schema import BenchFile
 from pytest_lemans.bench.values import parse_duration, parse_size

@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from pytest_lemans.bench.revision import bench_revision
+from pytest_lemans.bench.digests import bench_revision
 
 
 def revision(directory):

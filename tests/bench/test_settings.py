@@ -3,8 +3,8 @@ import json
 import shutil
 from pathlib import Path
 
+from pytest_lemans.bench.digests import settings_digest, stored_settings
 from pytest_lemans.bench.load import load_bench
-from pytest_lemans.bench.settings import settings_digest, stored_settings
 from pytest_lemans.bench.task import AgentSettings
 
 BENCH = """

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 
 from pytest_lemans.cli.main import main
-from pytest_lemans.reports.run_files import RunFiles
-from pytest_lemans.reports.selection import read_rows
-from pytest_lemans.reports.untried import Note
+from pytest_lemans.reports.rows import read_rows
+from pytest_lemans.reports.run_files import Note, RunFiles
 from tests.reports.statistics.stores import store, sweep
 
 GATE = "--fail-on-regression"

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from pytest_lemans.bench.locate import bench_file
-from pytest_lemans.cli import init
+from pytest_lemans.cli import create
 from pytest_lemans.cli.main import main
-from pytest_lemans.session.guard import is_sealed
+from pytest_lemans.session.arguments import is_sealed
 from tests.support.benches import stored_results, write_files
 
 
@@ -87,6 +87,6 @@ def test_an_unknown_backend_is_refused(tmp_path, capsys):
 
 
 def test_the_templates_are_neither_code_nor_a_bench():
-    paths = list(Path(init.__file__).with_name("templates").rglob("*"))
+    paths = list(Path(create.__file__).with_name("templates").rglob("*"))
     assert {path.suffix for path in paths if path.is_file()} == {".template"}
     assert not [path for path in paths if path.is_dir() and (is_sealed(path) or bench_file(path))]

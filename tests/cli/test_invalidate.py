@@ -4,7 +4,7 @@ import pytest
 
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.cli.main import main
-from pytest_lemans.reports.selection import read_rows
+from pytest_lemans.reports.rows import read_rows
 from pytest_lemans.results.model import Outcome, Result, Usage
 from pytest_lemans.results.store import Store
 from tests.support.benches import stored_results, write_bench

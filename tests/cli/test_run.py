@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pytest_lemans.cli.main import main
-from pytest_lemans.session.option_table import DECLARED, flag
+from pytest_lemans.session.options import DECLARED, flag
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 
 SCRIPTED = Path(__file__).parents[1] / "session/scripted.py"

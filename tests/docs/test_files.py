@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from pytest_lemans.agents.registry import builtin_agents
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.cli.main import main as lemans
+from pytest_lemans.session.extensions import builtin_agents
 from tests.docs.manual import BLOCKS, blocks
 from tests.session.project import BENCH, Project
 from tests.support.benches import GREETING, adding, write_bench, write_files

@@ -11,10 +11,10 @@ from pathlib import PurePath
 import pytest
 import yaml
 
-from miniswen.cli import arguments as miniswen
+from miniswen.cli import main as miniswen
 from pytest_lemans.bench.json_schema import schema_text
 from pytest_lemans.cli import main as lemans
-from pytest_lemans.session.option_table import DECLARED, flag
+from pytest_lemans.session.options import DECLARED, flag
 from tests.docs.manual import PAGES, ROOT, blocks, commands_in
 
 FLAG = re.compile(r"(?<![\w-])--?[a-zA-Z][\w-]*")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from miniswen.unix_http import post
+from miniswen.gateway_model import post
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.ledger import read_spend

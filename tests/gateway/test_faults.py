@@ -9,15 +9,14 @@ from email.utils import formatdate
 import pytest
 
 from miniswen.gateway_model import GatewayModel
-from miniswen.litellm_model import LitellmModel
 from miniswen.loop import Limits, Loop
 from miniswen.protocols import Spend
-from miniswen.provider import faults, pricing, retries
-from miniswen.provider.endpoint import Endpoint
+from miniswen.provider import faults, pricing
+from miniswen.provider.endpoint import Endpoint, LitellmModel
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.gateway import account
-from pytest_lemans.gateway.purse import Purse
-from pytest_lemans.gateway.refusal import Refusal
+from pytest_lemans.gateway.client import SharedBudget
+from pytest_lemans.gateway.requests import Refusal
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.ledger import read_spend, usage_of
 from tests.gateway.test_passthrough import REPLY, Caller
@@ -120,7 +119,7 @@ def alone(monkeypatch):
     """miniswen as its own command runs it, in this process and without pauses."""
     for name, value in shared_provider().environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(retries.random, "uniform", lambda low, high: 0)
+    monkeypatch.setattr(faults.random, "uniform", lambda low, high: 0)
     return lambda scripted, **limits: run(LitellmModel(scripted.model, pricing.Prices(**PRICES)), **limits)
 
 
@@ -284,7 +283,7 @@ def test_a_provider_that_says_when_to_come_back_is_waited_for_beyond_nine_tries(
 
 
 def test_a_pause_may_be_given_as_a_date():
-    headers = {"retry-after": formatdate(retries.time.time() + 3600, usegmt=True)}
+    headers = {"retry-after": formatdate(faults.time.time() + 3600, usegmt=True)}
     assert 3000 < faults.failure(429, "Later.", headers, Spend()).retry_after <= 3600
 
 
@@ -364,13 +363,17 @@ def test_a_call_is_in_the_ledger_while_it_is_in_flight_and_has_one_line_after(le
 
 
 def test_the_budget_reserves_for_calls_of_unknown_cost(converse, tmp_path):
-    purse = Purse(tmp_path / "purse.json", 3 * COST_PER_REPLY)
+    shared_budget = SharedBudget(tmp_path / "shared_budget.json", 3 * COST_PER_REPLY)
     scripted = script(failure(504)).inject(bash("ls"))
 
-    _, report = converse(scripted, purse=purse)
+    _, report = converse(scripted, shared_budget=shared_budget)
 
     assert (report.over_budget, len(scripted.requests)) == (True, 3)
-    assert (purse.spent(), purse.reserved(), purse.left()) == (COST_PER_REPLY, 2 * COST_PER_REPLY, 0)
+    assert (shared_budget.spent(), shared_budget.reserved(), shared_budget.left()) == (
+        COST_PER_REPLY,
+        2 * COST_PER_REPLY,
+        0,
+    )
 
 
 def test_a_cost_limit_that_the_providers_failures_use_up_is_not_the_models(converse, alone):

@@ -13,8 +13,7 @@ from miniswen.gateway_model import GatewayModel
 from miniswen.protocols import Failure
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError, GatewayError
-from pytest_lemans.gateway.client import GatewayClient
-from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.gateway.client import GatewayClient, GatewayProcess
 from pytest_lemans.results.ledger import read_spend
 from tests.support.provider import COST_PER_REPLY, KEY, PRICES, Held, reply, shared_provider, wait_until
 
@@ -108,7 +107,7 @@ def test_a_gateway_that_cannot_start_says_why_and_imports_nothing_from_the_curre
 
 def test_the_harness_side_imports_no_heavy_library():
     code = (
-        "import sys, pytest_lemans.agents.miniswen, pytest_lemans.gateway.process\n"
+        "import sys, pytest_lemans.agents.miniswen, pytest_lemans.gateway.client\n"
         "print({'litellm', 'aiohttp'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -10,13 +10,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from miniswen.gateway_model import GatewayModel
-from miniswen.litellm_model import LitellmModel
 from miniswen.protocols import Failure
-from miniswen.provider import pricing, registry
-from miniswen.provider.endpoint import Endpoint
+from miniswen.provider import pricing
+from miniswen.provider.endpoint import Endpoint, LitellmModel
 from miniswen.provider.faults import UnusableModel
 from pytest_lemans.bench.task import AgentSettings
-from pytest_lemans.gateway.hosts import endpoint_host
+from pytest_lemans.gateway.client import endpoint_host
 from tests.gateway.test_wire import claude
 from tests.support.provider import COST_PER_REPLY, KEY, PRICES, reply, shared_gateway, shared_provider
 from tests.support.servers import ADDRESS, Files, Server, running
@@ -100,7 +99,7 @@ def test_the_endpoint_is_where_this_agents_calls_go(environment, agent, model, v
 
 def test_finding_the_endpoint_needs_no_litellm():
     code = (
-        "import sys; from pytest_lemans.gateway.hosts import *\n"
+        "import sys; from pytest_lemans.gateway.client import *\n"
         "endpoint_host(AgentSettings('miniswen'), 'gpt-4o'); print('litellm' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
@@ -210,7 +209,7 @@ def test_a_list_that_cannot_be_had_is_asked_for_once_and_the_error_says_how_to_s
             asked.append(self.path)
             self.send_error(503)
 
-    registry._newest.cache_clear()
+    pricing._newest.cache_clear()
     with running(Server((ADDRESS, 0), Missing)) as port:
         environment(OPENAI_API_KEY=KEY, LITELLM_MODEL_COST_MAP_URL=f"http://{ADDRESS}:{port}/list?key=hidden")
         Endpoint("openai/gpt-4o", look_up=True)
@@ -219,6 +218,6 @@ def test_a_list_that_cannot_be_had_is_asked_for_once_and_the_error_says_how_to_s
         for model in ("openai/new", "openai/newer"):
             with pytest.raises(UnusableModel, match=r"agent: \{prices: .*/list: HTTP Error 503"):
                 Endpoint(model, look_up=True)
-    registry._newest.cache_clear()
+    pricing._newest.cache_clear()
 
     assert len(asked) == 1

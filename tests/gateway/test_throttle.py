@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from miniswen.unix_http import post
+from miniswen.gateway_model import post
 from pytest_lemans.bench.task import Prices
 from tests.support.provider import PRICES, failure, reply, shared_gateway, shared_provider, wait_until
 

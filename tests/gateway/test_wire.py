@@ -5,15 +5,13 @@ import uuid
 
 import pytest
 
-from miniswen.atif import trajectory
 from miniswen.gateway_model import GatewayModel
-from miniswen.loop import Limits, Loop
+from miniswen.history import read_result
+from miniswen.loop import Limits, Loop, trajectory
 from miniswen.protocols import Output
-from miniswen.saved import read_result
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.gateway.client import GatewayClient
-from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.gateway.client import GatewayClient, GatewayProcess
 from pytest_lemans.results.ledger import read_spend
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import write_bench

@@ -6,9 +6,8 @@ import pytest
 
 from pytest_lemans.errors import GradingError
 from pytest_lemans.graders.checks import Checks
-from pytest_lemans.graders.grader import Grader
+from pytest_lemans.graders.grader import Evidence, Grader, judge
 from pytest_lemans.graders.junit import parse_junit
-from pytest_lemans.graders.verdict import Evidence, judge
 
 needs_node = pytest.mark.skipif(not shutil.which("node"), reason="needs Node")
 NODE = ["node", "--test", "--test-reporter=junit", "--test-reporter-destination=junit.xml", "cart.test.js"]

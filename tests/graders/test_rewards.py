@@ -1,9 +1,8 @@
 import pytest
 
 from pytest_lemans.errors import GradingError
-from pytest_lemans.graders.grader import Grader
-from pytest_lemans.graders.rewards import ScaleError
-from pytest_lemans.graders.verdict import Evidence, judge
+from pytest_lemans.graders.checks import ScaleError
+from pytest_lemans.graders.grader import Evidence, Grader, judge
 
 GRADER = Grader("/tests/test.sh", by_reward_file=True)
 

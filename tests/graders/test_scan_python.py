@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from pytest_lemans.bench.files import TaskFile
-from pytest_lemans.graders.scan.declared import declared_checks
+from pytest_lemans.bench.textfiles import TaskFile
+from pytest_lemans.graders.scan import declared_checks
 
 GRADER = """
 import unittest

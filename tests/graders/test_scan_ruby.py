@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from pytest_lemans.graders.scan.ruby import scan_ruby
+from pytest_lemans.graders.scan_ruby import scan_ruby
 
 GRADER = r"""
 require "minitest/autorun"

@@ -3,9 +3,8 @@ import json
 import pytest
 
 from pytest_lemans.errors import GradingError
-from pytest_lemans.graders.grader import PYTEST_COMMAND, Grader
-from pytest_lemans.graders.scan.model import Declared, DeclaredCheck
-from pytest_lemans.graders.verdict import Evidence, judge
+from pytest_lemans.graders.grader import PYTEST_COMMAND, Evidence, Grader, judge
+from pytest_lemans.graders.scan import Declared, DeclaredCheck
 
 SCRIPT = Grader("bash /tests/test.sh")
 PYTEST = Grader(PYTEST_COMMAND)

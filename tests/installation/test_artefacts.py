@@ -8,7 +8,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from pytest_lemans.graders.portable_pytest import pytest_packages
+from pytest_lemans.graders.grader import pytest_packages
 from tests.installation.artefacts import PACKAGES, ROOT, Failed, compare_packages, constraints, project
 
 DECLARED = {canonicalize_name(each.name): each for each in map(Requirement, project()["dependencies"])}

@@ -3,7 +3,7 @@
 import io
 import tarfile
 
-from pytest_lemans.sandboxes.repacking import Bounded, repack
+from pytest_lemans.sandboxes.archive import Bounded, repack
 
 
 def test_a_download_is_repacked_without_tarinfo_replace(monkeypatch):

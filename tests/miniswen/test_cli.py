@@ -107,5 +107,5 @@ def test_the_version_needs_nothing_but_the_flags():
     ran = subprocess.run([sys.executable, "-Ximporttime", "-m", "miniswen", "-v"], capture_output=True, text=True)
 
     assert ran.stdout.startswith("miniswen 2.")
-    assert "miniswen.cli.arguments" in ran.stderr
+    assert "miniswen.cli.main" in ran.stderr
     assert "litellm" not in ran.stderr

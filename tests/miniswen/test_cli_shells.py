@@ -9,10 +9,8 @@ from contextlib import closing
 
 import pytest
 
-from miniswen.cli.container import ContainerShell
 from miniswen.cli.jail import Jail
-from miniswen.cli.keys import environment_without_keys
-from miniswen.cli.shell import LocalShell
+from miniswen.cli.shell import ContainerShell, LocalShell, environment_without_keys
 from miniswen.protocols import Failure, Output
 from tests.support.docker import test_image
 from tests.support.provider import wait_until

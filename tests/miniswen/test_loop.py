@@ -12,8 +12,7 @@ import pytest
 import miniswen
 import pytest_lemans
 from miniswen import prompts
-from miniswen.atif import trajectory
-from miniswen.loop import Limits, Loop
+from miniswen.loop import Limits, Loop, trajectory
 from miniswen.protocols import Output, Reply, Spend
 from tests.support.provider import bash, reply, submit
 

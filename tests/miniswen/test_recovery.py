@@ -5,11 +5,10 @@ import json
 
 import pytest
 
-from miniswen.atif import trajectory
-from miniswen.loop import Limits, Loop
+from miniswen.history import read_result
+from miniswen.loop import Limits, Loop, trajectory
 from miniswen.prompts import DEFAULT, Prompts
 from miniswen.protocols import Output, Reply, Spend
-from miniswen.saved import read_result
 from tests.support.atif import assert_valid
 from tests.support.provider import bash, submit
 

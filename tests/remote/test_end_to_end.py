@@ -4,7 +4,7 @@ import time
 from pytest_lemans.cli.main import main as lemans
 from pytest_lemans.remote import layout
 from pytest_lemans.remote.main import main
-from pytest_lemans.sandboxes.daytona.service import Service
+from pytest_lemans.sandboxes.daytona.account import Service
 from tests.support.benches import stored_results, write_bench
 
 

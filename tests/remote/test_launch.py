@@ -13,11 +13,10 @@ from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Overrides
 from pytest_lemans.cli.main import main as lemans
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.remote import job, launch, layout, main, payload
-from pytest_lemans.remote.assignment import run_id
-from pytest_lemans.remote.fan_out import FanOut
-from pytest_lemans.remote.variables import forwarded_variables
-from pytest_lemans.sandboxes.daytona.service import Service
+from pytest_lemans.remote import launch, layout, main
+from pytest_lemans.remote.fan_out import FanOut, run_id
+from pytest_lemans.remote.launch import forwarded_variables
+from pytest_lemans.sandboxes.daytona.account import Service
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 from tests.support.stored import store
 
@@ -235,7 +234,7 @@ def test_a_packed_bench_holds_what_its_tasks_need_and_no_more(bench, tmp_path, c
     subprocess.run(["git", "init", "-q", bench], check=True)
     loaded = load_bench(child)
 
-    home = payload.pack_bench(tmp_path / "bench.tar.gz", loaded, loaded.tasks[1:], [], Overrides())
+    home = launch.pack_bench(tmp_path / "bench.tar.gz", loaded, loaded.tasks[1:], [], Overrides())
 
     with tarfile.open(tmp_path / "bench.tar.gz") as archive:
         files = {entry.name for entry in archive if entry.isfile()}
@@ -306,7 +305,7 @@ def test_a_trial_reaches_the_vault_while_the_run_goes_on(bench, daytona):
     wait_until(lambda: list(folder.glob("trials/greeting__*.tar.gz")))
     assert json.loads((folder / "manifest.json").read_text())["status"] == "running"
 
-    orchestrator.run_once(f"touch {job.CANCEL}")
+    orchestrator.run_once(f"touch {layout.CANCEL}")
     wait_until(lambda: daytona.sandboxes[orchestrator.id].state == "stopped")
     assert list(daytona.sandboxes) == [orchestrator.id]
     assert main.main(["pull-runs"]) == 0

@@ -5,7 +5,7 @@ import argparse
 import pytest
 
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.remote import run
+from pytest_lemans.remote import launch_commands
 from pytest_lemans.remote.fan_out import FanOut
 from tests.support import toml_tasks
 
@@ -18,7 +18,7 @@ def commands(tmp_path, monkeypatch):
 
     def dealt(*flags):
         parser = argparse.ArgumentParser()
-        run.declare(parser)
+        launch_commands.declare_run(parser)
         options = parser.parse_args([f"--bench={tmp_path}", "--model=openai/any", *flags])
         return [command for assignment in FanOut(options).assignments() for command in assignment.commands]
 

@@ -10,10 +10,9 @@ import pytest
 from pytest_lemans.bench.task import Resources
 from pytest_lemans.remote import layout
 from pytest_lemans.remote.main import main
-from pytest_lemans.remote.provisioning import snapshot_name
+from pytest_lemans.remote.vault import snapshot_name
 from pytest_lemans.results.store import Store
-from pytest_lemans.sandboxes.daytona.service import Service
-from pytest_lemans.sandboxes.daytona.snapshots import build_snapshot
+from pytest_lemans.sandboxes.daytona.account import Service, build_snapshot
 from tests.support.daytona.real import real_service_wanted
 from tests.support.trial_archives import packed, trial_files
 

@@ -7,8 +7,8 @@ import pytest
 
 from pytest_lemans.cli.main import main as lemans
 from pytest_lemans.errors import ConfigError, TransferError
-from pytest_lemans.remote.unpacking import unpack
-from pytest_lemans.results.claims import claim, release
+from pytest_lemans.remote.pulling import unpack
+from pytest_lemans.results.files import claim, release
 from pytest_lemans.results.store import Store
 from tests.support.stored import store
 from tests.support.trial_archives import packed, trial_files

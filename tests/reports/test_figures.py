@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_lemans.reports.figures import dollars, duration, number, percent, token_count
+from pytest_lemans.reports.layout import dollars, duration, number, percent, token_count
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_lemans.reports.tally import Tally
+from pytest_lemans.reports.summary import Tally
 from tests.support.rows import row
 
 

@@ -1,7 +1,7 @@
 import csv
 import io
 
-from pytest_lemans.reports.table import trial_csv, trial_markdown, trial_table
+from pytest_lemans.reports.tables import trial_csv, trial_markdown, trial_table
 from tests.support.rows import row
 
 USAGE = {"input_tokens": 1200, "output_tokens": 50, "steps": 4, "cost_usd": 0.12345}

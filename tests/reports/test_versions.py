@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pytest_lemans.cli.main import main
-from pytest_lemans.reports.selection import read_rows
+from pytest_lemans.reports.rows import read_rows
 from tests.support.stored import store
 
 SETTINGS = {"agent": {"timeout": 60, "files": []}, "verifier": {"isolation": "shared", "timeout": 60}}

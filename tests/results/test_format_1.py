@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from pytest_lemans.reports.selection import read_rows
-from pytest_lemans.reports.tally import Tally
+from pytest_lemans.reports.rows import read_rows
+from pytest_lemans.reports.summary import Tally
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.store import Store
 

@@ -3,8 +3,8 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
+from pytest_lemans.results.files import half_up
 from pytest_lemans.results.model import CostSource, Outcome, Phase, Result, Revision, Usage, short_model
-from pytest_lemans.results.rounding import half_up
 
 NOON = datetime(2026, 3, 1, 12, tzinfo=UTC)
 NAMES = {"trial": "t__abcdefg", "task": "t", "agent": "miniswen"}

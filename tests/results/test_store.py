@@ -6,7 +6,7 @@ import pytest
 
 from pytest_lemans.results.ledger import LEDGER, Spend, append_spend
 from pytest_lemans.results.model import Outcome, Result
-from pytest_lemans.results.revisions import revise
+from pytest_lemans.results.regrades import revise
 from pytest_lemans.results.store import Store, TrialDirectory, write_atomically
 
 

@@ -4,11 +4,10 @@ import sys
 
 import pytest
 
-from pytest_lemans.sandboxes.labels import OWNER, is_abandoned, sandbox_labels
+from pytest_lemans.sandboxes.leftovers import OWNER, is_abandoned, sandbox_labels
 
-PRINT_LABELS = (
-    "import json, pytest_lemans.sandboxes.labels as l; print(json.dumps(l.sandbox_labels(task='', trial='', run='')))"
-)
+PRINT_LABELS = "import json, pytest_lemans.sandboxes.leftovers as l\n"
+PRINT_LABELS += "print(json.dumps(l.sandbox_labels(task='', trial='', run='')))"
 
 
 @pytest.fixture(scope="module")

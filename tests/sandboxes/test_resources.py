@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_lemans.bench.task import EnvironmentSettings, Image, Network, Resources
-from pytest_lemans.sandboxes.cores import CoreLease
-from pytest_lemans.sandboxes.daytona.shell import RemoteShell
+from pytest_lemans.sandboxes.common import CoreLease
+from pytest_lemans.sandboxes.daytona.sandbox import RemoteShell
 from pytest_lemans.sandboxes.docker import container
-from pytest_lemans.sandboxes.local import host
+from pytest_lemans.sandboxes.local import backend
 from pytest_lemans.sandboxes.protocol import Backend, Sandbox, SandboxSpec, fingerprint, granted, memory_kills
-from pytest_lemans.sandboxes.registry import builtin_backends
+from pytest_lemans.session.extensions import builtin_backends
 from tests.support.benches import stored_results, write_files
 from tests.support.docker import test_image
 from tests.support.sandboxes import local_spec, output_of, wait_until
@@ -85,9 +85,9 @@ def test_an_engine_without_control_groups_enforces_nothing(monkeypatch):
 )
 def test_a_harness_in_a_container_grants_no_more_than_that_has(tmp_path, monkeypatch, membership, files):
     write_files(tmp_path, {"membership": membership, **files})
-    monkeypatch.setattr(host, "_CONTROL_GROUPS", tmp_path)
-    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
-    assert host.grant(Resources(2, 2048, None)) == {"cpus": 0.5, "memory": 256}
+    monkeypatch.setattr(backend, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(backend, "_MEMBERSHIP", tmp_path / "membership")
+    assert backend.grant(Resources(2, 2048, None)) == {"cpus": 0.5, "memory": 256}
 
 
 def test_a_result_holds_what_was_granted(tmp_path):

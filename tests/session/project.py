@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 import docker  # noqa: F401
 
 import pytest_lemans.sandboxes.docker.sandbox
-import pytest_lemans.session.embedded
-import pytest_lemans.session.start  # noqa: F401
+import pytest_lemans.session.collect
+import pytest_lemans.session.embedded  # noqa: F401
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 
 BENCH = "--lemans-bench=bench"

@@ -17,12 +17,9 @@ from pytest_lemans.bench.task import Overrides
 from pytest_lemans.results.ledger import LEDGER, Spend, append_spend
 from pytest_lemans.results.model import Outcome, Phase, Result, Usage
 from pytest_lemans.results.store import Store
-from pytest_lemans.session.board.lines import event_lines
-from pytest_lemans.session.board.picture import Picture
-from pytest_lemans.session.board.screen import interactive
-from pytest_lemans.session.board.watch import Watch
-from pytest_lemans.session.grid import Cell
-from pytest_lemans.session.plan import Plan
+from pytest_lemans.session.board import Watch, event_lines, interactive
+from pytest_lemans.session.board_picture import Picture
+from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.run import Run as Session
 from tests.session.project import BENCH
 from tests.support.benches import GREETING, write_bench

@@ -1,8 +1,8 @@
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.results.model import Outcome, Result
-from pytest_lemans.session.display import report
 from pytest_lemans.session.outcome import RunOutcome
-from pytest_lemans.session.status import word_of
+from pytest_lemans.session.runner import word_of
+from pytest_lemans.session.summary import report
 
 
 def trial(task, reward):

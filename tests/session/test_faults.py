@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from pytest_lemans.cli.main import main
+from pytest_lemans.results.files import discard_folder, make_folder
 from pytest_lemans.results.store import TrialDirectory
-from pytest_lemans.results.temporary import discard_folder, make_folder
 from pytest_lemans.session.controller import Controller
 from tests.session.project import BENCH
 from tests.support.provider import COST_PER_REPLY, PRICES, shared_provider, submit, wait_until
@@ -60,7 +60,7 @@ def test_a_worker_stops_with_its_controller_and_cleanup_takes_the_rest(project, 
     assert project.outcomes() == [("a", "cancelled")]
     assert list(scratch.glob("lemans-run-*"))
 
-    dead = "from pytest_lemans.results.temporary import make_folder; make_folder('gateway'); make_folder('local')"
+    dead = "from pytest_lemans.results.files import make_folder; make_folder('gateway'); make_folder('local')"
     subprocess.run([sys.executable, "-c", dead], check=True)
     live = make_folder("run")
     assert main(["cleanup", "--backend=local"]) == 0

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_lemans.cli.main import main
-from pytest_lemans.session.shards import Shard
+from pytest_lemans.session.plan import Shard
 from tests.session.project import BENCH, assert_refused
 
 MANUAL = (Path(__file__).parents[2] / "docs/ci.md").read_text()

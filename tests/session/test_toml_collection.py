@@ -7,7 +7,7 @@ import pytest
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Overrides
 from pytest_lemans.cli.main import main
-from pytest_lemans.remote.payload import pack_bench
+from pytest_lemans.remote.launch import pack_bench
 from tests.session.project import assert_refused
 from tests.support import toml_tasks
 

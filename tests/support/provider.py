@@ -19,8 +19,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
-from pytest_lemans.gateway.client import GatewayClient
-from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.gateway.client import GatewayClient, GatewayProcess
 
 # Not shaped like a real key, so that it is our filter, not litellm's, which must hide it.
 KEY = "scripted-4f1c9a7be2d05863"

@@ -2,7 +2,7 @@
 
 from pytest_lemans.bench.task import EnvironmentSettings, Network
 from pytest_lemans.sandboxes.protocol import SandboxSpec
-from pytest_lemans.testing.helpers import downloaded, output_of, tar_of, wait_until
+from pytest_lemans.testing.conformance import downloaded, output_of, tar_of, wait_until
 
 __all__ = ["downloaded", "local_spec", "output_of", "tar_of", "wait_until"]
 

@@ -1,10 +1,9 @@
 """Runs one real trial without pytest's session around it."""
 
 from pytest_lemans.agents.protocol import Agent, AgentResponse
-from pytest_lemans.agents.registry import builtin_agents
 from pytest_lemans.bench.load import load_bench
-from pytest_lemans.sandboxes.registry import builtin_backends
-from pytest_lemans.trial.preflight import preflight
+from pytest_lemans.session.extensions import builtin_agents, builtin_backends
+from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.request import RunContext, TrialRequest
 from tests.support.benches import write_bench

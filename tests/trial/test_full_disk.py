@@ -9,7 +9,7 @@ import pytest
 
 from pytest_lemans.agents.protocol import Agent, AgentResponse
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.results import room
+from pytest_lemans.results import files
 from tests.support.benches import GREETING
 from tests.support.trials import run_task, running
 
@@ -59,14 +59,14 @@ def test_a_complaint_counts_only_when_the_disk_is_low(tmp_path, disk, megabytes,
 
 def test_a_trial_waits_for_room_but_not_for_ever(tmp_path, disk, monkeypatch):
     disk.megabytes = 0
-    monkeypatch.setattr(room.time, "sleep", lambda seconds: setattr(disk, "megabytes", 100))
-    room.await_room([tmp_path])
+    monkeypatch.setattr(files.time, "sleep", lambda seconds: setattr(disk, "megabytes", 100))
+    files.await_room([tmp_path])
     assert disk.megabytes == 100
 
     disk.megabytes = 0
-    monkeypatch.setattr(room, "PATIENCE", 0)
+    monkeypatch.setattr(files, "PATIENCE", 0)
     with pytest.raises(ConfigError, match="Make room"):
-        room.await_room([tmp_path])
+        files.await_room([tmp_path])
 
 
 def test_a_line_that_does_not_fit_is_not_begun(tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_lemans.errors import TransferError
-from pytest_lemans.sandboxes.transfer import MEGABYTE, fetch_files
+from pytest_lemans.sandboxes.archive import MEGABYTE, fetch_files
 
 END = bytes(1024)
 

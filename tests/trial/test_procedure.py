@@ -8,8 +8,8 @@ from pytest_lemans.agents.protocol import Agent, AgentResponse
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Usage
 from pytest_lemans.results.store import Store
-from pytest_lemans.trial import agent_phase
-from pytest_lemans.trial.preflight import preflight
+from pytest_lemans.trial import agent
+from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import GREETING, adding, stored_results, write_bench
 from tests.support.trials import request_for, run_task, running
@@ -180,7 +180,7 @@ def test_work_done_before_the_time_limit_is_graded(tmp_path):
 
 
 def test_an_agent_that_never_returns_is_left_behind(tmp_path, monkeypatch):
-    monkeypatch.setattr(agent_phase, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(agent, "GRACE_SECONDS", 0.1)
     release = threading.Event()
     result = run_task(tmp_path, GREETING, by=doing(lambda _: release.wait()), agent={"timeout": 0.1}).result
     release.set()

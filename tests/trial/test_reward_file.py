@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_lemans.bench.task import FROM_IMAGE, Artifact, Collector, Resources, Setup
-from pytest_lemans.graders.labels import Labels
-from pytest_lemans.results.revisions import invalidate, undo_invalidation
+from pytest_lemans.graders.checks import Labels
+from pytest_lemans.results.regrades import invalidate, undo_invalidation
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.regrade import plan_regrade
 from tests.support.benches import write_bench

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_lemans.bench.files import TaskFile
 from pytest_lemans.bench.task import FROM_IMAGE, AgentTerms, Healthcheck, HostVariable, Image, Network, Step
+from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.results import redaction
-from pytest_lemans.trial.evidence import grading_lines
-from pytest_lemans.trial.preflight import preflight
+from pytest_lemans.trial.environment import preflight, sandbox_spec
 from pytest_lemans.trial.procedure import run_trial
-from pytest_lemans.trial.provision import sandbox_spec
-from pytest_lemans.trial.replay import plan_replay
+from pytest_lemans.trial.record import grading_lines
+from pytest_lemans.trial.regrade import plan_replay
 from pytest_lemans.trial.restart import plan_restart
 from tests.support.benches import write_bench
 from tests.support.docker import test_image

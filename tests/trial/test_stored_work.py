@@ -6,7 +6,7 @@ from pytest_lemans.bench.load import load_bench
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.trial.procedure import run_trial
-from pytest_lemans.trial.replay import IncompleteWork, plan_replay, regraded_by
+from pytest_lemans.trial.regrade import IncompleteWork, plan_replay, regraded_by
 from pytest_lemans.trial.restart import plan_restart, task_as_it_was_run
 from tests.support.benches import THREE_STEPS, adding, write_files
 from tests.support.docker import test_image

@@ -10,11 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from miniswen.observations import observe
+from miniswen.prompts import observe
 from miniswen.protocols import Output
 from pytest_lemans.viewer import rendering
-from pytest_lemans.viewer.chat import chat_html
-from pytest_lemans.viewer.conversation import Call, read_conversation
+from pytest_lemans.viewer.conversation import Call, chat_html, read_conversation
 from pytest_lemans.viewer.rendering import Site
 
 

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from pytest_lemans.viewer.export import export
+from pytest_lemans.viewer.server import export
 from tests.reports.audit.stores import miniswen, stored
 
 QUOTE = "cat '/tests/<img src=x>'"

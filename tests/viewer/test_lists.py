@@ -7,10 +7,8 @@ from playwright.sync_api import expect
 from pytest_lemans.reports.statistics.leaderboard import leaderboard
 from pytest_lemans.reports.statistics.pages import leaderboard_page
 from pytest_lemans.viewer.catalogue import Catalogue
-from pytest_lemans.viewer.overview import overview_page
-from pytest_lemans.viewer.plot import score_against_cost
+from pytest_lemans.viewer.overview import overview_page, score_against_cost, trials_page
 from pytest_lemans.viewer.rendering import Site
-from pytest_lemans.viewer.trial_list import trials_page
 from tests.support.stored import store
 
 GEM_RUNS = Path(__file__).parents[3] / "shared/data/gem-runs"

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from pytest_lemans.cli.main import main as lemans
-from pytest_lemans.reports.artifacts import artifact_names
-from pytest_lemans.reports.selection import Filters
-from pytest_lemans.reports.statistics.trials import read_trials
+from pytest_lemans.reports.rows import Filters
+from pytest_lemans.reports.statistics.leaderboard import read_trials
+from pytest_lemans.reports.trial_files import artifact_names
 from pytest_lemans.viewer.catalogue import Catalogue
 from pytest_lemans.viewer.main import main
 from pytest_lemans.viewer.rendering import artifact_link

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from pytest_lemans.reports.diff import file_diffs
+from pytest_lemans.reports.trial_files import file_diffs
 from pytest_lemans.viewer.catalogue import Catalogue
 from pytest_lemans.viewer.rendering import Site, trial_page
 from pytest_lemans.viewer.trial import trial_page_html

@@ -1,13 +1,139 @@
-"""The keys of `task.toml`, in their old and new spellings."""
+"""`task.toml`: its keys, their values, and reading it."""
 
-from typing import Annotated, Literal, Self
+import re
+import tomllib
+import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import partial
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 
-from pytest_lemans.bench.harbor import values
-from pytest_lemans.bench.harbor.values import Amount, Count, Env, OldSize, Text, Timeout, User
-from pytest_lemans.bench.task import Network
-from pytest_lemans.bench.values import Metadata
+from pytest_lemans.bench.documents import DocumentError, decode
+from pytest_lemans.bench.problems import Problems, UnknownKey
+from pytest_lemans.bench.task import HostVariable, Network
+from pytest_lemans.bench.values import Metadata, describe, parse_host_entry
+
+# The kinds of value that a `task.toml` holds. Each parser's ValueError gives the cause and the fix.
+
+_NAME_HALF = r"[a-zA-Z0-9][a-zA-Z0-9._-]*"
+_OLD_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+) *([GMK])(?:I?B|I)?")
+_MEGABYTES = {"G": Decimal(1024), "M": Decimal(1), "K": Decimal(1) / 1024}
+_TEMPLATE = re.compile(r"\$\{(?P<name>[^:}]+)(?::-(?P<default>.*))?\}")
+_LONGEST_FILE_NAME = 255
+
+
+def parse_old_size(value: object) -> int | None:
+    """Whole megabytes, rounded down. Only text counts, since a bare number has no unit."""
+    if not isinstance(value, str):
+        return None
+    if match := _OLD_SIZE.fullmatch(value.strip().upper()):
+        return int(Decimal(match[1]) * _MEGABYTES[match[2]])
+    raise ValueError(f'{describe(value)} is not a size; write one such as "512M" or "2G"')
+
+
+def parse_variable(value: str) -> str | HostVariable:
+    match = _TEMPLATE.fullmatch(value)
+    return HostVariable(match["name"], match["default"]) if match else value
+
+
+def step_key(name: str) -> str:
+    """Equal for two names that some file system takes for one."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _task_name(name: str) -> str:
+    if not re.fullmatch(f"{_NAME_HALF}/{_NAME_HALF}", name) or ".." in name:
+        raise ValueError(f'{describe(name)} is not a task name; write "org/name" in letters, digits, `.`, `_` and `-`')
+    return name
+
+
+def _step_name(name: str) -> str:
+    unportable = re.search(r'[\x00-\x1f\x7f<>:"/\\|?*]|[. ]\Z', name)
+    if not name or unportable or len(name.encode()) > _LONGEST_FILE_NAME:
+        raise ValueError(f"{describe(name)} cannot name a folder under steps/; use letters, digits, `_` and `-`")
+    return name
+
+
+def _user(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError(f"{describe(value)} is not a user; write a name in quotes, or a number")
+    return _without_nul(str(value))
+
+
+def _host(entry: str) -> str:
+    host = entry.strip().lower().removesuffix(".")
+    if host == "*":
+        raise ValueError('"*" is not a host; to allow every host, write `network_mode = "public"`')
+    parse_host_entry(host)
+    return host
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("the text holds a NUL character; remove it")
+    return text
+
+
+def _variable_name(name: str) -> str:
+    if not name or "=" in name or "\0" in name:
+        raise ValueError(f"{describe(name)} cannot name a variable; use letters, digits and `_`")
+    return name
+
+
+def _source(path: str) -> str:
+    if not path.strip() or ".." in path.split("/"):
+        raise ValueError(f"{describe(path)} is not an artifact's path; write a path without `..`")
+    return _without_nul(path)
+
+
+def _destination(path: str) -> str | None:
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    if path and (PureWindowsPath(path).root or "\\" in path or ".." in parts or parts in ([], ["manifest.json"])):
+        raise ValueError(
+            f"{describe(path)} cannot name a stored artifact; write a relative path without `..`, "
+            "other than manifest.json"
+        )
+    return _without_nul("/".join(parts)) or None
+
+
+def _min_rewards(value: object) -> object:
+    return value if isinstance(value, dict) else {"reward": value}
+
+
+def _lower(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+Text = Annotated[str, AfterValidator(_without_nul)]
+Number = Annotated[float, Field(allow_inf_nan=False)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=0)]
+OldSize = Annotated[int | None, PlainValidator(parse_old_size)]
+TaskName = Annotated[str, AfterValidator(_task_name)]
+StepName = Annotated[str, AfterValidator(_step_name)]
+User = Annotated[str, PlainValidator(_user)]
+Host = Annotated[str, AfterValidator(_host)]
+Env = dict[Annotated[str, AfterValidator(_variable_name)], Text]
+Source = Annotated[str, AfterValidator(_source)]
+Destination = Annotated[str, AfterValidator(_destination)]
+MinRewards = Annotated[dict[str, Number], BeforeValidator(_min_rewards)]
+AnyCase: Any = BeforeValidator(_lower)
+
+
+# The keys of `task.toml`, in their old and new spellings.
 
 MAIN_SERVICE = "main"
 
@@ -22,7 +148,7 @@ class Author(Table):
 
 
 class Package(Table):
-    name: values.TaskName
+    name: TaskName
     version: Annotated[str, Field(min_length=1)] | None = None
     description: str = ""
     authors: tuple[Author, ...] = ()
@@ -31,7 +157,7 @@ class Package(Table):
 
 class Networked(Table):
     network_mode: Literal["public", "no-network", "allowlist"] | None = None
-    allowed_hosts: tuple[values.Host, ...] | None = None
+    allowed_hosts: tuple[Host, ...] | None = None
 
     @model_validator(mode="after")
     def _hosts_need_an_allowlist(self) -> Self:
@@ -75,7 +201,7 @@ class McpServer(Table):
 class EnvironmentTable(Networked):
     build_timeout_sec: Timeout = 600
     docker_image: Text | None = None
-    os: Annotated[Literal["linux", "windows"], values.AnyCase] = "linux"
+    os: Annotated[Literal["linux", "windows"], AnyCase] = "linux"
     cpus: Amount | None = None
     memory_mb: Count | None = None
     storage_mb: Count | None = None
@@ -141,8 +267,8 @@ class SolutionTable(Table):
 
 
 class ArtifactTable(Table):
-    source: values.Source
-    destination: values.Destination | None = None
+    source: Source
+    destination: Destination | None = None
     exclude: tuple[Text, ...] = ()
     service: str = MAIN_SERVICE
 
@@ -155,10 +281,10 @@ Artifacts = tuple[Annotated[ArtifactTable, BeforeValidator(_bare_source)], ...]
 
 
 class StepTable(Table):
-    name: values.StepName
+    name: StepName
     agent: AgentTable = Field(default_factory=AgentTable)
     verifier: VerifierTable = Field(default_factory=VerifierTable)
-    min_reward: values.MinRewards = {}
+    min_reward: MinRewards = {}
     healthcheck: HealthcheckTable | None = None
     artifacts: Artifacts = ()
 
@@ -179,8 +305,134 @@ class TaskToml(Table):
 
     @model_validator(mode="after")
     def _steps_differ(self) -> Self:
-        keys = [values.step_key(step.name) for step in self.steps]
+        keys = [step_key(step.name) for step in self.steps]
         for step, key in zip(self.steps, keys, strict=True):
             if keys.count(key) > 1:
                 raise ValueError(f"steps: two are named `{step.name}`, case aside; give each its own name")
         return self
+
+
+# The bytes of a `task.toml` to its checked tables, with what is wrong said in TOML's terms.
+
+_EXPECTED = {
+    "string": "text; write it in quotes",
+    "float": "a number; write one such as 600",
+    "finite": "a finite number; write one such as 600",
+    "int": "a whole number; write one such as 2048",
+    "bool": "a switch; write `true` or `false`",
+    "tuple": "a list; write its entries in [ ], or each table under a [[double]] heading",
+    "model": "a table; write its keys under a [heading]",
+    "dict": "a table; write its keys under a [heading]",
+}
+_NETWORK_KEYS = ("allow_internet", "network_mode")
+_TABLES: dict[str, type[Table]] = {
+    "agent": AgentTable,
+    "verifier": VerifierTable,
+    "environment": EnvironmentTable,
+    "environment.healthcheck": HealthcheckTable,
+    "steps": StepTable,
+}
+_PLACES = {
+    **{
+        f"{name}.{key}": f"did you mean `{name}.{key}`?"
+        for name, table in _TABLES.items()
+        for key in table.model_fields
+    },
+    **dict.fromkeys(TaskToml.model_fields, "move it above the first [heading]"),
+    **{name: f"write it as a table of its own, under [{name}]" for name in ("agent", "verifier", "environment")},
+}
+
+
+def parse_task_toml(content: bytes, file: Path, problems: Problems) -> TaskToml | None:
+    """None for a file with faults, which go to `problems`."""
+    try:
+        text = decode(content, partial(problems.warn, file, ""))
+        written = tomllib.loads(text)
+        toml = TaskToml.model_validate(written)
+    except DocumentError as error:
+        problems.error(file, "", str(error))
+    except ValidationError as failure:
+        for fault in failure.errors():
+            problems.error(file, _label(written, fault), _message(fault))
+    except ValueError as error:
+        problems.error(file, "", f"not valid TOML: {error}; {_syntax_fix(text, error)}")
+    except RecursionError:
+        problems.error(file, "", "the TOML nests too deeply; flatten it")
+    else:
+        _check_keys(toml, written, "", file, problems)
+        _check_free_tables(toml, file, problems)
+        return toml
+    return None
+
+
+def _syntax_fix(text: str, error: ValueError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if line.startswith("```"):
+        return "remove the lines of Markdown's code fence"
+    if "\xa0" in line:
+        return "replace the line's non-breaking spaces with plain ones"
+    return "check the quotes and brackets, and that no key repeats"
+
+
+def _label(written: Any, fault: Mapping[str, Any]) -> str:
+    """Leaves out the keys that a short spelling, such as an artifact's bare path, does not have."""
+    label = ""
+    for step in fault["loc"]:
+        if isinstance(written, list) and isinstance(step, int):
+            label, written = f"{label}[{step}]", written[step]
+        elif isinstance(written, dict):
+            label, written = f"{label}.{step}", written.get(step)
+    return label[1:]
+
+
+def _message(fault: Mapping[str, Any]) -> str:
+    kind = fault["type"]
+    found = "a table" if isinstance(fault["input"], dict) else describe(fault["input"])
+    if kind == "value_error" and fault["loc"] == ("metadata",):
+        kind = "dict"
+    match kind:
+        case "value_error":
+            return str(fault["ctx"]["error"])
+        case "missing":
+            return "the key is required; add it"
+        case "literal_error":
+            return f"{found} is not a choice here; write " + str(fault["ctx"]["expected"]).replace("'", '"')
+        case "greater_than":
+            return f"{found} leaves no time; write seconds above 0, or remove the key"
+        case "greater_than_equal":
+            return f"{found} is negative; write 0 or more, or remove the key"
+        case "string_too_short":
+            return "the text is empty; write some, or remove the key"
+    expected = _EXPECTED.get(kind.partition("_")[0])
+    return f"{found} is not {expected}" if expected else f"{found} does not fit here; {fault['msg'].lower()}"
+
+
+def _check_keys(table: Table, written: Any, prefix: str, file: Path, problems: Problems) -> None:
+    if not isinstance(written, dict):
+        return
+    known = list(type(table).model_fields)
+    for key, value in written.items():
+        if key not in known:
+            UnknownKey(prefix, key, value, known, _PLACES).report(file, problems)
+        elif isinstance(setting := getattr(table, key), Table):
+            _check_keys(setting, value, f"{prefix}{key}.", file, problems)
+        elif isinstance(setting, tuple):
+            for index, entry in enumerate(setting):
+                if isinstance(entry, Table):
+                    _check_keys(entry, value[index], f"{prefix}{key}[{index}].", file, problems)
+        elif key in ("memory", "storage") and setting is None:
+            problems.error(file, prefix + key, f"the size has no unit; write megabytes as `{key}_mb`")
+
+
+def _check_free_tables(toml: TaskToml, file: Path, problems: Problems) -> None:
+    """A key that slid under the heading above it is TOML's commonest slip, and these tables take any key."""
+    if not toml.environment.model_fields_set.isdisjoint(_NETWORK_KEYS):
+        return
+    tables = {
+        "metadata": toml.metadata,
+        **{f"{name}.env": getattr(toml, name).env for name in ("environment", "verifier", "solution")},
+    }
+    for name, table in tables.items():
+        for key in (key for key in _NETWORK_KEYS if key in table):
+            problems.error(file, f"{name}.{key}", "it has no effect here; move it under [environment]")

@@ -5,16 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from pytest_lemans.reports.figures import MISSING, cost_cell, dollars, duration, fixed
-from pytest_lemans.reports.layout import CsvValue, csv_table, markdown_block, markdown_table, text_table
-from pytest_lemans.reports.statistics.comparison import Comparison, Contender
-from pytest_lemans.reports.statistics.estimates import Estimate
-from pytest_lemans.reports.statistics.leaderboard import Leaderboard, Standing
-from pytest_lemans.reports.statistics.paired import FEWEST_DECISIVE_TASKS, Difference
-from pytest_lemans.reports.statistics.tasks import TaskBoard, TaskStanding
-from pytest_lemans.reports.tally import version_name
-from pytest_lemans.results.model import short_model
-from pytest_lemans.results.reference import REFERENCE_AGENTS
+from pytest_lemans.reports.layout import (
+    MISSING,
+    CsvValue,
+    cost_cell,
+    csv_table,
+    dollars,
+    duration,
+    fixed,
+    markdown_block,
+    markdown_table,
+    text_table,
+)
+from pytest_lemans.reports.statistics.compare import Comparison, Contender
+from pytest_lemans.reports.statistics.estimates import FEWEST_DECISIVE_TASKS, Difference, Estimate
+from pytest_lemans.reports.statistics.leaderboard import Leaderboard, Standing, TaskBoard, TaskStanding
+from pytest_lemans.reports.summary import version_name
+from pytest_lemans.results.model import REFERENCE_AGENTS, short_model
 from pytest_lemans.text import counted, one_line
 
 _MOST_CHECKS_NAMED = 10

@@ -1,25 +1,319 @@
-"""One running Daytona sandbox."""
+"""A running Daytona sandbox: its commands, users, files and network."""
 
+import base64
+import io
+import itertools
+import math
+import re
+import secrets
 import shlex
 import socket
+import tarfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import IO
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
 
+from miniswen.output import OutputBuffer
 from pytest_lemans.bench.task import FROM_IMAGE, Network
-from pytest_lemans.errors import LemansError, SandboxError
-from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, prepare_folders
-from pytest_lemans.sandboxes.daytona.accounts import Accounts
-from pytest_lemans.sandboxes.daytona.archives import Archives
-from pytest_lemans.sandboxes.daytona.enforcement import confirm_policy
-from pytest_lemans.sandboxes.daytona.service import Machine
-from pytest_lemans.sandboxes.daytona.shell import RemoteShell
+from pytest_lemans.errors import LemansError, SandboxError, TransferError
+from pytest_lemans.sandboxes.archive import Bounded, give_to_root, repack, spool
+from pytest_lemans.sandboxes.common import (
+    FIRST_MARK,
+    BaseSandbox,
+    entering,
+    failure_reason,
+    functions,
+    invocation,
+    prepare_folders,
+    start_up,
+    unknown_user,
+)
+from pytest_lemans.sandboxes.daytona.backend import NO_LISTS, TIER_ADVICE, network_settings
+from pytest_lemans.sandboxes.daytona.machine import TRANSFER_TIMEOUT, Machine, despite_conflicts
 from pytest_lemans.sandboxes.daytona.tunnel import Tunnel
 from pytest_lemans.sandboxes.dockerfile import command_of, stated_settings
-from pytest_lemans.sandboxes.marking import entering
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, HARNESS_DIRECTORIES, ExecResult, SandboxSpec
-from pytest_lemans.sandboxes.startup import start_up
+from pytest_lemans.sandboxes.protocol import (
+    DEFAULT_TIMEOUT,
+    HARNESS_DIRECTORIES,
+    OUTPUT_LIMIT,
+    TIMEOUT_EXIT_CODE,
+    ExecResult,
+    SandboxSpec,
+)
+from pytest_lemans.text import printable, tail
+
+# Runs commands in a Daytona sandbox, through requests that may all be repeated.
+
+_WAIT = 20
+_REQUEST_TIMEOUT = 60
+_OVERRUN_PATIENCE = 600.0
+_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8)
+# Linux allows one argument 128 KiB, and a request is encoded on its way.
+_LARGEST_INLINE = 40_000
+# A supervisor that was killed leaves what it had not yet trimmed.
+_LARGEST_OUTPUT = 40 * 1024 * 1024
+_KILLED = 137
+_ENDED = re.compile(
+    r"^lemans-ended (\d{1,3}|timeout|killed) (\d{1,18}) (\d{1,5}) (file|inline) ([\w+/=\s]*)\.$", re.M | re.A
+)
+
+# The folder belongs to the service's own user, who stores and fetches files there.
+_SURVEY = """
+for folder in /run/{name} /dev/shm/{name} /tmp/{name}; do mkdir -p -m 700 $folder 2>/dev/null && break; done
+for tool in base64 cat dd head mv rm tail tar wc; do
+    type -P $tool >/dev/null || {{ echo "$tool is missing"; exit 1; }}
+done
+[[ -w $folder ]] || {{ echo "/tmp is not writable"; exit 1; }}
+((EUID)) && sudo -nE true 2>/dev/null && way=sudo || way=plain
+echo "lemans-ready $folder $way $EUID $PWD"
+"""
+
+
+class RemoteShell:
+    def __init__(self, machine: Machine, require_not_stopped: Callable[[], None]) -> None:
+        self._machine = machine
+        self._require_not_stopped = require_not_stopped
+        self.memory_kills = 0
+        self._marks = itertools.count(FIRST_MARK)
+        self._spent: deque[str] = deque()
+        survey = _SURVEY.format(name=f".lemans-{secrets.token_hex(6)}")
+        answer = self._request(f"bash -c {shlex.quote(survey)}")
+        ready = re.search(r"^lemans-ready ([\w./-]+) (sudo|plain) (\d+) (/.*)$", answer, re.MULTILINE)
+        if not ready:
+            raise SandboxError(
+                f"The sandbox cannot run commands: {printable(tail(answer, 500))}\n"
+                "Install bash, tar and the core utilities in the image."
+            )
+        self._folder, self.service_user, self.service_directory = ready[1], ready[3], ready[4]
+        self._bash = 'sudo -nE env "PATH=$PATH" bash' if ready[2] == "sudo" else "bash"
+
+    def run(self, command: str, timeout: float, env: Mapping[str, str], enter: str = ":") -> ExecResult:
+        began, mark, files = time.monotonic(), next(self._marks), f"{self._folder}/{secrets.token_hex(8)}"
+        order = f"{invocation(command, mark, env, enter)}\nlemans_centiseconds={math.ceil(timeout * 100)}"
+        if len(encoded := order.encode(errors="replace")) > _LARGEST_INLINE:
+            despite_conflicts(lambda: self._machine.put(io.BytesIO(encoded), f"{files}.order"))
+            order = f"source {files}.order"
+        start = f"{self._tidying()}\nlemans_load() {{\n{order}\n}}\nlemans_start"
+        ended = self._ask(files, mark, start)
+        deadline = time.monotonic() + timeout + _OVERRUN_PATIENCE
+        while not ended:
+            if time.monotonic() > deadline:
+                raise SandboxError("The sandbox did not end a command that had timed out.")
+            ended = self._ask(files, mark, "")
+        status, omitted, kills, place, inline = ended.groups()
+        self.memory_kills = max(self.memory_kills, int(kills))
+        if status in ("killed", str(_KILLED)):
+            # A sandbox that is being destroyed looks like a killed command.
+            self._request("true")
+        output = _Output()
+        output.write(despite_conflicts(lambda: self._fetch(f"{files}.output")) if place == "file" else _decoded(inline))
+        output.count_omitted(int(omitted))
+        self.discard(*(f"{files}.{kind}" for kind in ("order", "command", "output")))
+        exit_code = {"timeout": TIMEOUT_EXIT_CODE, "killed": _KILLED}.get(status) or int(status)
+        return ExecResult(exit_code, output.text(), time.monotonic() - began, timed_out=status == "timeout")
+
+    def discard(self, *paths: str) -> None:
+        """Remove these files before the next command starts."""
+        self._spent.extend(paths)
+
+    def _request(self, command: str) -> str:
+        self._require_not_stopped()
+        return despite_conflicts(lambda: self._machine.run_safely(command, _REQUEST_TIMEOUT))[1]
+
+    def _fetch(self, path: str) -> bytes:
+        fetched = io.BytesIO()
+        self._machine.get(path, fetched, _LARGEST_OUTPUT)
+        return fetched.getvalue()
+
+    def _tidying(self) -> str:
+        paths = []
+        with suppress(IndexError):
+            while True:
+                paths.append(self._spent.popleft())
+        return f"rm -f -- {shlex.join(paths)}" if paths else ""
+
+    def _ask(self, files: str, mark: int, start: str) -> re.Match[str] | None:
+        """How the command ended, or None while it runs."""
+        script = (
+            f"lemans_files={files} lemans_mark={mark} lemans_half={OUTPUT_LIMIT // 2}\n{_script()}\n{start}\n"
+            f"lemans_report {_WAIT} {_LARGEST_INLINE}"
+        )
+        # Encoded, so that `pkill -f` finds no word of it.
+        encoded = base64.b64encode(script.encode(errors="replace")).decode()
+        request = f"""{self._bash} -c 'eval "$(printf %s {encoded} | base64 -d)"'"""
+        for pause in _PAUSES:
+            answer = self._request(request)
+            if ended := _ENDED.search(answer):
+                return ended
+            if "lemans-running" in answer:
+                return None
+            if "lemans-unclaimed" in answer:
+                raise SandboxError(f"A command's result is lost: {self._folder} was removed, or its disk is full.")
+            # The command may have killed the request that waited for it.
+            time.sleep(pause)
+        raise SandboxError(f"The sandbox cannot run commands: {printable(tail(answer, 500)) or 'it gives no answer.'}")
+
+
+class _Output(OutputBuffer):
+    def count_omitted(self, size: int) -> None:
+        """The sandbox has already dropped this much from the middle."""
+        self._size += size
+
+
+def _decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except ValueError:
+        raise SandboxError("A command's output arrived damaged.") from None
+
+
+@cache
+def _script() -> str:
+    return functions() + (Path(__file__).with_name("scripts") / "command.sh").read_text(encoding="utf-8")
+
+
+# Commands as another user. The service knows only one, so the switch happens inside the sandbox.
+
+_FOUND = re.compile(r"^lemans-account ([\w =,:+/-]*)\|(.*)$", re.MULTILINE | re.ASCII)
+_READ_AND_RUN = 'LC_ALL=C read -rN 2000000000; eval "$REPLY"'
+_RUN = """
+lemans_prepare || exit
+exec -a bash "$BASH" -c 'eval -- "$(</dev/stdin)" </dev/null' < <(printf %s "$lemans_command")
+"""
+
+
+class Accounts:
+    def __init__(self, run: Callable[[str], ExecResult]) -> None:
+        self._run = run
+        self._known: dict[str, tuple[str, str]] = {}
+
+    def command_as(self, user: str, command: str, env: Mapping[str, str], enter: str) -> str:
+        """The variables and the folder take effect after the switch, so they cannot steer what root runs."""
+        if user not in self._known:
+            self._known[user] = self._look_up(user)
+        become, home = self._known[user]
+        order = invocation(command, 0, {"HOME": home, **env}, enter) + _RUN
+        # The output is root's pipe, which the user could write to but not open as /dev/stdout.
+        return (
+            "chmod a+w /proc/self/fd/1\n"
+            f'exec {become} "$BASH" -pc {shlex.quote(_READ_AND_RUN)} < <(printf %s {shlex.quote(order)})'
+        )
+
+    def _look_up(self, user: str) -> tuple[str, str]:
+        script = (Path(__file__).with_name("scripts") / "account.sh").read_text(encoding="utf-8")
+        ran = self._run(f"ACCOUNT={shlex.quote(user)}\n{script}")
+        if found := _FOUND.search(ran.output):
+            return found[1], found[2]
+        if "lemans-unknown" in ran.output:
+            raise unknown_user(user)
+        raise SandboxError(
+            f"The sandbox cannot switch to the user {printable(user)}: {failure_reason(ran)}\n"
+            "That takes root or sudo, and setpriv or GNU chroot, in the image."
+        )
+
+
+# Tar files into and out of a Daytona sandbox, by way of a file in its /tmp.
+
+# tar's archive also holds the folder itself, and ./ before every name.
+_TAR_OVERHEAD = 65536
+
+_UNPACK = """
+unset TAR_OPTIONS
+{ [[ -d $DIRECTORY ]] || mkdir -p -- "$DIRECTORY"; } && cd -- "$DIRECTORY" && tar -xpf "$ARCHIVE" -o
+status=$?
+rm -f -- "$ARCHIVE"
+exit $status
+"""
+# GNU tar exits with 1 when a file changes while it is read.
+_PACK = """
+unset TAR_OPTIONS
+cd -P -- "$DIRECTORY" || exit
+[[ $PWD == "$DIRECTORY" ]] || { echo "it is behind a link"; exit 1; }
+[[ -d /tmp ]] || mkdir -m 1777 /tmp
+umask 022
+tar -cf - --exclude="${ARCHIVE##*/}" . | head -c "$MOST" >"$ARCHIVE"
+statuses=("${PIPESTATUS[@]}")
+(($(wc -c <"$ARCHIVE") < MOST)) || { echo "it exceeds the limit of $LIMIT bytes."; exit 1; }
+((statuses[0] <= 1 && statuses[1] == 0))
+"""
+
+
+class Archives:
+    def __init__(self, machine: Machine, shell: RemoteShell) -> None:
+        self._machine = machine
+        self._shell = shell
+
+    def put(self, archive: IO[bytes], directory: str) -> None:
+        failure, staged = f"Cannot copy files into {directory}", _staging_path()
+        with spool() as owned_by_root:
+            try:
+                give_to_root(archive, owned_by_root)
+            except tarfile.TarError as error:
+                raise TransferError(f"{failure}: the archive is damaged: {error}") from error
+
+            def send() -> None:
+                owned_by_root.seek(0)
+                self._machine.put(owned_by_root, staged)
+
+            despite_conflicts(send)
+        self._require(_UNPACK, failure, DIRECTORY=directory, ARCHIVE=staged)
+
+    def get(self, directory: str, archive: IO[bytes], limit: int) -> None:
+        failure, staged, most = f"Cannot copy {directory}", _staging_path(), limit + _TAR_OVERHEAD
+        with spool() as received:
+
+            def receive() -> None:
+                received.seek(0)
+                self._machine.get(staged, received, most)
+
+            try:
+                self._require(_PACK, failure, DIRECTORY=directory, ARCHIVE=staged, MOST=str(most), LIMIT=str(limit))
+                despite_conflicts(receive)
+            finally:
+                self._shell.discard(staged)
+            received.seek(0)
+            too_large = TransferError(f"{failure}: it exceeds the limit of {limit} bytes.")
+            try:
+                repack(received, Bounded(archive, limit, too_large))
+            except (tarfile.TarError, KeyError) as error:
+                raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
+
+    def _require(self, command: str, failure: str, **variables: str) -> None:
+        result = self._shell.run(command, TRANSFER_TIMEOUT, variables)
+        if result.exit_code != 0:
+            raise TransferError(f"{failure}: {failure_reason(result)}")
+
+
+def _staging_path() -> str:
+    return f"/tmp/.lemans-{secrets.token_hex(8)}.tar"
+
+
+# Confirms a network policy from Daytona's own record, since an account's tier may set the request aside.
+
+
+def confirm_policy(machine: Machine, policy: Network) -> None:
+    record = machine.record()
+    if record.state != "started":
+        raise SandboxError("The sandbox no longer runs.")
+    if not _agrees(record, network_settings(policy)):
+        raise SandboxError(f"Daytona has not applied the network policy `{policy.mode}`. {TIER_ADVICE}")
+
+
+def _agrees(record: Any, wanted: dict[str, Any]) -> bool:
+    if record.network_block_all or wanted["network_block_all"]:
+        return bool(record.network_block_all == wanted["network_block_all"])
+    return all(_entries(getattr(record, key)) == _entries(wanted.get(key)) for key in NO_LISTS)
+
+
+def _entries(listed: str | None) -> set[str]:
+    return {entry.strip().lower() for entry in (listed or "").split(",")} - {""}
+
+
+# One running Daytona sandbox.
 
 # Daytona's clock starts when it accepts the request, some time before the sandbox runs.
 _SHARE_OF_LIFETIME_SEEN = 0.9

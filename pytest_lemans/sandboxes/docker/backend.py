@@ -1,6 +1,6 @@
 """The docker backend. The Docker SDK is slow to import, so nothing here loads it before it is used."""
 
-from pytest_lemans.sandboxes.base import required_image
+from pytest_lemans.sandboxes.common import required_image
 from pytest_lemans.sandboxes.protocol import Granted, Leftover, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 

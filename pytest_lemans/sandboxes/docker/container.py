@@ -1,24 +1,31 @@
-"""Creates, finds and removes the containers of sandboxes."""
+"""A sandbox's container, its files and its disk."""
 
 import math
 import re
+import shlex
+import tarfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
+from requests import Response
 
 from pytest_lemans.bench.task import Resources
-from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.sandboxes.base import asked_for
-from pytest_lemans.sandboxes.cores import CoreLease
+from pytest_lemans.errors import ConfigError, SandboxError, TransferError
+from pytest_lemans.results.files import Room
+from pytest_lemans.sandboxes.archive import Bounded, give_to_root, repack, spool
+from pytest_lemans.sandboxes.common import CoreLease, asked_for
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.docker.images import INPUTS_LABEL
-from pytest_lemans.sandboxes.docker.network_engine import remove_network
+from pytest_lemans.sandboxes.docker.network import remove_network
 from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Granted, Leftover, SandboxSpec
+from pytest_lemans.text import printable, tail
+
+# Creates, finds and removes the containers of sandboxes.
 
 PROCESS_LIMIT = 4096
 ROOT = "0"
@@ -172,3 +179,87 @@ def find_leftovers() -> list[Leftover]:
         )
         for name, each, remove in found
     ]
+
+
+# Tar files into and out of a container through the engine, so that the image needs no tar.
+
+_TIMEOUT = 600.0
+_CHUNK = 65536
+# The engine's archive also holds the folder itself, and its name before every other.
+_ENGINE_OVERHEAD = 65536
+
+
+class Archives:
+    """The SDK's own calls have no deadline, and cannot abandon a download, during which the container is locked."""
+
+    def __init__(self, api: APIClient, container: str, require_not_stopped: Callable[[], None]) -> None:
+        self._api = api
+        self._url = f"{api.base_url}/v{api.api_version}/containers/{container}/archive"
+        self._require_not_stopped = require_not_stopped
+
+    def put(self, archive: IO[bytes], directory: str) -> None:
+        failure = f"Cannot copy files into {directory}"
+        with spool() as owned_by_root:
+            try:
+                give_to_root(archive, owned_by_root)
+            except tarfile.TarError as error:
+                raise TransferError(f"{failure}: the archive is damaged: {error}") from error
+            owned_by_root.seek(0)
+            chunks = self._in_time(iter(lambda: owned_by_root.read(_CHUNK), b""), failure)
+            with engine_errors(f"copying files into {directory}"):
+                response = self._api.put(self._url, params={"path": directory}, data=chunks, timeout=_TIMEOUT)
+                _require_success(response, failure)
+
+    def get(self, directory: str, archive: IO[bytes], limit: int) -> None:
+        failure = f"Cannot copy {directory}"
+        too_large = TransferError(f"{failure}: it exceeds the limit of {limit} bytes.")
+        query = {"path": f"{directory.rstrip('/')}/."}
+        with spool() as received:
+            with (
+                engine_errors(f"copying {directory}"),
+                self._api.get(
+                    self._url, params=query, headers={"Accept-Encoding": "identity"}, stream=True, timeout=_TIMEOUT
+                ) as response,
+            ):
+                _require_success(response, failure)
+                for chunk in self._in_time(response.iter_content(_CHUNK), failure):
+                    received.write(chunk)
+                    if received.tell() > limit + _ENGINE_OVERHEAD:
+                        raise too_large
+            received.seek(0)
+            try:
+                repack(received, Bounded(archive, limit, too_large))
+            except (tarfile.TarError, KeyError) as error:
+                raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
+
+    def _in_time(self, chunks: Iterator[bytes], failure: str) -> Iterator[bytes]:
+        deadline = time.monotonic() + _TIMEOUT
+        for chunk in chunks:
+            self._require_not_stopped()
+            if time.monotonic() > deadline:
+                raise TransferError(f"{failure}: it took over {_TIMEOUT:.0f} seconds.")
+            yield chunk
+
+
+def _require_success(response: Response, failure: str) -> None:
+    if not response.ok:
+        raise TransferError(f"{failure}: {printable(tail(response.text, 500))}")
+
+
+# Asks a container about the engine's disk, which all containers share and the host may not see.
+
+_ANSWER = re.compile(r"^lemans-room" + r" (\d{1,20})" * 5 + r"\n", re.MULTILINE)
+
+
+def room_probe(workdir: str) -> str:
+    """A line of bash. In an image without `stat` it prints nothing."""
+    return f"stat -f -c 'lemans-room %S %b %a %c %d' / {shlex.quote(workdir)} 2>/dev/null\n"
+
+
+def require_room(answer: str, *, complained: bool) -> str:
+    """Returns `answer` without the probe's lines. `complained` says that a command has just reported a full disk."""
+    for figures in _ANSWER.findall(answer):
+        room = Room.of(*map(int, figures))
+        if room.full or (complained and room.low):
+            raise SandboxError("The Docker engine's disk was full while the sandbox ran. Make room on it.")
+    return _ANSWER.sub("", answer)

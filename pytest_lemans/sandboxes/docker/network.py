@@ -1,34 +1,341 @@
-"""The network policy of one container, switched while it runs.
-
-Under `public` it is on the shared network, or on Podman on its own, and otherwise on none at all. An allowlist adds a
-proxy on the host, which the container reaches through a relay on its own loopback.
-"""
+"""A container's network."""
 
 import contextlib
+import hashlib
+import io
+import ipaddress
+import os
+import re
 import secrets
+import socket
+import struct
+import tarfile
 import threading
-from collections.abc import Mapping
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from docker import APIClient
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
+from docker.types import LogConfig
+from docker.utils import version_gte
 
-from pytest_lemans.bench.task import Network
-from pytest_lemans.errors import SandboxError
+from pytest_lemans.bench.task import Image, Network
+from pytest_lemans.errors import ConfigError, LemansError, SandboxError
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, is_podman
-from pytest_lemans.sandboxes.docker.network_engine import (
-    SHARED_NETWORK,
-    create_own_network,
-    name_servers,
-    remove_network,
-    sandbox_pools,
-    shared_network,
-)
-from pytest_lemans.sandboxes.docker.network_fence import FencedRules
-from pytest_lemans.sandboxes.docker.relay import Sidecar, start_sidecar
+from pytest_lemans.sandboxes.docker.images import ensure_image, image_for
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
+from pytest_lemans.sandboxes.egress.rules import Address, Host, Rules, unmapped
 from pytest_lemans.sandboxes.protocol import SandboxSpec
-from pytest_lemans.sandboxes.relay.host import Serve
+from pytest_lemans.sandboxes.relay import Relay, Serve, relay_command
+from pytest_lemans.text import one_line
+
+# Runs the relay in a container of its own, which shares nothing with the sandbox but its loopback.
+
+IMAGE_VARIABLE = "LEMANS_RELAY_IMAGE"
+DEFAULT_IMAGE = "python:3.13-alpine"
+ENGINE_HEADER = struct.Struct("!BxxxI")
+STDOUT = 1
+
+_images_without_python: set[str] = set()
+
+
+class Sidecar:
+    def __init__(self, api: APIClient, image: str, sandbox_id: str, labels: Mapping[str, str]) -> None:
+        self._api = api
+        self._name = f"lemans-relay-{uuid.uuid4().hex[:12]}"
+        try:
+            with engine_errors("starting the network relay"), contextlib.ExitStack() as undo:
+                self._create(image, sandbox_id, labels)
+                streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+                self.relay = Relay(AttachedStream(api.attach_socket(self._name, streams)))
+                undo.callback(self.relay.close)
+                api.start(self._name)
+                self.relay.check()
+                undo.pop_all()
+        except BaseException:
+            discard(api, self._name)
+            raise
+
+    def close(self) -> None:
+        self.relay.close()
+        discard(self._api, self._name)
+
+    def _create(self, image: str, sandbox_id: str, labels: Mapping[str, str]) -> None:
+        host_config = self._api.create_host_config(
+            network_mode=f"container:{sandbox_id}",
+            cap_drop=["ALL"],
+            security_opt=["no-new-privileges"],
+            read_only=True,
+            mem_limit="256m",
+            pids_limit=2048,
+            auto_remove=True,
+            # A log would keep a copy of all traffic on disk.
+            log_config=LogConfig(type="none"),
+        )
+        # Without `detach`, the engine closes the input when the harness goes, which ends the relay.
+        self._api.create_container(
+            image,
+            name=self._name,
+            entrypoint=relay_command(),
+            user="0",
+            working_dir="/",
+            stdin_open=True,
+            healthcheck={"test": ["NONE"]},
+            labels=dict(labels),
+            host_config=host_config,
+            use_config_proxy=False,
+        )
+
+
+def start_sidecar(api: APIClient, sandbox_id: str, spec: SandboxSpec, labels: Mapping[str, str]) -> Sidecar:
+    with engine_errors("starting the network relay"):
+        sandbox = api.inspect_container(sandbox_id)
+    if not sandbox["State"]["Running"]:
+        raise SandboxError("the sandbox is no longer running")
+    first_failure = "it has no python3"
+    if sandbox["Image"] not in _images_without_python:
+        try:
+            return Sidecar(api, sandbox["Image"], sandbox_id, labels)
+        except SandboxError as error:
+            if "executable file not found" in str(error):
+                _images_without_python.add(sandbox["Image"])
+            else:
+                first_failure = str(error)
+    reference = os.environ.get(IMAGE_VARIABLE) or DEFAULT_IMAGE
+    try:
+        image = ensure_image(
+            Image(digest=reference, reference=reference),
+            platform=None,
+            timeout=spec.environment.build_timeout,
+            progress=spec.progress,
+        )
+        return Sidecar(api, image, sandbox_id, labels)
+    except LemansError as error:
+        raise SandboxError(
+            f"the network relay runs neither on the task's image ({first_failure}) nor on {reference} ({error}). "
+            f"Set {IMAGE_VARIABLE} to an image that has python3, 3.8 or later."
+        ) from error
+
+
+def discard(api: APIClient, container: str) -> None:
+    """Remove a container of ours without raising. One that stays has its labels, so a sweep finds it."""
+    with contextlib.suppress(SandboxError), engine_errors("removing a container"), contextlib.suppress(NotFound):
+        try:
+            api.remove_container(container, force=True, v=True)
+        except APIError as error:
+            if error.status_code != 409:
+                raise
+            # The engine is already removing it.
+            api.wait(container, timeout=30, condition="removed")
+
+
+class AttachedStream:
+    """A container's standard streams. The engine sends both outputs over one socket, in frames."""
+
+    def __init__(self, attached: Any) -> None:
+        self._attached = attached
+        self._socket = getattr(attached, "_sock", attached)
+        self._socket.settimeout(None)
+        self._output = bytearray()
+        self._errors = b""
+        self._open = threading.Lock()
+
+    def read(self, size: int) -> bytes:
+        while len(self._output) < size and len(header := self._receive(ENGINE_HEADER.size)) == ENGINE_HEADER.size:
+            stream, length = ENGINE_HEADER.unpack(header)
+            if stream == STDOUT:
+                self._output += self._receive(length)
+            else:
+                self._errors = (self._errors + self._receive(length))[-2000:]
+        data = bytes(self._output[:size])
+        del self._output[:size]
+        return data
+
+    def write(self, data: bytes) -> None:
+        self._socket.sendall(data)
+
+    def complaints(self) -> str:
+        return self._errors.decode(errors="replace")
+
+    def close(self) -> None:
+        if not self._open.acquire(blocking=False):
+            return
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if (response := getattr(self._attached, "_response", None)) is not None:
+            response.close()
+        self._socket.close()
+
+    def _receive(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size and (more := self._socket.recv(size - len(data))):
+            data += more
+        return data
+
+
+# What all sandboxes of an engine share: the networks of `public`, and the name servers.
+
+SHARED_NETWORK = "lemans-public"
+NEIGHBOUR_TRAFFIC = "com.docker.network.bridge.enable_icc"
+BRIDGE_NAME = "com.docker.network.bridge.name"
+MTU = "com.docker.network.driver.mtu"
+_MARK = "lemans.network"
+API_OF_ENGINE_26 = "1.45"
+RIVAL_TIMEOUT = 30
+
+_name_servers: dict[APIClient, list[str]] = {}
+
+
+def shared_network(api: APIClient, name: str = SHARED_NETWORK) -> Mapping[str, Any]:
+    """The engine's description of the network, which is made if it is missing."""
+    deadline = time.monotonic() + RIVAL_TIMEOUT
+    with engine_errors(f"preparing the network {name}"):
+        while not (network := _find(api, name)):
+            try:
+                _create(api, name)
+            except APIError as error:
+                lost_a_race = error.status_code == 409 or "same bridge name" in str(error)
+                if not lost_a_race or time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"Docker cannot make a network that keeps `public` sandboxes apart: {error.explanation}. "
+                        "Fix that in the engine, or use the network mode `allowlist` or `none`."
+                    ) from error
+                time.sleep(0.05)
+    if network["Driver"] != "bridge" or (network["Options"] or {}).get(NEIGHBOUR_TRAFFIC) != "false":
+        raise ConfigError(
+            f"The Docker network {name} would let sandboxes reach each other. Remove it with `docker network rm "
+            f"{name}`. If this comes back, the engine ignores {NEIGHBOUR_TRAFFIC}: use `allowlist` or `none`."
+        )
+    return network
+
+
+def create_own_network(api: APIClient, name: str, labels: Mapping[str, str]) -> None:
+    """Podman can keep networks apart, but not the containers of one network."""
+    options = {"isolate": "true"}
+    wanted: dict[str, Any] = {"name": name, "options": options, "labels": {**labels, _MARK: "public"}}
+    with engine_errors(f"preparing the network {name}"):
+        # Its Docker API drops that option without a word.
+        reply = api.post(f"{api.base_url}/v4.0.0/libpod/networks/create", json=wanted, timeout=api.timeout)
+        if not reply.ok or reply.json().get("options") != options:
+            raise SandboxError(
+                f"Podman cannot make a network that keeps `public` sandboxes apart: {one_line(reply.text, 500)}"
+            )
+
+
+def remove_network(api: APIClient, name: str) -> None:
+    deadline = time.monotonic() + RIVAL_TIMEOUT
+    with engine_errors(f"removing the network {name}"), contextlib.suppress(NotFound):
+        # Another thread may still be removing its container.
+        while api.inspect_network(name)["Containers"] and time.monotonic() < deadline:
+            time.sleep(0.1)
+        api.remove_network(name)
+
+
+def sandbox_pools(api: APIClient) -> list[Mapping[str, Any]]:
+    with engine_errors("looking at the sandboxes' networks"):
+        ours = [each for each in api.networks() if each["Name"] == SHARED_NETWORK or _MARK in (each["Labels"] or ())]
+    return [pool for network in ours for pool in network["IPAM"]["Config"] or ()]
+
+
+def _find(api: APIClient, name: str) -> Mapping[str, Any] | None:
+    # The filter also matches parts of names.
+    return next((network for network in api.networks(names=[name]) if network["Name"] == name), None)
+
+
+def _create(api: APIClient, name: str) -> None:
+    # An engine before 25 may give two networks one name, but never one bridge: of racing workers, one wins.
+    options = {NEIGHBOUR_TRAFFIC: "false", BRIDGE_NAME: f"br-{hashlib.sha256(name.encode()).hexdigest()[:12]}"}
+    if (default := _find(api, "bridge")) and MTU in (default["Options"] or {}):
+        options[MTU] = default["Options"][MTU]
+    api.create_network(name, driver="bridge", options=options, check_duplicate=True, labels={_MARK: "public"})
+
+
+def name_servers(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -> list[str] | None:
+    """The servers to set for a sandbox, so that its look-ups end when it leaves the network. None: no need.
+
+    The engine's resolver in a container outlives a disconnect. Before 26 it goes on asking a server on the host's
+    loopback, from the host. Servers that are set explicitly are asked from the container, which then has no route.
+    """
+    if version_gte(api.api_version, API_OF_ENGINE_26) or is_podman(api):
+        return None
+    if api not in _name_servers:
+        servers = routed_servers(_default_resolv_conf(api, spec, labels))
+        if not servers:
+            raise SandboxError(
+                "Docker gives containers no IPv4 name server outside loopback, so it cannot end a sandbox's look-ups. "
+                'Set "dns" in its daemon.json, or use Docker 26 or later.'
+            )
+        _name_servers[api] = servers
+    return _name_servers[api]
+
+
+def routed_servers(resolv_conf: str) -> list[str]:
+    servers = []
+    for server in re.findall(r"^\s*nameserver\s+(\S+)", resolv_conf, re.MULTILINE):
+        with contextlib.suppress(ValueError):
+            if not ipaddress.IPv4Address(server).is_loopback:
+                servers.append(server)
+    return servers
+
+
+def _default_resolv_conf(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -> str:
+    """Only a container shows what the engine chooses: the engine may be in a VM or on another machine."""
+    image = image_for(spec)
+    name = f"lemans-dns-{uuid.uuid4().hex[:12]}"
+    try:
+        with engine_errors("asking for the engine's name servers"):
+            # With `init` the container starts, and gets the file, even if the image lacks the command.
+            host_config = api.create_host_config(network_mode="none", init=True)
+            api.create_container(
+                image, name=name, entrypoint=["true"], user="0", labels=dict(labels), host_config=host_config
+            )
+            api.start(name)
+            api.wait(name, timeout=60)
+            archive = b"".join(api.get_archive(name, "/etc/resolv.conf")[0])
+    finally:
+        discard(api, name)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        member = tar.getmembers()[0]
+        content = tar.extractfile(member) if member.isfile() else None
+        return content.read().decode(errors="replace") if content else ""
+
+
+# Keeps the proxy away from other sandboxes. It dials from the host, which the shared network does not hold back.
+
+Pools = Sequence[Mapping[str, Any]]
+"""The address pools of a network, as the engine lists them."""
+
+
+class FencedRules(Rules):
+    def __init__(self, policy: Network, pools: Callable[[], Pools]) -> None:
+        """`pools` is asked for each private address, since on Podman every new sandbox brings a network."""
+        super().__init__(policy)
+        self._pools = pools
+        self._known = pools()
+
+    def refusal(self, host: Host, address: Address | None = None) -> str | None:
+        dialled = address if isinstance(host, str) else host
+        try:
+            if dialled is not None and self._is_neighbour(unmapped(dialled)):
+                return f"{dialled} is a sandbox's address"
+        except SandboxError:
+            return f"the engine does not say whether {dialled} is a sandbox's address"
+        return super().refusal(host, address)
+
+    def _is_neighbour(self, address: Address) -> bool:
+        for pool in self._known if address.is_global else self._pools():
+            subnet = ipaddress.ip_network(pool["Subnet"])
+            if address in subnet and address != ipaddress.ip_address(pool.get("Gateway") or subnet[1]):
+                return True
+        return False
+
+
+# The network policy of one container, switched while it runs.
+#
+# Under `public` it is on the shared network, or on Podman on its own, and otherwise on none at all. An allowlist adds a
+# proxy on the host, which the container reaches through a relay on its own loopback.
 
 NO_NETWORK = "none"
 REPLACE_RESOLVER = 'text=$(</etc/resolv.conf) && echo "${text/nameserver 127.0.0.11/$1}" >/etc/resolv.conf'

@@ -1,12 +1,18 @@
-"""Which hosts and addresses a policy allows. Nothing here touches the network."""
+"""What a sandbox's connection asks for, and whether its policy allows that."""
 
 import ipaddress
 import re
 import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
-from pytest_lemans.bench.hosts import AddressRange, is_host_name, parse_host_entry
 from pytest_lemans.bench.task import Network
+from pytest_lemans.bench.values import AddressRange, is_host_name, parse_host_entry
+
+# Which hosts and addresses a policy allows. Nothing here touches the network.
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Host = str | Address
@@ -92,3 +98,301 @@ def _unmapped_range(listed: AddressRange) -> AddressRange:
     if isinstance(listed, ipaddress.IPv6Network) and listed.subnet_of(_MAPPED):
         return ipaddress.IPv4Network((listed.network_address.packed[-4:], listed.prefixlen - _MAPPED.prefixlen))
     return listed
+
+
+# The sockets of one proxied connection, and bounded reading from them.
+
+_CHUNK = 65536
+_LINGER = 2.0
+
+
+class Link:
+    """Any thread may cut it. Only the thread that serves it closes it."""
+
+    def __init__(self, client: socket.socket, idle_limit: float) -> None:
+        self.client = client
+        self._sockets = [client]
+        self._idle_limit = idle_limit
+        self._last_traffic = time.monotonic()
+        self._lock = threading.Lock()
+        self._is_cut = False
+
+    def new_socket(self, family: int) -> socket.socket:
+        with self._lock:
+            if self._is_cut:
+                raise ConnectionAbortedError("the connection was cut")
+            self._sockets.append(socket.socket(family))
+            return self._sockets[-1]
+
+    def receive(self, source: socket.socket, deadline: float | None) -> bytes:
+        """One direction may be silent for as long as the other is busy."""
+        while (left := (deadline or self._last_traffic + self._idle_limit) - time.monotonic()) > 0:
+            source.settimeout(left if deadline else self._idle_limit)
+            with suppress(TimeoutError):
+                data = source.recv(_CHUNK)
+                self._last_traffic = time.monotonic()
+                return data
+        raise TimeoutError("the connection was idle for too long")
+
+    def send(self, target: socket.socket, chunks: Iterable[bytes]) -> None:
+        for chunk in chunks:
+            if self._is_cut:
+                raise ConnectionAbortedError("the connection was cut")
+            target.settimeout(self._idle_limit)
+            target.sendall(chunk)
+
+    def linger(self) -> None:
+        """Closing with unread input resets the connection, and the client would lose its answer."""
+        self.client.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + _LINGER
+        while self.receive(self.client, deadline):
+            pass
+
+    def cut(self) -> None:
+        with self._lock:
+            self._is_cut = True
+            for each in self._sockets:
+                with suppress(OSError):
+                    each.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with self._lock:
+            while self._sockets:
+                self._sockets.pop().close()
+
+
+class Reader:
+    """Raises ValueError for input that is too long, and OSError for input that ends early."""
+
+    def __init__(self, link: Link, source: socket.socket) -> None:
+        self.source = source
+        self.deadline: float | None = None
+        self._link = link
+        self._buffer = b""
+
+    def peek(self) -> bytes:
+        """What comes next, which is empty only at the end."""
+        self._buffer = self._buffer or self._link.receive(self.source, self.deadline)
+        return self._buffer
+
+    def line(self, limit: int) -> bytes:
+        parts = []
+        while True:
+            parts.append(self._take(self.peek().find(b"\n") + 1 or _CHUNK))
+            limit -= len(parts[-1])
+            if limit < 0:
+                raise ValueError("the headers are too long")
+            if parts[-1].endswith(b"\n"):
+                return b"".join(parts)
+
+    def exactly(self, size: int) -> Iterator[bytes]:
+        while size:
+            chunk = self._take(size)
+            size -= len(chunk)
+            yield chunk
+
+    def rest(self) -> Iterator[bytes]:
+        while self.peek():
+            yield self._take(_CHUNK)
+
+    def _take(self, most: int) -> bytes:
+        if not self.peek():
+            raise ConnectionAbortedError("the connection ended early")
+        taken, self._buffer = self._buffer[:most], self._buffer[most:]
+        return taken
+
+
+# As much HTTP/1 as a proxy needs. Whatever two programs might read differently is a ValueError.
+
+HEAD_LIMIT = 65536
+REQUEST_LINE = re.compile(r"([A-Za-z-]+) ([!-~\x80-\xff]+) (HTTP/1\.[01])")
+
+_TEXT = r"[\t -~\x80-\xff]*"
+_FIELD = re.compile(rf"([\w!#$%&'*+.^`|~-]+):({_TEXT})", re.ASCII)
+_AUTHORITY = re.compile(r"(?:\[([^]]*:[^]]*)\]|([^:]+))(?::([0-9]{0,5}))?")
+_URL = re.compile(r"http://(?:[^/?#]*@)?([^/?#]*)([^#]*).*", re.IGNORECASE)
+_STATUS_LINE = re.compile(rf"HTTP/1\.[01] ([0-9]{{3}}){_TEXT}")
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})(?:;[ -~]*)?\r\n")
+_HOP_FIELDS = ("connection", "keep-alive", "proxy-connection", "proxy-authorization", "upgrade")
+
+
+@dataclass(frozen=True)
+class Head:
+    first_line: str
+    fields: tuple[tuple[str, str], ...]
+
+    def values(self, name: str) -> list[str]:
+        return [value for field, value in self.fields if field.lower() == name]
+
+    def encode(self) -> bytes:
+        lines = [self.first_line, *(f"{name}: {value}" for name, value in self.fields), "", ""]
+        return "\r\n".join(lines).encode("latin-1")
+
+    def closing(self) -> "Head":
+        """The same message as the last of its connection."""
+        kept = [field for field in self.fields if field[0].lower() not in _HOP_FIELDS]
+        return Head(self.first_line, (*kept, ("Connection", "close")))
+
+
+@dataclass(frozen=True)
+class Target:
+    host: Host
+    port: int
+    path: str | None = None
+    """None for a tunnel."""
+
+    def authority(self, default_port: int | None = None) -> str:
+        host = f"[{self.host}]" if ":" in str(self.host) else str(self.host)
+        return host if self.port == default_port else f"{host}:{self.port}"
+
+
+def read_head(reader: Reader) -> Head:
+    lines, left = [], HEAD_LIMIT
+    while (line := reader.line(left)) not in (b"\r\n", b"\n"):
+        left -= len(line)
+        lines.append(line.decode("latin-1").removesuffix("\n").removesuffix("\r"))
+    matches = [_FIELD.fullmatch(text) for text in lines[1:]]
+    if not lines or not all(matches):
+        raise ValueError("a header is malformed")
+    return Head(lines[0], tuple((match[1], match[2].strip(" \t")) for match in matches if match))
+
+
+def split_request(head: Head) -> tuple[str, str, str]:
+    """The method, the target and the version."""
+    if not (match := REQUEST_LINE.fullmatch(head.first_line)):
+        raise ValueError("the request line is malformed")
+    return match[1], match[2], match[3]
+
+
+def status_of(head: Head) -> int:
+    if not (match := _STATUS_LINE.fullmatch(head.first_line)):
+        raise ValueError("the answer is not HTTP")
+    return int(match[1])
+
+
+def target_of(head: Head) -> Target:
+    method, target, _ = split_request(head)
+    if method == "CONNECT":
+        return Target(*parse_authority(target, 443))
+    if not (match := _URL.fullmatch(target)):
+        raise ValueError("a proxy takes a full http:// URL, or CONNECT")
+    return Target(*parse_authority(match[1], 80), match[2] if match[2].startswith("/") else f"/{match[2]}")
+
+
+def parse_authority(text: str, default_port: int) -> tuple[Host, int]:
+    match = _AUTHORITY.fullmatch(text)
+    if not match or not 0 < (port := int(match[3] or default_port)) < 65536:
+        raise ValueError("the host or port is malformed")
+    return parse_host(match[1] or match[2]), port
+
+
+def request_body(head: Head, reader: Reader) -> Iterator[bytes]:
+    """This request's body, and not a byte of what follows it."""
+    encodings, lengths = head.values("transfer-encoding"), head.values("content-length")
+    if [encoding.lower() for encoding in encodings] == ["chunked"] and not lengths:
+        return _chunks(reader)
+    if encodings or len(lengths) > 1 or not all(re.fullmatch(r"[0-9]{1,18}", length) for length in lengths):
+        raise ValueError("the body's length is unclear")
+    return reader.exactly(int(lengths[0]) if lengths else 0)
+
+
+def _chunks(reader: Reader) -> Iterator[bytes]:
+    while match := _CHUNK_SIZE.fullmatch(reader.line(HEAD_LIMIT)):
+        if not (size := int(match[1], 16)):
+            # Trailers are dropped: a server may take them for headers.
+            while reader.line(HEAD_LIMIT) != b"\r\n":
+                pass
+            yield b"0\r\n\r\n"
+            return
+        yield b"%x\r\n" % size
+        yield from reader.exactly(size)
+        if reader.line(2) != b"\r\n":
+            break
+        yield b"\r\n"
+    raise ValueError("a chunk is malformed")
+
+
+def closing_response(reader: Reader) -> Iterator[bytes]:
+    """The server's answer, changed to tell the client not to reuse the connection."""
+    while status_of(head := read_head(reader)) < 200:
+        yield head.encode()
+    yield head.closing().encode()
+    yield from reader.rest()
+
+
+def error_response(status: int, reason: str) -> bytes:
+    """The reason is in the status line too, which is all that clients show of a failed CONNECT."""
+    reason = re.sub(r"[^ -~]", "?", reason)
+    fields = (("Content-Type", "text/plain"), ("Content-Length", str(len(reason) + 1)))
+    return Head(f"HTTP/1.1 {status} {reason}", fields).closing().encode() + f"{reason}\n".encode()
+
+
+# Finds the site that a client asks for inside a tunnel, since one server may front for many sites.
+
+_HANDSHAKE = 22
+_CLIENT_HELLO = 1
+_SERVER_NAME = b"\0\0"
+_HELLO_LIMIT = 65536
+_BEFORE_SESSION_ID = 38
+_WEB_PORTS = (80, 443)
+
+
+def screened(client: Reader, port: int, admit: Callable[[Host], None]) -> Iterator[bytes]:
+    """What the client sends. Each site that it names goes to `admit` first, which raises to refuse it."""
+    start = client.peek()
+    if start and start[0] == _HANDSHAKE:
+        records, hello = _read_hello(client)
+        for name in _server_names(hello):
+            admit(parse_host(name.decode("latin-1")))
+        yield records
+    elif port in _WEB_PORTS or REQUEST_LINE.match(start.decode("latin-1")):
+        yield from _requests(client, admit)
+    yield from client.rest()
+
+
+def _requests(client: Reader, admit: Callable[[Host], None]) -> Iterator[bytes]:
+    while client.peek():
+        head = read_head(client)
+        if not split_request(head)[1].startswith(("/", "*")):
+            admit(target_of(head).host)
+        for value in head.values("host"):
+            admit(parse_authority(value, 80)[0])
+        body = request_body(head, client)
+        yield head.encode()
+        yield from body
+
+
+def _read_hello(client: Reader) -> tuple[bytes, bytes]:
+    """The records as they came, and the ClientHello that may be spread over them."""
+    records = hello = b""
+    while len(hello) < 4 or len(hello) < 4 + int.from_bytes(hello[1:4]):
+        header = b"".join(client.exactly(5))
+        if header[0] != _HANDSHAKE or len(records) > _HELLO_LIMIT:
+            raise ValueError("the TLS handshake is malformed")
+        fragment = b"".join(client.exactly(int.from_bytes(header[3:])))
+        records += header + fragment
+        hello += fragment
+    if hello[0] != _CLIENT_HELLO:
+        raise ValueError("the TLS handshake is malformed")
+    return records, hello
+
+
+def _server_names(hello: bytes) -> Iterator[bytes]:
+    rest = hello[_BEFORE_SESSION_ID:]
+    # The session id, the cipher suites and the compression methods.
+    for width in (1, 2, 1):
+        _, rest = _vector(rest, width)
+    extensions, _ = _vector(rest, 2)
+    while extensions:
+        kind = extensions[:2]
+        content, extensions = _vector(extensions[2:], 2)
+        names = _vector(content, 2)[0] if kind == _SERVER_NAME else b""
+        while names:
+            name, names = _vector(names[1:], 2)
+            yield name
+
+
+def _vector(data: bytes, width: int) -> tuple[bytes, bytes]:
+    """Split off a field that starts with its length in `width` bytes."""
+    end = width + int.from_bytes(data[:width])
+    return data[width:end], data[end:]

@@ -1,21 +1,165 @@
-"""Checks that this machine can run local sandboxes, and starts them."""
+"""The local backend: bubblewrap on this machine's own system."""
 
+import functools
+import hashlib
+import json
+import math
+import os
+import platform
 import shlex
+import stat
 import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from pathlib import Path
 
 from pytest_lemans.bench.task import FROM_IMAGE, Resources
 from pytest_lemans.errors import ConfigError, SandboxError, UnsupportedError
+from pytest_lemans.results.files import abandoned_folders
+from pytest_lemans.sandboxes.common import asked_for
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
-from pytest_lemans.sandboxes.local.bubblewrap import explain_failure, find_bwrap
-from pytest_lemans.sandboxes.local.host import Installed, grant
-from pytest_lemans.sandboxes.local.leftovers import scratch_folders
-from pytest_lemans.sandboxes.local.sandbox import LocalSandbox
-from pytest_lemans.sandboxes.local.system import package_directories
-from pytest_lemans.sandboxes.protocol import Granted, Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, explain_failure, find_bwrap, package_directories
+from pytest_lemans.sandboxes.local.sandbox import LABELS_FILE, PREFIX, LocalSandbox, remove_tree
+from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Granted, Leftover, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
+
+# What this machine can give a sandbox, and a sign of what is installed on it.
+
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_MEGABYTE = 2**20
+_PACKAGE_RECORDS = (
+    *("/var/lib/dpkg/status", "/var/lib/pacman/local", "/lib/apk/db/installed", "/var/lib/rpm/Packages"),
+    *("/var/lib/rpm/rpmdb.sqlite", "/usr/lib/sysimage/rpm/rpmdb.sqlite", "/etc/alternatives", "/etc/ld.so.cache"),
+)
+_HOLDS_PACKAGES = ("site-packages", "dist-packages", "node_modules", "specifications", "conda-meta", "include", "share")
+_MOST_PATHS = 600
+
+
+def grant(resources: Resources) -> Granted:
+    """A sandbox gets whole cores. No disk quota can be set without privileges."""
+    granted: Granted = {
+        "cpus": min(math.ceil(resources.cpus or 0), _cpus()),
+        "memory": min(resources.memory or 0, _memory()) if _reports_memory() else NOT_ENFORCED,
+        "storage": NOT_ENFORCED,
+    }
+    return asked_for(resources, granted)
+
+
+@functools.cache
+def _reports_memory() -> bool:
+    """An emulated kernel may not tell a process's own memory from the files that it has mapped."""
+    return b"RssAnon:" in Path("/proc/self/status").read_bytes()
+
+
+class Installed:
+    """Folders are searched once. Whatever is added later changes the time of one that was found."""
+
+    def __init__(self) -> None:
+        self._watched = functools.cache(_telling_paths)
+
+    def fingerprint(self, host_paths: tuple[Path, ...], hidden_paths: tuple[Path, ...]) -> str:
+        hidden = frozenset(str(path.resolve()) for path in hidden_paths)
+        roots = ["/usr/local", *(str(path.resolve()) for path in host_paths)]
+        paths = [*SYSTEM_PATH, *_PACKAGE_RECORDS, f"{sys.prefix}/bin", *map(str, package_directories())]
+        paths += [path for root in roots for path in self._watched(root, hidden)]
+        signs = [platform.node(), platform.release(), sys.version, *map(_sign, paths)]
+        return f"local {hashlib.sha256(ascii(signs).encode()).hexdigest()}"
+
+
+def _telling_paths(root: str, hidden: frozenset[str]) -> list[str]:
+    """The nearest folders below `root`, and the programs in them, which can be overwritten in place."""
+    folders, programs, waiting = [root], list[str](), deque([root])
+    while waiting and len(folders) < _MOST_PATHS:
+        folder = waiting.popleft()
+        holds_programs = folder == root or os.path.basename(folder) == "bin"
+        with suppress(OSError):
+            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                if entry.path in hidden or entry.name in ("__pycache__", ".git"):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+                    if entry.name not in _HOLDS_PACKAGES:
+                        waiting.append(entry.path)
+                elif holds_programs:
+                    programs.append(entry.path)
+    return folders[:_MOST_PATHS] + programs[:_MOST_PATHS]
+
+
+def _sign(path: str) -> tuple[object, ...]:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return (path,)
+    return path, found.st_ino, found.st_mode, found.st_size, found.st_mtime_ns
+
+
+def _cpus() -> float:
+    """The harness may itself run in a container, with a quota."""
+    quotas = [
+        *_limits("", "cpu.max"),
+        *(quota + period for quota, period in zip(*map(_cpu_setting, ("quota", "period")), strict=False)),
+    ]
+    shares = [int(quota) / int(period) for quota, period in quotas if quota.isdigit()]
+    return min([len(os.sched_getaffinity(0)), *shares])
+
+
+def _cpu_setting(name: str) -> Iterator[list[str]]:
+    return _limits("cpu", f"cpu.cfs_{name}_us")
+
+
+def _memory() -> int:
+    limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit())]) // _MEGABYTE
+
+
+def _limits(controller: str, name: str) -> Iterator[list[str]]:
+    """The words of that file in this process's control group and in each above. Version 2 names no controller."""
+    with suppress(OSError):
+        for line in _MEMBERSHIP.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controller in controllers.split(","):
+                below = Path(group.lstrip("/"))
+                for folder in (below, *below.parents):
+                    with suppress(OSError):
+                        yield (_CONTROL_GROUPS / controller / folder / name).read_text().split()
+
+
+# Finds the scratch folders of this user's local sandboxes. Their processes end with the harness.
+
+
+def scratch_folders() -> list[Leftover]:
+    found = []
+    for folder in sorted(Path(tempfile.gettempdir()).resolve().glob(f"{PREFIX}*")):
+        with suppress(OSError, ValueError):
+            status = folder.lstat()
+            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid():
+                labels = json.loads((folder / LABELS_FILE).read_text())
+                found.append(Leftover(str(folder), labels, partial(_remove, folder)))
+    return found
+
+
+def unlabelled_scratch() -> list[Path]:
+    """What a process left that was killed while it made or removed a folder."""
+    labelled = {leftover.name for leftover in scratch_folders()}
+    return [folder for folder in abandoned_folders("local") if str(folder) not in labelled]
+
+
+def _remove(folder: Path) -> None:
+    try:
+        remove_tree(folder)
+    except OSError as error:
+        if folder.exists():
+            raise SandboxError(str(error)) from error
+
+
+# Checks that this machine can run local sandboxes, and starts them.
 
 _UNLIMITED = Resources(None, None, None)
 _proven: set[object] = set()

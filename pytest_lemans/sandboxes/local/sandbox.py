@@ -1,33 +1,163 @@
-"""One running local sandbox."""
+"""A running local sandbox, and what it holds on the host."""
 
+import json
 import math
 import os
 import posixpath
 import shutil
 import signal
 import socket
+import stat
 import subprocess
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import IO
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError, TransferError
-from pytest_lemans.sandboxes.base import BaseSandbox, failure_reason, unknown_user
-from pytest_lemans.sandboxes.cores import CoreLease
+from pytest_lemans.results.files import COMPLAINT, room_at
+from pytest_lemans.sandboxes.common import BaseSandbox, CoreLease, failure_reason, unknown_user
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
-from pytest_lemans.sandboxes.local.bubblewrap import server_command
-from pytest_lemans.sandboxes.local.connection import Connection
-from pytest_lemans.sandboxes.local.disk import DiskWatch
-from pytest_lemans.sandboxes.local.layout import plan_layout
-from pytest_lemans.sandboxes.local.listener import Listener
-from pytest_lemans.sandboxes.local.scratch import create_scratch, remove_tree
-from pytest_lemans.sandboxes.local.system import SYSTEM_PATH, USER, base_environment
-from pytest_lemans.sandboxes.local.terminal import LocalTerminal
+from pytest_lemans.sandboxes.local.commands import Connection, LocalTerminal
+from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, USER, base_environment, plan_layout, server_command
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
+
+# The host folder that holds everything one sandbox writes.
+
+PREFIX = "lemans-local-"
+LABELS_FILE = "labels.json"
+
+_OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def create_scratch(labels: Mapping[str, str]) -> Path:
+    """The name holds the owner's pid, and the labels lie where the sandbox cannot reach them."""
+    scratch = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-")).resolve()
+    try:
+        (scratch / LABELS_FILE).write_text(json.dumps(dict(labels)))
+    except BaseException:
+        remove_tree(scratch)
+        raise
+    return scratch
+
+
+def remove_tree(root: Path) -> None:
+    """Remove a tree of any depth and any modes, following no link. Nothing may be running in it.
+
+    `shutil.rmtree` recurses and holds a descriptor for each level, so a deep tree defeats it.
+    """
+    current = os.open(root, _OPEN_DIRECTORY)
+    try:
+        levels = [_remove_files(current)]
+        while levels[0]:
+            if levels[-1]:
+                os.chmod(levels[-1][-1], stat.S_IRWXU, dir_fd=current)
+                current = _move(current, levels[-1][-1])
+                levels.append(_remove_files(current))
+            else:
+                levels.pop()
+                current = _move(current, "..")
+                os.rmdir(levels[-1].pop(), dir_fd=current)
+    finally:
+        os.close(current)
+    os.rmdir(root)
+
+
+def _remove_files(directory: int) -> list[str]:
+    """Return the names of the folders that remain."""
+    folders = []
+    for entry in list(os.scandir(directory)):
+        if entry.is_dir(follow_symlinks=False):
+            folders.append(entry.name)
+        else:
+            os.unlink(entry.name, dir_fd=directory)
+    return folders
+
+
+def _move(directory: int, name: str) -> int:
+    entered = os.open(name, _OPEN_DIRECTORY, dir_fd=directory)
+    os.close(directory)
+    return entered
+
+
+# Watches the disk that sandboxes share with the host.
+#
+# A write that fails for want of room looks like the agent's mistake or a failed test, and may leave no trace.
+
+_FASTEST_WRITER = 2 * 2**30
+"""Bytes a second. The disk is looked at again before such a writer could have filled it."""
+
+
+class DiskWatch:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._was_full = False
+        self._was_low = False
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def require_room(self, output: str) -> None:
+        """Raise if the disk has ever been full. `output` is that of the command which has just ended."""
+        self._look()
+        if self._was_low and COMPLAINT in output:
+            self._was_full = True
+        if self._was_full:
+            raise SandboxError(
+                f"The disk that holds {self._folder} was full while the sandbox ran. Make room, or set TMPDIR."
+            )
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(min(max(self._look() / _FASTEST_WRITER, 0.01), 1)):
+            pass
+
+    def _look(self) -> float:
+        room = room_at(self._folder)
+        if room.full:
+            self._was_full = True
+        if room.low:
+            self._was_low = True
+        return room.free_bytes
+
+
+# Accepts, on the host, the connections to a port that was opened inside a sandbox.
+
+_PAUSE_AFTER_FAILURE = 0.05
+
+
+class Listener:
+    def __init__(self, listening: socket.socket, serve: Callable[[socket.socket], None]) -> None:
+        self.port: int = listening.getsockname()[1]
+        self._listening = listening
+        self._serve = serve
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        # Closing alone would not wake the thread.
+        with suppress(OSError):
+            self._listening.shutdown(socket.SHUT_RDWR)
+        self._thread.join()
+        self._listening.close()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                self._serve(self._listening.accept()[0])
+            except OSError:
+                self._closed.wait(_PAUSE_AFTER_FAILURE)
+
+
+# One running local sandbox.
 
 _TRANSFER_TIMEOUT = 600.0
 _EXIT_PATIENCE = 2.0

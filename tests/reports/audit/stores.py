@@ -5,9 +5,10 @@ import json
 import shlex
 from types import SimpleNamespace
 
-from miniswen import atif
-from pytest_lemans.agents import claude_code_atif, codex_atif
-from pytest_lemans.reports.audit.trial import audit_trial
+from miniswen import loop
+from pytest_lemans.agents import codex_thread
+from pytest_lemans.agents.claude_code import trajectory as claude_trajectory
+from pytest_lemans.reports.audit.report import audit_trial
 from pytest_lemans.results.model import Usage
 from tests.support.stored import store
 
@@ -28,7 +29,7 @@ def journal(*commands):
 
 
 def miniswen(*commands):
-    return {"schema_version": "ATIF-v1.7", "steps": atif._steps(journal(*commands), "m")}
+    return {"schema_version": "ATIF-v1.7", "steps": loop._steps(journal(*commands), "m")}
 
 
 def claude_code(*calls):
@@ -39,7 +40,7 @@ def claude_code(*calls):
         content = [{"type": "tool_use", "id": f"c{number}", "name": tool, "input": given}]
         event = {"type": "assistant", "message": {"id": f"m{number}", "content": content}}
         events.append(event | ({"parent_tool_use_id": f"c{parent[0]}"} if parent else {}))
-    return claude_code_atif.trajectory(events, instruction=TEMPTING, session_id="s", version="1", model="m", usage=None)
+    return claude_trajectory(events, instruction=TEMPTING, session_id="s", version="1", model="m", usage=None)
 
 
 def codex(*actions):
@@ -56,7 +57,7 @@ def codex(*actions):
     ]
     events = [{"type": "item.completed", "item": {"id": number, **item}} for number, item in enumerate(items)]
     thread = SimpleNamespace(events=events, version="1", model="m")
-    return codex_atif.trajectory(thread, TEMPTING, Usage())
+    return codex_thread.trajectory(thread, TEMPTING, Usage())
 
 
 WRITERS = (miniswen, claude_code, codex)

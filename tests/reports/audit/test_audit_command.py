@@ -8,12 +8,12 @@ import pytest
 
 from pytest_lemans.bench.task import Step
 from pytest_lemans.cli.main import main
-from pytest_lemans.graders.verdict import Grade
-from pytest_lemans.reports.audit.trial import audit_trial
-from pytest_lemans.trial.preflight import preflight
+from pytest_lemans.graders.grader import Grade
+from pytest_lemans.reports.audit.report import audit_trial
+from pytest_lemans.trial.environment import preflight
+from pytest_lemans.trial.grade import Score
 from pytest_lemans.trial.procedure import run_trial
-from pytest_lemans.trial.score import Score
-from pytest_lemans.trial.stage import Stage
+from pytest_lemans.trial.request import Stage
 from tests.reports.audit import honest
 from tests.reports.audit.stores import audited, journal, miniswen, patch, rules, stored
 from tests.seal import cheats, tasks

@@ -5,9 +5,8 @@ import random
 from functools import cache
 from statistics import fmean
 
-from pytest_lemans.reports.statistics.estimates import ALPHA, mean_over_tasks
-from pytest_lemans.reports.statistics.paired import paired_difference
-from pytest_lemans.reports.statistics.regression import Counts, chance_of_so_few
+from pytest_lemans.reports.statistics.compare import Counts, chance_of_so_few
+from pytest_lemans.reports.statistics.estimates import ALPHA, mean_over_tasks, paired_difference
 
 ATTEMPTS = ((1,), (5,), (1, 2, 3, 8))
 # The two parameters of a beta distribution of tasks' chances: from alike to nearly all-or-nothing.

@@ -5,8 +5,8 @@ import numpy
 import pytest
 import scipy  # It loads scipy.stats on first use, and so in one worker only.
 
-from pytest_lemans.reports.statistics import paired
-from pytest_lemans.reports.statistics.paired import paired_difference
+from pytest_lemans.reports.statistics import estimates
+from pytest_lemans.reports.statistics.estimates import paired_difference
 from tests.reports.statistics.simulation import difference_coverage
 
 
@@ -54,8 +54,8 @@ def test_the_interval_has_width_stays_in_range_and_agrees_with_the_test():
 
 
 def test_fewer_than_the_decisive_number_of_tasks_decide_nothing():
-    assert paired_difference([1] * paired.FEWEST_DECISIVE_TASKS).significant
-    assert not paired_difference([1] * (paired.FEWEST_DECISIVE_TASKS - 1)).significant
+    assert paired_difference([1] * estimates.FEWEST_DECISIVE_TASKS).significant
+    assert not paired_difference([1] * (estimates.FEWEST_DECISIVE_TASKS - 1)).significant
 
 
 def test_too_many_sums_give_an_approximation_that_says_so():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import fisher_exact
 
-from pytest_lemans.reports.statistics.regression import Counts, chance_of_so_few
+from pytest_lemans.reports.statistics.compare import Counts, chance_of_so_few
 from tests.reports.statistics.simulation import false_alarms
 
 

@@ -7,11 +7,11 @@ import pytest
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import EnvironmentSettings, Image, Network, Resources
 from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.sandboxes.daytona import retries
+from pytest_lemans.sandboxes.daytona import machine
+from pytest_lemans.sandboxes.daytona.account import Service
 from pytest_lemans.sandboxes.daytona.backend import DaytonaBackend
-from pytest_lemans.sandboxes.daytona.service import Service
 from pytest_lemans.sandboxes.protocol import SandboxSpec, fingerprint
-from pytest_lemans.testing.helpers import output_of, sleepers
+from pytest_lemans.testing.conformance import output_of, sleepers
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import stored_results, write_files
 from tests.support.daytona.real import real_service_wanted
@@ -105,7 +105,7 @@ def test_a_command_that_kills_the_processes_around_it_is_a_result_and_runs_once(
     [(408, True, "shared"), (429, False, "shared"), (503, True, "fresh"), ("drop", True, "shared")],
 )
 def test_a_trial_whose_every_call_fails_once_scores_the_same(daytona, tmp_path, monkeypatch, kind, after, isolation):
-    monkeypatch.setattr(retries, "RETRY_PAUSES", (0.001,) * 6)
+    monkeypatch.setattr(machine, "RETRY_PAUSES", (0.001,) * 6)
     fault = daytona.inject(kind, first_try=True, after=after)
     result = counted_trial(tmp_path, isolation)
     assert (result.get("reward"), daytona.sandboxes) == (1, {}), result["outcome"]
@@ -113,7 +113,7 @@ def test_a_trial_whose_every_call_fails_once_scores_the_same(daytona, tmp_path, 
 
 
 def test_conflicts_cost_no_grade_and_leak_no_sandbox(daytona, tmp_path, monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_PAUSES", (0.001,) * 6)
+    monkeypatch.setattr(machine, "RETRY_PAUSES", (0.001,) * 6)
     fault = daytona.inject(409, "^(POST|DELETE) /sandbox|/toolbox/", first_try=True)
     result = counted_trial(tmp_path / "changes", "shared")
     assert (result.get("reward"), daytona.sandboxes) == (1, {}), result["outcome"]

@@ -11,10 +11,10 @@ import pytest
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import ConfigError, SandboxError, TransferError
-from pytest_lemans.sandboxes.daytona import retries
-from pytest_lemans.sandboxes.daytona.policies import network_settings
-from pytest_lemans.sandboxes.daytona.service import Service, account
-from pytest_lemans.sandboxes.daytona.service.machine import SMALL_FILE
+from pytest_lemans.sandboxes.daytona import account, machine
+from pytest_lemans.sandboxes.daytona.account import Service
+from pytest_lemans.sandboxes.daytona.backend import network_settings
+from pytest_lemans.sandboxes.daytona.machine import SMALL_FILE
 
 CREATE = "POST /sandbox$"
 EXECUTE = "process/execute"
@@ -23,7 +23,7 @@ PASSING_FAULTS = [(408, False), (429, False), (502, False), (502, True), ("drop"
 
 @pytest.fixture
 def service(daytona, monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_PAUSES", (0.001,) * len(retries.RETRY_PAUSES))
+    monkeypatch.setattr(machine, "RETRY_PAUSES", (0.001,) * len(machine.RETRY_PAUSES))
     daytona.add_snapshot("base")
     yield Service.connect()
     assert daytona.defects == []

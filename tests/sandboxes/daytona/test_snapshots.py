@@ -6,9 +6,8 @@ import pytest
 
 from pytest_lemans.bench.task import Image, Resources
 from pytest_lemans.errors import ConfigError, SandboxError
-from pytest_lemans.sandboxes.daytona import retries, snapshots
-from pytest_lemans.sandboxes.daytona.service import Service
-from pytest_lemans.sandboxes.daytona.snapshots import build_snapshot, dockerfile_text, ensure_snapshot
+from pytest_lemans.sandboxes.daytona import account, machine
+from pytest_lemans.sandboxes.daytona.account import Service, build_snapshot, dockerfile_text, ensure_snapshot
 
 IMAGE = Image("abc", reference="ruby@sha256:123")
 SIZE = Resources(cpus=3, memory=512, storage=5121)
@@ -18,7 +17,7 @@ IDLE = '\nENTRYPOINT ["tail", "-f", "/dev/null"]\n'
 
 @pytest.fixture
 def service(daytona, monkeypatch):
-    monkeypatch.setattr(retries, "RETRY_PAUSES", (0.001,) * len(retries.RETRY_PAUSES))
+    monkeypatch.setattr(machine, "RETRY_PAUSES", (0.001,) * len(machine.RETRY_PAUSES))
     yield Service.connect()
     assert daytona.defects == []
 
@@ -144,7 +143,7 @@ def test_a_full_account_gives_up_the_unused_task_snapshot_that_was_used_longest_
 
 
 def test_a_snapshot_that_was_just_built_is_waited_for_and_not_deleted(daytona, service, monkeypatch):
-    monkeypatch.setattr(snapshots, "CAPACITY_TIMEOUT", 0.05)
+    monkeypatch.setattr(account, "CAPACITY_TIMEOUT", 0.05)
     daytona.snapshot_quota, fresh = 1, add_old(daytona, f"lemans-{'1' * 32}", 0)
     with pytest.raises(SandboxError, match="fewer trials at once"):
         ensure(service)

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_lemans.agents.miniswen_installed import MiniswenInstalledAgent
+from pytest_lemans.agents.miniswen import MiniswenInstalledAgent
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.daytona.service import Service
+from pytest_lemans.sandboxes.daytona.account import Service
 from pytest_lemans.sandboxes.daytona.tunnel import Tunnel
 from pytest_lemans.trial.procedure import run_trial
-from pytest_lemans.trial.processes import Processes
+from pytest_lemans.trial.workspace import Processes
 from tests.support.benches import write_bench
 from tests.support.provider import KEY, PRICES, bash, shared_gateway, shared_provider, submit
 from tests.support.trials import request_for
@@ -185,7 +185,7 @@ def test_miniswen_runs_on_the_host_when_no_relay_starts(daytona, attempt):
 
 
 def test_a_lost_relay_gives_no_score(daytona, attempt, monkeypatch):
-    monkeypatch.setattr("pytest_lemans.sandboxes.daytona.shell._WAIT", 1)
+    monkeypatch.setattr("pytest_lemans.sandboxes.daytona.sandbox._WAIT", 1)
 
     class CutOff(MiniswenInstalledAgent):
         def run(self, context):

@@ -5,7 +5,7 @@ import pytest
 from pytest_lemans.bench.task import Image
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.engine import connect
-from pytest_lemans.sandboxes.labels import RUN
+from pytest_lemans.sandboxes.leftovers import RUN
 from pytest_lemans.testing.conformance import BackendConformance, BackendUnderTest
 from tests.support.docker import test_image
 

@@ -18,8 +18,7 @@ import pytest
 from pytest_lemans.bench.task import EnvironmentSettings, Image, Network
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.docker.engine import connect
-from pytest_lemans.sandboxes.docker.network import ContainerNetwork
-from pytest_lemans.sandboxes.docker.network_engine import MTU, SHARED_NETWORK, routed_servers, shared_network
+from pytest_lemans.sandboxes.docker.network import MTU, SHARED_NETWORK, ContainerNetwork, routed_servers, shared_network
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from tests.support.docker import test_image
 from tests.support.sandboxes import wait_until

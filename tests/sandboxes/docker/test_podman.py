@@ -9,9 +9,8 @@ import pytest
 from pytest_lemans.bench.task import EnvironmentSettings, Image, Network
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.engine import connect, is_podman
-from pytest_lemans.sandboxes.labels import RUN
+from pytest_lemans.sandboxes.leftovers import RUN, remove_strays
 from pytest_lemans.sandboxes.protocol import SandboxSpec
-from pytest_lemans.sandboxes.sweep import remove_strays
 from tests.support.docker import test_image
 from tests.support.sandboxes import output_of, wait_until
 

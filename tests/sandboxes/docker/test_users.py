@@ -9,8 +9,8 @@ import pytest
 from pytest_lemans.agents.installed import renew_directories
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Image, Network, Resources
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes import startup
-from pytest_lemans.sandboxes.daytona.accounts import Accounts
+from pytest_lemans.sandboxes import common
+from pytest_lemans.sandboxes.daytona.sandbox import Accounts
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.engine import connect
 from pytest_lemans.sandboxes.protocol import SandboxSpec
@@ -129,7 +129,7 @@ def test_a_made_workdir_is_the_users_too_and_an_entry_point_runs_only_if_asked()
 
 
 def test_an_entry_point_that_never_hands_over_is_left_running(monkeypatch):
-    monkeypatch.setattr(startup, "HANDOVER_PATIENCE", 1)
+    monkeypatch.setattr(common, "HANDOVER_PATIENCE", 1)
     with started(image_with('WORKDIR /\nENTRYPOINT ["bash", "-c", "exec sleep 601", "-"]')) as sandbox:
         assert sandbox.exec("pwd; until grep -qa 'sleep.60[1]' /proc/*/cmdline; do :; done").output.startswith("/\n")
 

@@ -4,8 +4,8 @@ from ipaddress import ip_address
 
 import pytest
 
-from pytest_lemans.bench.hosts import parse_host_entry
 from pytest_lemans.bench.task import Network
+from pytest_lemans.bench.values import parse_host_entry
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
 
 PUBLIC = Rules(Network("public"))

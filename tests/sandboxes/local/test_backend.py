@@ -7,9 +7,7 @@ import pytest
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.local.backend import LocalBackend
-from pytest_lemans.sandboxes.local.bubblewrap import server_command
-from pytest_lemans.sandboxes.local.layout import plan_layout
-from pytest_lemans.sandboxes.local.system import python_paths
+from pytest_lemans.sandboxes.local.mounts import plan_layout, python_paths, server_command
 from tests.support.sandboxes import local_spec, output_of
 
 

@@ -98,7 +98,7 @@ def test_a_dead_sandbox_raises(sandbox):
 
 
 def test_a_frozen_sandbox_raises_and_can_be_stopped(sandbox, temporary, monkeypatch):
-    monkeypatch.setattr("pytest_lemans.sandboxes.local.connection._PATIENCE", 0.1)
+    monkeypatch.setattr("pytest_lemans.sandboxes.local.commands._PATIENCE", 0.1)
     os.kill(sandbox._server_pid, signal.SIGSTOP)
     with pytest.raises(SandboxError, match="does not answer"):
         sandbox.exec("true", timeout=0.1)

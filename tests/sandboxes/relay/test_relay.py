@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.relay.host import Relay, relay_command
-from pytest_lemans.sandboxes.relay.multiplexer import CONNECTIONS_PER_PORT, DATA, HEADER
+from pytest_lemans.sandboxes.multiplexer import CONNECTIONS_PER_PORT, DATA, HEADER
+from pytest_lemans.sandboxes.relay import Relay, relay_command
 
 PATIENCE = 60
 

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 
-from pytest_lemans.sandboxes.local.scratch import remove_tree
+from pytest_lemans.sandboxes.local.sandbox import remove_tree
 from tests.support.daytona import files, processes  # noqa: F401 (they register their routes)
 from tests.support.daytona.faults import Fault
 from tests.support.daytona.snapshots import new_snapshot

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from daytona_api_client import CreateVolume, VolumeDto, VolumeState
 
-from pytest_lemans.sandboxes.local.scratch import remove_tree
+from pytest_lemans.sandboxes.local.sandbox import remove_tree
 from tests.support.daytona.wire import RefusalError, route
 
 

@@ -1,1 +1,0 @@
-"""What keeps a bench from running on this machine."""

@@ -1,1 +1,0 @@
-"""Adds a task to a bench: a small one to edit, or one made from a commit."""

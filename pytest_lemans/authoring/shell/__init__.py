@@ -1,1 +1,0 @@
-"""`lemans shell`: a terminal in a task's sandbox, with its grader at hand."""

@@ -1,1 +1,0 @@
-"""Reads which checks a grader declares, without running it."""

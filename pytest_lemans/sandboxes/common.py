@@ -1,0 +1,269 @@
+"""What the backends share, and commands that work in any sandbox."""
+
+import fcntl
+import itertools
+import os
+import posixpath
+import random
+import shlex
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pytest_lemans.bench.task import FROM_IMAGE, Image, Resources
+from pytest_lemans.errors import ConfigError, LemansError, SandboxError
+from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, Granted, Sandbox, SandboxSpec
+from pytest_lemans.text import printable, tail
+
+# What the built-in backends' sandboxes have in common.
+
+# git refuses to work in a folder that another user owns.
+_PREPARE_FOLDERS = """
+workdir={workdir} shared=
+if [[ ! -d $workdir ]]; then
+    mkdir -p -- "$workdir" || exit
+    shared={has_users}
+    [[ ! $shared ]] || chmod a+rwx -- "$workdir" || exit
+fi
+for folder in {writable}; do [[ -d $folder ]] || mkdir -p -- "$folder" || exit; done
+if ((!EUID)) && [[ $shared || ! -O $workdir ]] && type -P git >/dev/null; then
+    git config --system --add safe.directory "$workdir" || exit
+fi
+"""
+
+
+class BaseSandbox:
+    def __init__(self, workdir: str) -> None:
+        self._workdir = workdir
+        self._stopping = threading.RLock()
+        self._stopped = False
+
+    def _absolute(self, directory: str) -> str:
+        return posixpath.normpath(posixpath.join(self._workdir, directory))
+
+    def _require_not_stopped(self) -> None:
+        if self._stopped:
+            raise SandboxError("The sandbox was stopped.")
+
+
+def prepare_folders(workdir: str, spec: SandboxSpec) -> str:
+    """A command that makes what an image lacks. A workdir made for a task with users is open to all of them."""
+    return _PREPARE_FOLDERS.format(
+        workdir=shlex.quote(workdir), has_users="1" if spec.users else "", writable=shlex.join(spec.writable)
+    )
+
+
+def asked_for(resources: Resources, granted: Granted) -> Granted:
+    return {name: amount for name, amount in granted.items() if getattr(resources, name)}
+
+
+def cache_folder(name: str) -> Path:
+    """Made if it is missing. Raises OSError if it cannot be."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pytest-lemans", name)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+@cache
+def shared_script(name: str) -> str:
+    return (Path(__file__).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
+
+
+def failure_reason(result: ExecResult) -> str:
+    if result.timed_out:
+        return f"it did not end within {result.duration:.0f} seconds."
+    return printable(tail(result.output, 500)) or f"status {result.exit_code}"
+
+
+def unknown_user(user: str) -> SandboxError:
+    return SandboxError(
+        f"The sandbox has no user {printable(user)}. Add that user to the image, or name another in the task."
+    )
+
+
+def required_image(spec: SandboxSpec, backend: str) -> Image:
+    if spec.environment.image is None:
+        raise ConfigError(
+            f"The {backend} backend needs an image, and this task has none. "
+            "Add environment/Dockerfile to the bench, or set environment.image in bench.yml."
+        )
+    return spec.environment.image
+
+
+# Shell commands that work in any sandbox.
+
+# The ceiling keeps a repository above the workdir from making git skip the patch's paths.
+APPLY_PATCH = 'GIT_CEILING_DIRECTORIES="${PWD%/*}" git apply --binary --whitespace=nowarn'
+
+
+class CommandError(LemansError):
+    """A command that had to succeed did not. The sandbox itself still works."""
+
+
+def run_checked(
+    sandbox: Sandbox,
+    purpose: str,
+    command: str,
+    *,
+    timeout: float = DEFAULT_TIMEOUT,
+    env: Mapping[str, str] | None = None,
+    cwd: str | None = None,
+) -> str:
+    """The output of `command`. If it fails, the error starts with `purpose`."""
+    ran = sandbox.exec(command, timeout=timeout, env=env, cwd=cwd)
+    if ran.exit_code != 0:
+        ending = f"timed out after {timeout:g} s" if ran.timed_out else f"failed with status {ran.exit_code}"
+        raise CommandError(f"{purpose} {ending}\n{tail(ran.output)}".strip())
+    return ran.output
+
+
+def empty_directories(*directories: str) -> str:
+    """A command that leaves each a real, empty folder. A link in its place is removed, not followed."""
+    return f"""
+for directory in {shlex.join(directories)}; do
+    if [[ -L $directory || -e $directory && ! -d $directory ]]; then rm -f -- "$directory" || exit; fi
+    [[ -d $directory ]] || mkdir -p -- "$directory" || exit
+    [[ -r $directory && -w $directory && -x $directory ]] || chmod u+rwx -- "$directory" || exit
+    shopt -s dotglob nullglob
+    entries=("$directory"/*)
+    if ((${{#entries[@]}})) && ! rm -rf -- "${{entries[@]}}" 2>/dev/null; then
+        # Some are locked, or there are too many for one command line.
+        chmod -R u+rwX -- "$directory"
+        entries=("$directory"/*)
+        printf '%s\\0' "${{entries[@]}}" | xargs -0 rm -rf -- || exit
+    fi
+done
+"""
+
+
+def remove_directories(*directories: str) -> str:
+    """A command that removes each folder or, where the backend keeps it mounted, empties it."""
+    return f"{empty_directories(*directories)}rmdir -- {shlex.join(directories)} 2>/dev/null || true\n"
+
+
+# Bash for the backends that run commands in containers. It marks their processes, so that a timeout finds them all.
+
+FIRST_MARK = 1_900_000_001
+
+# Otherwise one command that removes or locks the workdir would fail every later one, the one that mends it included.
+_ENTER_WORKDIR = """{{ cd -- {0} 2>/dev/null || {{
+    cd /
+    [[ -d {0} ]] || {{ mv -f -- {0} {0}.replaced 2>/dev/null; mkdir -p -- {0}; }}
+    chmod u+rwx -- {0} && cd -- {0}
+}}; }}"""
+
+
+def functions() -> str:
+    """Bash that defines lemans_kill_marked and lemans_count_kills."""
+    return shared_script("kill_marked") + shared_script("memory_kills")
+
+
+def entering(cwd: str | None, *, workdir: str, default: str) -> str:
+    """Bash that goes to a command's folder. The workdir is put back if need be, and `default` gives way to `/`."""
+    if not cwd:
+        return f"{{ cd -P -- {shlex.quote(default)} 2>/dev/null || cd /; }}"
+    if cwd == workdir:
+        return _ENTER_WORKDIR.format(shlex.quote(cwd))
+    start = "" if cwd.startswith("/") else f"cd -- {shlex.quote(default)} && "
+    return f"{start}CDPATH= cd -- {shlex.quote(cwd)}"
+
+
+def invocation(command: str, mark: int, env: Mapping[str, str], enter: str) -> str:
+    """Bash that sets lemans_mark and lemans_command, and defines lemans_prepare. `enter` comes from `entering`."""
+    if any("\0" in text for text in (command, enter, *env, *env.values())):
+        # Bash would drop the byte, and the rest may mean something else.
+        command, env, enter = "echo bash: a command cannot hold a NUL byte; exit 126", {}, ":"
+    steps = [enter, *(f"export -- {shlex.quote(f'{name}={value}')}" for name, value in env.items())]
+    return f"lemans_prepare() {{ {' && '.join(steps)}; }}\nlemans_mark={mark} lemans_command={shlex.quote(command)}"
+
+
+# An image's ENTRYPOINT and HEALTHCHECK. Both run as ordinary commands, since process 1 is the harness's.
+
+HANDOVER_PATIENCE = 30
+_LONGEST_PAUSE = 1.0
+_DOCKERS_SHELL = ("/bin/sh", "-c")
+_DOCKERS_INTERVAL = _DOCKERS_TIMEOUT = 30
+_DOCKERS_RETRIES = 3
+
+
+def start_up(sandbox: Sandbox, config: Mapping[str, Any], spec: SandboxSpec) -> None:
+    """`config` holds the image's settings, as a Docker engine records them."""
+    shell = list(config.get("Shell") or _DOCKERS_SHELL)
+    if entrypoint := config.get("Entrypoint"):
+        # Written in shell form, it drops the command, so there is no handover to wait for.
+        in_shell_form = entrypoint[:-1] == shell and not any(use in entrypoint[-1] for use in ("$@", "$0", "$*"))
+        _run_entrypoint(sandbox, entrypoint, 1 if in_shell_form else HANDOVER_PATIENCE, spec)
+    check = config.get("Healthcheck") or {}
+    kind, *words = check.get("Test") or ["NONE"]
+    if kind != "NONE":
+        _await_health(sandbox, shlex.join([*shell, *words] if kind == "CMD-SHELL" else words), check, spec)
+
+
+def _run_entrypoint(sandbox: Sandbox, entrypoint: Sequence[str], patience: int, spec: SandboxSpec) -> None:
+    command = f"entrypoint=({shlex.join(entrypoint)}) patience={patience}\n{shared_script('entrypoint')}"
+    ran = sandbox.exec(command, timeout=patience + DEFAULT_TIMEOUT, env=spec.variables, user=FROM_IMAGE)
+    if ran.exit_code != 0:
+        raise SandboxError(f"The image's ENTRYPOINT failed: {failure_reason(ran)}")
+
+
+def _await_health(sandbox: Sandbox, command: str, check: Mapping[str, Any], spec: SandboxSpec) -> None:
+    """Asks more often than Docker would, and gives up no sooner, unless the build's time limit says so."""
+    interval, timeout, start_period = (check.get(key, 0) / 1e9 for key in ("Interval", "Timeout", "StartPeriod"))
+    interval, retries = interval or _DOCKERS_INTERVAL, check.get("Retries") or _DOCKERS_RETRIES
+    began = time.monotonic()
+    for attempt in itertools.count(1):
+        asked = time.monotonic() - began
+        ran = sandbox.exec(command, timeout=timeout or _DOCKERS_TIMEOUT, env=spec.variables, user=FROM_IMAGE)
+        if ran.exit_code == 0:
+            return
+        if (
+            attempt >= retries and asked >= start_period + retries * interval
+        ) or asked >= spec.environment.build_timeout:
+            raise SandboxError(f"The image's HEALTHCHECK still fails after {asked:.0f} s: {failure_reason(ran)}")
+        time.sleep(min(interval, _LONGEST_PAUSE))
+
+
+# Shares a machine's cores among sandboxes, across all the workers and runs of one user.
+
+
+class CoreLease:
+    """The `count` cores that the fewest sandboxes have. `cores` is empty if that would be all of them.
+
+    A core has a row of seats, each a lock file, so the kernel frees those of a process that dies.
+    """
+
+    def __init__(self, available: Collection[int], count: int) -> None:
+        self.cores: list[int] = []
+        self._seats: list[int] = []
+        if not 0 < count < len(available):
+            return
+        # Other users and machines cannot see the seats. Chance keeps them from all starting on the same core.
+        order = random.SystemRandom().sample(sorted(available), len(available))
+        with suppress(OSError):
+            self._take_seats(cache_folder("cores"), order, count)
+        self.cores = sorted([*self.cores, *(core for core in order if core not in self.cores)][:count])
+
+    def release(self) -> None:
+        while self._seats:
+            os.close(self._seats.pop())
+
+    def _take_seats(self, folder: Path, order: list[int], count: int) -> None:
+        for row in itertools.count():
+            for core in order:
+                if core not in self.cores and self._take(folder / f"{core}.{row}"):
+                    self.cores.append(core)
+                    if len(self.cores) == count:
+                        return
+
+    def _take(self, seat: Path) -> bool:
+        self._seats.append(os.open(seat, os.O_RDWR | os.O_CREAT, 0o600))
+        try:
+            fcntl.flock(self._seats[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._seats.pop())
+            return False
+        return True

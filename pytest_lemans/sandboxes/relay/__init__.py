@@ -1,1 +1,0 @@
-"""Carries connections from a sandbox's loopback to the host, over one byte stream."""

@@ -1,1 +1,0 @@
-"""Shows how far a run is: a live board on a terminal, or else a line for each event."""

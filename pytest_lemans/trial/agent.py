@@ -1,0 +1,333 @@
+"""The agent's turn."""
+
+import contextlib
+import math
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import IO, Any, TypeVar
+
+from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
+from pytest_lemans.agents.reference import OracleAgent
+from pytest_lemans.bench.task import Network
+from pytest_lemans.errors import AccountingError, ConfigError, GatewayError, SandboxError
+from pytest_lemans.gateway.client import Grant, GrantReport, SharedBudget
+from pytest_lemans.results.ledger import Spend, append_spend, presumed_cost, read_spend, reserve_for
+from pytest_lemans.results.model import Outcome
+from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox
+from pytest_lemans.text import one_line
+from pytest_lemans.trial.commands import TaskSandbox
+from pytest_lemans.trial.environment import Trial
+from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome, outcome_of, store_artifacts
+from pytest_lemans.trial.request import Stage, TrialRequest
+from pytest_lemans.trial.workspace import Workspace
+
+# Work that the trial may have to walk away from.
+
+T = TypeVar("T")
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Unlike an executor's threads, this one cannot keep the process from exiting."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def wait_awake(future: Future[Any], seconds: float) -> None:
+    """In short waits: a signal that the kernel hands to another thread is acted on only when this one wakes."""
+    deadline = time.monotonic() + seconds
+    while not future.done() and (left := deadline - time.monotonic()) > 0:
+        wait([future], min(left, 0.2))
+
+
+# The agent's time limit, enforced by the harness.
+
+_FOR_EVER = 14 * 24 * 3600
+_FRESH_FOR = 0.1
+"""Seconds for which the gateway's answer is reused, since a turn reads the clock several times."""
+
+
+class AgentClock:
+    """Stands still while the gateway waits for the provider to take calls again."""
+
+    def __init__(self, limit: float, grant: Grant | None) -> None:
+        self._limit = limit or float("inf")
+        self._grant = grant
+        self._started = time.monotonic()
+        self._waited = 0.0
+        self._asked = -math.inf
+
+    def elapsed(self) -> float:
+        now = time.monotonic()
+        # Time is never up on an old answer.
+        nearly_up = now - self._started - self._waited > self._limit - 1
+        if self._grant and (nearly_up or now - self._asked > _FRESH_FOR):
+            self._asked = now
+            # A gateway that has gone shows in the agent's next call.
+            with contextlib.suppress(GatewayError):
+                self._waited = max(self._waited, self._grant.waited())
+        return time.monotonic() - self._started - self._waited
+
+    def remaining(self) -> float:
+        return self._limit - self.elapsed()
+
+
+class AgentSandbox:
+    """The sandbox as an agent gets it: no command outlasts the clock, and nothing works after `stop`."""
+
+    def __init__(self, sandbox: TaskSandbox, clock: AgentClock, kill_agent_processes: Callable[[], None]) -> None:
+        self._kill_agent_processes = kill_agent_processes
+        self._sandbox = sandbox
+        self._clock = clock
+        self._stopped = False
+        self.ran_out_of_time = False
+
+    @property
+    def image_id(self) -> str | None:
+        return self._sandbox.image_id
+
+    def exec(
+        self,
+        command: str,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+    ) -> ExecResult:
+        remaining = self._clock.remaining()
+        if remaining <= 0:
+            self.ran_out_of_time = True
+            return ExecResult(TIMEOUT_EXIT_CODE, "", 0, timed_out=True)
+        run = partial(self._open().exec, command, env=env, cwd=cwd, user=user)
+        if timeout == math.inf:
+            return self._until_out_of_time(partial(run, timeout=_FOR_EVER))
+        result = run(timeout=min(timeout, remaining))
+        self.ran_out_of_time |= result.timed_out and remaining <= timeout
+        return result
+
+    def _until_out_of_time(self, command: Callable[[], ExecResult]) -> ExecResult:
+        """The clock may stand still while the command runs, so no timeout can be set in advance."""
+        running = in_background(command)
+        while not running.done() and (remaining := self._clock.remaining()) > 0:
+            wait([running], min(remaining, 60))
+        if running.done():
+            return running.result()
+        self.ran_out_of_time = True
+        while not running.done() and not self._stopped:
+            self._kill_agent_processes()
+            wait([running], 2)
+        return replace(running.result(), exit_code=TIMEOUT_EXIT_CODE, timed_out=True)
+
+    def upload(self, archive: IO[bytes], directory: str) -> None:
+        self._open().upload(archive, directory)
+
+    def download(self, directory: str, archive: IO[bytes], *, limit: int) -> None:
+        self._open().download(directory, archive, limit=limit)
+
+    def switch_network(self, policy: Network) -> None:
+        raise SandboxError("an agent cannot change its network; set agent.environment.network")
+
+    def refused_hosts(self) -> list[str]:
+        return self._sandbox.refused_hosts()
+
+    def listen(self, serve: Callable[[socket.socket], None]) -> int:
+        return self._open().listen(serve)
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def _open(self) -> Sandbox:
+        if self._stopped:
+            raise SandboxError("the agent's phase is over")
+        return self._sandbox
+
+
+# Lets the agent work on one step, within its limits, and stores what it hands back.
+
+GRACE_SECONDS = 15.0
+"""How long an agent that is out of time gets to hand back its trajectory."""
+_OVER_BUDGET = "the run's budget (--lemans-max-cost) is spent"
+
+
+class AgentTurns:
+    """An agent's part in a trial: one turn for each step."""
+
+    def __init__(self, request: TrialRequest) -> None:
+        self._agent = request.agent(request.task.agent, request.model)
+
+    def install(self, workspace: Workspace) -> None:
+        self._agent.install(workspace.trial.task, workspace.trial.acting(workspace.sandbox))
+
+    def begin(self, trial: Trial) -> None:
+        """Called when the sandbox is ready."""
+
+    def is_settled(self, stage: Stage) -> bool:
+        """Whether the step needs no grade."""
+        return False
+
+    def take(self, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
+        """Work on the step, and store the work. Returns a scored outcome, or raises."""
+        record = workspace.trial.record
+        try:
+            with record.phase(stage.agent_name("agent"), "agent_error"):
+                try:
+                    ending = run_agent(self._agent, workspace, stage, history)
+                except Exception:
+                    # What was paid for is kept even when it cannot be graded.
+                    with suppress(TrialFailure):
+                        workspace.close(stage)
+                    raise
+                workspace.close(stage)
+        except BaseException as error:
+            record.add_step(stage, outcome_of(error))
+            raise
+        record.add_step(stage, ending)
+        return ending
+
+
+def run_agent(agent: Agent, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
+    """Returns a scored outcome, or raises. `history` is the conversation to go on with, if any."""
+    trial = workspace.trial.during(stage.step)
+    request, record, settings = trial.request, trial.record, trial.task.agent
+    shared_budget = request.run.shared_budget
+    if shared_budget and shared_budget.left() <= 0:
+        raise TrialFailure("cancelled", _OVER_BUDGET)
+    spends = read_spend(record.ledger)
+    grant = _grant(request, record, stage, _left(settings.cost_limit, spends)) if agent.uses_gateway else None
+    clock = AgentClock(settings.timeout, grant)
+    variables = stage.step.solution_variables if isinstance(agent, OracleAgent) else {}
+    sandbox = trial.acting(workspace.sandbox, settings.user, variables)
+    limited = AgentSandbox(sandbox, clock, workspace.kill_agent_processes)
+    context = AgentContext(
+        task=request.task,
+        step=stage.step,
+        sandbox=limited,
+        session_id=_session_id(record, stage),
+        elapsed=clock.elapsed,
+        journal=lambda entry: record.directory.append_json(stage.agent_name("agent.history.jsonl"), entry),
+        grant=grant,
+        cost_limit=_left(settings.cost_limit, [spend for spend in spends if spend.step < stage.number]),
+        history=history,
+    )
+    work = in_background(lambda: agent.run(context))
+    try:
+        while not work.done() and (patience := clock.remaining() + GRACE_SECONDS) > 0:
+            wait_awake(work, min(patience, 60))
+    except BaseException:
+        if grant:
+            wait([in_background(grant.close)], 1)
+        raise
+
+    # Closing waits for a model call in flight, so the agent may only now be able to return.
+    closing = in_background(grant.close) if grant else None
+    if closing:
+        wait_awake(closing, math.inf)
+    wait([work], GRACE_SECONDS if grant else 0)
+    limited.stop()
+    if closing and closing.exception() and shared_budget:
+        _reserve_for_last_call(shared_budget, read_spend(record.ledger)[len(spends) :])
+    if closing and work.done() and work.exception():
+        _heed(record, closing.result())
+    response = work.result() if work.done() else AgentResponse("agent_timeout", "the agent did not stop by itself")
+    if shared_budget and response.usage:
+        shared_budget.add(response.usage.known_cost)
+    _store(record, stage, response)
+    if response.stops_run:
+        raise ConfigError(response.detail)
+    if closing:
+        _heed(record, closing.result())
+        if limited.ran_out_of_time or response.outcome == "agent_timeout":
+            _require_fair_timeout(closing.result(), settings.timeout, recovering=history is not None)
+    return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
+
+
+def _left(cost_limit: float | None, spends: list[Spend]) -> float | None:
+    return max(cost_limit - presumed_cost(spends), 0) if cost_limit else None
+
+
+def _reserve_for_last_call(shared_budget: SharedBudget, spends: list[Spend]) -> None:
+    """A gateway that died told the shared budget nothing of the call that it had in flight."""
+    shared_budget.add(0, reserve_for(spends) - reserve_for([spend for spend in spends if not spend.in_flight]))
+
+
+def _require_fair_timeout(report: GrantReport, timeout: float, *, recovering: bool) -> None:
+    """Raises if it was the provider that used up the time."""
+    if report.ending and report.ending.reason == "provider":
+        raise TrialFailure("agent_error", report.ending.message)
+    if report.stalled:
+        raise TrialFailure("agent_error", "the time ran out while the provider stalled on a call")
+    # A recovered conversation may have used up its time before its first call.
+    if (not report.turns and not recovering) or (report.first_turn_after or 0) >= timeout > 0:
+        raise TrialFailure("agent_error", f"the model's first reply did not come within agent.timeout ({timeout:g} s)")
+
+
+def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit: float | None) -> Grant:
+    if not request.run.gateway or not request.model:
+        raise GatewayError("this agent needs a model, and the run has no gateway for one")
+    settings = request.task.agent
+    return request.run.gateway.grant(
+        model=request.model,
+        prices=settings.prices_of(request.model),
+        cost_limit=cost_limit,
+        max_output_tokens=settings.max_output_tokens,
+        ledger=record.ledger,
+        step=stage.number,
+        shared_budget=request.run.shared_budget,
+    )
+
+
+def _heed(record: TrialRecord, report: GrantReport) -> None:
+    """What the gateway saw outranks what the agent made of it."""
+    if report.waited:
+        record.result.provider_wait = round((record.result.provider_wait or 0) + report.waited, 3)
+    if report.fatal:
+        raise ConfigError(report.fatal)
+    if report.over_budget:
+        raise TrialFailure("cancelled", _OVER_BUDGET)
+    if report.uncounted:
+        raise AccountingError(report.uncounted)
+
+
+def _session_id(record: TrialRecord, stage: Stage) -> str:
+    return f"{record.result.trial}.{stage.number}" if stage.multistep else record.result.trial
+
+
+def _store(record: TrialRecord, stage: Stage, response: AgentResponse) -> None:
+    if usage := response.usage:
+        append_spend(record.ledger, Spend.of(usage, stage.number))
+    if response.notes:
+        notes = {one_line(name, 50): one_line(note, 300) for name, note in response.notes.items()}
+        record.result.agent_notes = (record.result.agent_notes or {}) | notes
+    if response.trajectory is not None:
+        trajectory = {**response.trajectory, "session_id": _session_id(record, stage)}
+        record.directory.write_json(stage.agent_name("trajectory.json"), trajectory)
+    if response.raw_result is not None:
+        record.directory.write(stage.agent_name("agent.result.json"), response.raw_result)
+    store_artifacts(record, {stage.agent_name(name): content for name, content in response.artifacts.items()})
+
+
+def _settle(record: TrialRecord, response: AgentResponse, ran_out_of_time: bool, cost_limit: float | None) -> Outcome:
+    ending = outcome(response.outcome, response.detail)
+    if not ending.scored:
+        raise TrialFailure(ending.name, ending.detail)
+    if response.usage and response.usage.cost_usd is None:
+        raise AccountingError(f"some of the spend on {record.result.model} has no price; set agent.prices for it")
+    if cost_limit and record.usage().known_cost > cost_limit:
+        return outcome("cost_ceiling_reached", ending.detail)
+    if ran_out_of_time and ending.name == "completed":
+        return outcome("agent_timeout", ending.detail)
+    return ending

@@ -1,0 +1,338 @@
+"""Starts a task's environment."""
+
+import posixpath
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from pytest_lemans.agents.reference import OracleAgent
+from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Step, Task, Variables
+from pytest_lemans.bench.textfiles import TaskFile
+from pytest_lemans.errors import ConfigError, UnsupportedError
+from pytest_lemans.graders.grader import Grader, grader_for, is_graded, list_plugins, plugins_in
+from pytest_lemans.sandboxes.archive import Parcel, spool, storage_bytes
+from pytest_lemans.sandboxes.common import APPLY_PATCH, empty_directories, remove_directories, run_checked
+from pytest_lemans.sandboxes.leftovers import sandbox_labels
+from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, granted
+from pytest_lemans.text import one_line
+from pytest_lemans.trial.commands import STAGING, TaskSandbox, await_health, call, script, workdir_of
+from pytest_lemans.trial.record import TrialRecord, blame
+from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve
+
+# Keeps the paths of `restore` on the host, out of the agent's reach, and puts them back before grading.
+
+_TIMEOUT = 300
+
+
+class ProtectedPaths:
+    def __init__(self, task: Task) -> None:
+        self._paths = [path.rstrip("/") for path in task.verifier.restore]
+        self._workdir = task.environment.workdir
+        self._limit = storage_bytes(task.environment)
+        self._archive = spool()
+
+    def snapshot(self, sandbox: Sandbox) -> None:
+        if self._paths:
+            self._run(sandbox, empty_directories(STAGING) + call("restore", "set_aside", STAGING, *self._paths))
+            sandbox.download(STAGING, self._archive, limit=self._limit)
+            self._run(sandbox, remove_directories(STAGING))
+
+    def restore(self, sandbox: Sandbox) -> None:
+        """A path that was absent from the snapshot is removed."""
+        if self._paths:
+            self._run(sandbox, empty_directories(STAGING))
+            self._archive.seek(0)
+            sandbox.upload(self._archive, STAGING)
+            self._run(sandbox, call("restore", "put_back", STAGING) + remove_directories(STAGING))
+
+    def _run(self, sandbox: Sandbox, command: str) -> None:
+        run_checked(sandbox, "copying the paths of `restore`", command, timeout=_TIMEOUT, cwd=self._workdir)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._archive.close()
+
+
+# A task's files, packed before the trial spends anything, so that an edit during it cannot change the grade.
+
+ENVIRONMENT_PATCH = "environment.patch"
+
+
+@dataclass(frozen=True)
+class Tests:
+    """What grades one step."""
+
+    grader: Grader
+    parcel: Parcel
+
+
+@dataclass(frozen=True)
+class TaskFiles:
+    parcels: dict[tuple[TaskFile, ...], Parcel]
+    """By their files: those of each environment, of its setup, and of each step."""
+    verifier_setup: Parcel
+    agent_files: dict[str, Parcel]
+    """By what their names start with: `/`, `~/`, or nothing for the workdir."""
+    protected: ProtectedPaths
+    tests: list[Tests | None]
+    """One for each step; None where it is not graded."""
+    pytest_plugins: list[str] = field(default_factory=list)
+    """Those that the agent's sandbox had before the agent came, and that a grader may therefore load."""
+
+    def note_plugins(self, sandbox: Sandbox, workdir: str) -> None:
+        graders = [each.grader for each in self.tests if each and each.grader.needs_pytest]
+        if graders:
+            command = list_plugins(dict.fromkeys(python for grader in graders for python in grader.pythons))
+            listed = run_checked(sandbox, "listing pytest's plugins", f"{command}true", cwd=workdir)
+            self.pytest_plugins[:] = plugins_in(listed)
+
+
+@contextmanager
+def packed(task: Task) -> Iterator[TaskFiles]:
+    with ExitStack() as parcels:
+
+        def tests_of(step: Step) -> Tests:
+            grader = grader_for(task.during(step), step)
+            return Tests(grader, parcels.enter_context(Parcel(step.tests, grader.support)))
+
+        owns = (task.during(step).verifier.environment for step in task.steps)
+        environments = [task.environment, *filter(None, owns)]
+        groups = [*map(files_of_setup, environments), *(each.files for each in environments)]
+        groups += [step.files for step in task.steps]
+        yield TaskFiles(
+            parcels={files: parcels.enter_context(Parcel(files)) for files in dict.fromkeys(groups)},
+            verifier_setup=parcels.enter_context(Parcel(task.verifier.setup.files)),
+            agent_files={
+                root: parcels.enter_context(Parcel(files)) for root, files in _by_root(task.agent.files).items()
+            },
+            protected=parcels.enter_context(ProtectedPaths(task)),
+            tests=[tests_of(step) if is_graded(task, step) else None for step in task.steps],
+        )
+
+
+def files_of_setup(environment: EnvironmentSettings) -> tuple[TaskFile, ...]:
+    patches = [replace(environment.patch, name=ENVIRONMENT_PATCH)] if environment.patch else []
+    return (*environment.setup.files, *patches)
+
+
+def _by_root(files: tuple[TaskFile, ...]) -> dict[str, list[TaskFile]]:
+    roots: dict[str, list[TaskFile]] = {}
+    for file in files:
+        root = next(root for root in ("/", "~/", "") if file.name.startswith(root))
+        roots.setdefault(root, []).append(replace(file, name=file.name.removeprefix(root)))
+    return roots
+
+
+# Brings a sandbox to the task's starting state.
+
+MAIN = "main"
+SETUP_FILES = f"{STAGING}/setup"
+_TASK_LOGS = ("/logs/agent", "/logs/artifacts")
+_REQUIRE_GIT = "type -P git >/dev/null || { echo 'The image has no git on its PATH. Install git in it.'; exit 127; }\n"
+
+
+def sandbox_spec(request: TrialRequest, trial_id: str, environment: EnvironmentSettings | None = None) -> SandboxSpec:
+    """For the agent's sandbox, or for a grader's own if that `environment` is given. It covers every step."""
+    task, run = request.task, request.run
+    phases = [task.during(step) for step in task.steps]
+    if environment:
+        verifiers = [each.verifier for each in phases if each.verifier.environment == environment] or [task.verifier]
+        policies = [verifier.network for verifier in verifiers]
+        users = [verifier.user for verifier in verifiers]
+    else:
+        environment = task.environment
+        verifiers = [each.verifier for each in phases]
+        here = [verifier for verifier in verifiers if not verifier.environment]
+        policies = [*(each.agent.network for each in phases), *(verifier.network for verifier in here)]
+        policies += [environment.network] if any(map(needs_preparing, task.steps)) else []
+        users = [*(each.agent.user for each in phases), *(verifier.user for verifier in here)]
+        users += [collector.user for verifier in verifiers for collector in verifier.collectors]
+    users += [_health_user(task)] if environment.healthcheck else []
+    return SandboxSpec(
+        environment=environment,
+        labels=sandbox_labels(task=task.name, trial=trial_id, run=run.run_id),
+        policies=tuple(dict.fromkeys(policies)),
+        writable=tuple(dict.fromkeys(verifier.logs_dir for verifier in verifiers)),
+        users=tuple(user for user in dict.fromkeys(users) if user is not None),
+        variables=resolve(environment.variables, run),
+        host_paths=run.host_paths,
+        hidden_paths=run.hidden_paths,
+        progress=run.progress,
+    )
+
+
+@dataclass(frozen=True)
+class Environment:
+    """Running sandboxes that share a network, by name. The task's commands run in the main one."""
+
+    settings: EnvironmentSettings
+    """With the workdir that it really has."""
+    sandboxes: Mapping[str, Sandbox]
+
+    @property
+    def main(self) -> Sandbox:
+        return self.sandboxes[MAIN]
+
+    def stop(self) -> None:
+        for sandbox in self.sandboxes.values():
+            sandbox.stop()
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A trial in progress: what was asked for, what is known so far, and the task's files."""
+
+    request: TrialRequest
+    record: TrialRecord
+    files: TaskFiles
+
+    @property
+    def task(self) -> Task:
+        return self.request.task
+
+    @property
+    def run(self) -> RunContext:
+        return self.request.run
+
+    def during(self, step: Step) -> "Trial":
+        return replace(self, request=replace(self.request, task=self.task.during(step)))
+
+    def within(self, environment: Environment) -> "Trial":
+        return replace(self, request=replace(self.request, task=replace(self.task, environment=environment.settings)))
+
+    def acting(self, sandbox: Sandbox, user: str | None = None, variables: Variables | None = None) -> TaskSandbox:
+        """`variables` are laid over the environment's."""
+        return TaskSandbox(sandbox, resolve({**self.task.environment.variables, **(variables or {})}, self.run), user)
+
+    @contextmanager
+    def start(self, settings: EnvironmentSettings | None = None) -> Iterator[Environment]:
+        """The agent's environment at the task's starting state, or with `settings` a grader's own."""
+        with ExitStack() as running:
+            with blame("environment_error"):
+                spec = sandbox_spec(self.request, self.record.result.trial, settings)
+                sandbox = self.request.backend.start(spec)
+                running.callback(sandbox.stop)
+                self.record.watch(sandbox)
+                self.record.result.granted = self.record.result.granted or granted(self.request.backend, spec) or None
+                ready = replace(spec.environment, workdir=workdir_of(sandbox, spec.environment))
+                self._set_up(sandbox, ready, spec.variables)
+            yield Environment(ready, {MAIN: sandbox})
+
+    def _set_up(self, sandbox: Sandbox, settings: EnvironmentSettings, variables: Mapping[str, str]) -> None:
+        open_logs(sandbox, self.task)
+        self.files.parcels[settings.files].deliver(sandbox, settings.workdir)
+        with setup_files(sandbox, self.files.parcels[files_of_setup(settings)]):
+            if settings.patch:
+                _apply_environment_patch(sandbox, settings.workdir, settings.build_timeout)
+            run_setup(TaskSandbox(sandbox, variables), settings.setup.commands, settings.build_timeout)
+        if settings.needs_git and not settings.patch:
+            run_checked(sandbox, "looking for git", _REQUIRE_GIT)
+        if check := settings.healthcheck:
+            await_health(TaskSandbox(sandbox, variables, _health_user(self.task)), check, settings.workdir)
+
+
+def _apply_environment_patch(sandbox: Sandbox, workdir: str, timeout: float) -> None:
+    patch = f"{SETUP_FILES}/{ENVIRONMENT_PATCH}"
+    apply = f"[[ ! -s {patch} ]] || {APPLY_PATCH} {patch} || exit\n"
+    command = _REQUIRE_GIT + apply + script("environment_patch")
+    run_checked(sandbox, f"applying {ENVIRONMENT_PATCH}", command, timeout=timeout, cwd=workdir)
+
+
+def _health_user(task: Task) -> str | None:
+    """As in Docker it is the image's, for a task that has users at all."""
+    return None if task.agent.user is None else FROM_IMAGE
+
+
+def open_logs(sandbox: Sandbox, task: Task) -> None:
+    """A task that is graded by its reward file counts on these folders, whichever user it runs as."""
+    verifiers = [task.during(step).verifier for step in task.steps]
+    if logs := [verifier.logs_dir for verifier in verifiers if verifier.by_reward_file]:
+        folders = shlex.join(dict.fromkeys([*_TASK_LOGS, *logs]))
+        # After an agent's turn, one of them may be a link to what it could not open itself.
+        each = '[[ -L $folder ]] || { mkdir -p -- "$folder" && chmod 777 -- "$folder"; } || exit'
+        run_checked(sandbox, "making the log folders", f"umask 022; for folder in {folders}; do {each}; done")
+
+
+def needs_preparing(step: Step) -> bool:
+    return bool(step.files or step.setup or step.healthcheck)
+
+
+def prepare_step(sandbox: Sandbox, trial: Trial, step: Step) -> None:
+    """Delivers its files, and runs its setup and health check under the environment's network, which stays on."""
+    environment = trial.task.environment
+    sandbox.switch_network(environment.network)
+    trial.files.parcels[step.files].deliver(sandbox, environment.workdir)
+    as_agent = trial.acting(sandbox, trial.task.during(step).agent.user)
+    for command in step.setup:
+        purpose = f"the setup command `{one_line(command)}`"
+        run_checked(as_agent, purpose, command, timeout=environment.build_timeout, cwd=environment.workdir)
+    if step.healthcheck:
+        await_health(as_agent, step.healthcheck, environment.workdir)
+
+
+@contextmanager
+def setup_files(sandbox: Sandbox, files: Parcel) -> Iterator[None]:
+    """Has `files` in the sandbox for the length of the block."""
+    if files.names:
+        run_checked(sandbox, f"emptying {STAGING}", empty_directories(STAGING))
+        files.deliver(sandbox, SETUP_FILES)
+    yield
+    if files.names:
+        run_checked(sandbox, f"removing {STAGING}", remove_directories(STAGING))
+
+
+def run_setup(sandbox: Sandbox, commands: Sequence[str], timeout: float) -> None:
+    for command in commands:
+        run_checked(sandbox, f"the setup command `{one_line(command)}`", command, timeout=timeout)
+
+
+def deliver_agent_files(sandbox: Sandbox, trial: Trial) -> None:
+    """Those for the home folder and the workdir become the agent's own."""
+    task = trial.task
+    user = task.during(task.steps[0]).agent.user
+    as_agent = TaskSandbox(sandbox, {}, user)
+    for root, files in trial.files.agent_files.items():
+        home = run_checked(as_agent, "finding the home folder", "echo ~").strip() if root == "~/" else ""
+        folder = home or root or task.environment.workdir
+        if user is None or root == "/":
+            files.deliver(sandbox, folder)
+            continue
+        paths = [posixpath.join(folder, name) for name in sorted(files.names)]
+        parents = shlex.join(dict.fromkeys(map(posixpath.dirname, paths)))
+        ids = f'mkdir -p -- {parents} 2>/dev/null; echo "$EUID:${{GROUPS[0]}}"'
+        owner = run_checked(as_agent, "finding the agent's user", ids).split()[-1]
+        files.deliver(sandbox, folder)
+        run_checked(sandbox, "handing over agent.files", f"chown -h -- {shlex.join([owner, *paths])}")
+
+
+# Finds what would make a trial fail, before any is started.
+
+
+def preflight(request: TrialRequest) -> None:
+    """Raises `ConfigError`, or `UnsupportedError` to skip the task. The gateway checks the model's key and price."""
+    task = request.task
+    if task.unsupported:
+        raise UnsupportedError(task.unsupported)
+    if request.restart and request.restart.mode == "recover" and not request.agent.recoverable:
+        raise ConfigError(
+            f"{request.restart.source.result.trial}: the agent {task.agent.name} cannot continue a conversation; "
+            "restart it without --recover"
+        )
+    verifiers = [task.during(step).verifier for step in task.steps]
+    graders_own = [verifier.environment for verifier in verifiers if verifier.environment]
+    tables = [environment.variables for environment in (task.environment, *graders_own)]
+    tables += [verifier.variables for verifier in verifiers]
+    if issubclass(request.agent, OracleAgent):
+        tables += [step.solution_variables for step in task.steps]
+    require(tables, request.run)
+
+    if not request.restart or request.restart.needs_agent(task):
+        agent = request.agent(task.agent, request.model)
+        for settings in {step.agent: task.during(step) if step.agent else task for step in task.steps}.values():
+            agent.check(settings)
+    for environment in (None, *graders_own):
+        request.backend.check(sandbox_spec(request, "preflight", environment))

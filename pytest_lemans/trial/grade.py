@@ -1,0 +1,320 @@
+"""Grading a step, and scoring a trial."""
+
+import math
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from pytest_lemans.bench.task import Scoring, Task
+from pytest_lemans.errors import GradingError, LemansError, TransferError
+from pytest_lemans.graders import grader
+from pytest_lemans.graders.checks import CHECKS, ScaleError
+from pytest_lemans.graders.grader import (
+    REPORTER_MARK,
+    TEST_SCRIPT,
+    TESTS,
+    VERDICT_FILES,
+    Evidence,
+    Grade,
+    deciding_files,
+    judge,
+)
+from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch, is_plain_file, member_name, read_member
+from pytest_lemans.sandboxes.common import CommandError, empty_directories, run_checked
+from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
+from pytest_lemans.trial.commands import STAGING, call, holds_the_system, other_user_id
+from pytest_lemans.trial.environment import (
+    Environment,
+    Tests,
+    Trial,
+    needs_preparing,
+    prepare_step,
+    run_setup,
+    setup_files,
+)
+from pytest_lemans.trial.handover import Artifacts, Handover, Work, collected, store_collected
+from pytest_lemans.trial.record import DETAIL_LIMIT, TrialRecord, blame, store_artifacts
+from pytest_lemans.trial.request import Stage
+
+# Brings $LOGS out of the sandbox, within limits.
+
+MAX_FILES = 1000
+MAX_FILE_BYTES = 16 * MEGABYTE
+MAX_BYTES = 64 * MEGABYTE
+
+
+@dataclass
+class Logs:
+    deciding: tuple[str, ...]
+    files: dict[str, bytes] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def verdict_files(self) -> dict[str, bytes]:
+        return {name: self.files[name] for name in (*VERDICT_FILES, *self.deciding) if name in self.files}
+
+
+def fetch_logs(sandbox: Sandbox, directory: str, deciding: tuple[str, ...]) -> Logs:
+    """Raises if the `deciding` files cannot be told for certain. Other files are only left out."""
+    try:
+        return _read(sandbox, directory, MAX_BYTES, deciding)
+    except TransferError:
+        sample = call("sample_logs", "sample_logs", directory, STAGING, MAX_FILES, MAX_FILE_BYTES, MAX_BYTES, *deciding)
+        run_checked(sandbox, "reading $LOGS", empty_directories(STAGING) + sample)
+        logs = _read(sandbox, STAGING, 2 * MAX_BYTES, deciding)
+        logs.warnings.append(f"$LOGS could not be copied whole; at most {MAX_BYTES // MEGABYTE} MB of it were kept")
+        return logs
+
+
+def store_logs(record: TrialRecord, stage: Stage, logs: Logs) -> None:
+    """The verdict's files alone may take the names that are reserved for them."""
+    for warning in logs.warnings:
+        record.warn(warning)
+    verdict = logs.verdict_files
+    for name, content in verdict.items():
+        if name != REPORTER_MARK:
+            record.directory.write(stage.grading_name(name), content)
+    others = {stage.grading_name(name): content for name, content in logs.files.items() if name not in verdict}
+    store_artifacts(record, others)
+
+
+def _read(sandbox: Sandbox, directory: str, limit: int, deciding: tuple[str, ...]) -> Logs:
+    logs = Logs(deciding)
+    left_out, example = 0, ""
+    with fetch(sandbox, directory, limit=limit) as archive:
+        for member in archive:
+            name = member_name(member)
+            readable = is_plain_file(member) and member.size <= MAX_FILE_BYTES
+            if name in deciding and not readable:
+                raise GradingError(f"{name} is not a regular file of at most {MAX_FILE_BYTES // MEGABYTE} MB")
+            if name and readable and (len(logs.files) < MAX_FILES or name in deciding):
+                logs.files[name] = read_member(archive, member)
+            elif not member.isdir():
+                left_out, example = left_out + 1, example or member.name[:100]
+    if left_out:
+        logs.warnings.append(
+            f"{left_out} entries of $LOGS were left out, such as {example!r}: "
+            f"it may hold {MAX_FILES} regular files of up to {MAX_FILE_BYTES // MEGABYTE} MB"
+        )
+    return logs
+
+
+# Runs a step's grader in a sandbox, and stores its log and files whatever happens.
+
+_OUTAGE = 2
+_CLEARING_TIMEOUT = 300
+
+
+class OutageError(GradingError):
+    """The bench's own `preverify` or `command` says that something it needs is down."""
+
+
+@dataclass(frozen=True)
+class Grading:
+    trial: Trial
+    """Its environment is the one in which the grader runs."""
+    tests: Tests
+    stage: Stage
+    handover: Handover
+
+    @property
+    def task(self) -> Task:
+        return self.trial.task
+
+    def of_the_work(self, sandbox: Sandbox) -> Grade:
+        with self.trial.record.grading_refusals(sandbox, self.stage):
+            evidence = self._run(sandbox, self.stage.grading_name("verifier.log"))
+        logs = self._logs(sandbox)
+        store_logs(self.trial.record, self.stage, logs)
+        grade = self._judge(replace(evidence, files=logs.verdict_files))
+        if grade.derived_checks:
+            self.trial.record.directory.write(self.stage.grading_name(CHECKS), grade.derived_checks)
+        return grade
+
+    def of_an_untouched(self, sandbox: Sandbox) -> Grade:
+        """Only its log is stored."""
+        evidence = self._run(sandbox, "verifier.untouched.log")
+        return self._judge(replace(evidence, files=self._logs(sandbox).verdict_files))
+
+    def _logs(self, sandbox: Sandbox) -> Logs:
+        return fetch_logs(sandbox, self.task.verifier.logs_dir, deciding_files(self.tests.grader))
+
+    def _judge(self, evidence: Evidence) -> Grade:
+        try:
+            return judge(self.tests.grader, evidence)
+        except GradingError as error:
+            # A default command passes on the status of whatever it loads, the agent's code included.
+            own_command = self.task.verifier.command and not self.tests.grader.by_reward_file
+            if evidence.exit_code == _OUTAGE and (evidence.in_preverify or own_command):
+                raise OutageError(str(error)) from error
+            raise
+
+    def _run(self, sandbox: Sandbox, log: str) -> Evidence:
+        verifier = self.task.verifier
+        output = ""
+        try:
+            self._prepare(sandbox)
+            ran = ExecResult(0, "", 0)
+            if verifier.preverify:
+                ran = self._exec(sandbox, verifier.preverify, verifier.timeout)
+            output = ran.output
+            in_preverify = ran.exit_code != 0
+            if not in_preverify:
+                ran = self._exec(sandbox, self.tests.grader.command, max(verifier.timeout - ran.duration, 0.001))
+                output += ran.output
+        finally:
+            self.trial.record.directory.write(log, output)
+        if verifier.network.mode != "none":
+            # A backend learns that its proxy has died at a switch. Tests that failed on that must not score.
+            self._switch_network(sandbox)
+        return Evidence(ran.exit_code, output, ran.timed_out, in_preverify)
+
+    def _prepare(self, sandbox: Sandbox) -> None:
+        verifier = self.task.verifier
+        self._switch_network(sandbox)
+        probe = grader.PROBE if self.tests.grader.needs_pytest else ""
+        clear = f"WORKDIR={shlex.quote(self.task.environment.workdir)}\n"
+        tests_in_image = verifier.tests_in_image and isinstance(self.handover, Artifacts)
+        clear += empty_directories(*(() if tests_in_image else (TESTS,)), verifier.logs_dir) + probe
+        if self.handover.in_place and not holds_the_system(self.task.environment.workdir):
+            clear += 'cd "$WORKDIR" || exit 0\n'
+            clear += call("links", "remove_links_into", TESTS)
+        found = run_checked(sandbox, f"emptying {TESTS} and $LOGS", clear, timeout=_CLEARING_TIMEOUT)
+        if grader.MISSING in found:
+            with Parcel(generated=grader.pytest_packages()) as packages:
+                packages.deliver(sandbox, TESTS)
+        if not tests_in_image:
+            self.tests.parcel.deliver(sandbox, TESTS)
+        if self.tests.grader.by_reward_file or verifier.user is not None:
+            self._open_to_the_grader(sandbox)
+        with setup_files(sandbox, self.trial.files.verifier_setup):
+            run_setup(self.trial.acting(sandbox, None, verifier.variables), verifier.setup.commands, verifier.timeout)
+        self.trial.files.protected.restore(sandbox)
+        if verifier.setup.commands:
+            clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join(VERDICT_FILES)}'
+            run_checked(sandbox, "clearing $LOGS", clear, env={"LOGS": verifier.logs_dir})
+
+    def _open_to_the_grader(self, sandbox: Sandbox) -> None:
+        """Root's grader keeps the modes of its files, by which it may hide them from the code that it runs."""
+        verifier = self.task.verifier
+        command = f'chmod 777 -- "$LOGS" && if [[ -f {TEST_SCRIPT} ]]; then chmod +x {TEST_SCRIPT}; fi'
+        if other_user_id(sandbox, verifier.user) is not None:
+            command += f' && chmod -R a+rX {TESTS} && chmod a+x -- "${{LOGS%/*}}/"'
+        run_checked(sandbox, f"opening {TESTS} and $LOGS to the grader", command, env={"LOGS": verifier.logs_dir})
+
+    def _switch_network(self, sandbox: Sandbox) -> None:
+        with blame("environment_error"):
+            sandbox.switch_network(self.task.verifier.network)
+
+    def _exec(self, sandbox: Sandbox, command: str, timeout: float) -> ExecResult:
+        workdir = self.task.environment.workdir
+        sandbox = self.trial.acting(sandbox, self.task.verifier.user, self.task.verifier.variables)
+        if self.tests.grader.by_reward_file:
+            return sandbox.exec(command, timeout=timeout, cwd=workdir)
+        variables = {"WORKDIR": workdir, "TESTS": TESTS, "LOGS": self.task.verifier.logs_dir}
+        if self.trial.files.pytest_plugins:
+            variables[grader.KNOWN_PLUGINS] = " ".join(self.trial.files.pytest_plugins)
+        return sandbox.exec(self.tests.grader.wrap(command), timeout=timeout, env=variables, cwd=workdir)
+
+
+# Where a step is graded, and whose fault it is when grading breaks.
+
+# At the end of a line, where tar and Docker give the cause. Earlier on it may be a name that the agent chose.
+_DISK_FULL = re.compile(r': no space left on device("\})?$', re.IGNORECASE | re.MULTILINE)
+
+
+def grade(trial: Trial, environment: Environment, handover: Handover, tests: Tests, stage: Stage) -> Grade:
+    """Grade what the agent left in `environment`. Work that breaks a sound grader scores 0."""
+    try:
+        with collected(environment.main, trial.task, trial.run, trial.record.warn) as artifacts:
+            store_collected(trial.record, stage, artifacts)
+            with handover.open(trial, Work(environment, artifacts, stage.last, trial.record.warn)) as there:
+                return Grading(trial.within(there), tests, stage, handover).of_the_work(there.main)
+    except (GradingError, CommandError, TransferError) as breakage:
+        if isinstance(breakage, ScaleError) or _is_outage(breakage):
+            raise
+        # Without gates, the agent may go on after a step that scored 0.
+        if stage.last or trial.task.scoring == "gates":
+            environment.stop()
+        try:
+            _grade_untouched(trial, handover, tests, stage)
+        except LemansError as error:
+            same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
+            also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
+            raise GradingError(f"{breakage}\n{also}") from error
+        detail = f"the work broke a grading that runs on an untouched sandbox: {breakage}"
+        return Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
+
+
+def _grade_untouched(trial: Trial, handover: Handover, tests: Tests, stage: Stage) -> None:
+    """The control: the same grading, of a sandbox in which nobody has worked."""
+    with trial.start() as untouched:
+        for step in filter(needs_preparing, trial.task.steps[: stage.number]):
+            # The grader may need a step's files, while its setup may need work that nobody did here.
+            with suppress(CommandError):
+                prepare_step(untouched.main, trial, step)
+        # It may also need what a collector writes, and artifacts that the task begins with.
+        with (
+            collected(untouched.main, trial.task, trial.run, _ignore) as artifacts,
+            handover.open(trial, Work(untouched, artifacts, True, _ignore)) as there,
+        ):
+            Grading(trial.within(there), tests, stage, handover).of_an_untouched(there.main)
+
+
+def _ignore(warning: str) -> None:
+    pass
+
+
+def _is_outage(error: LemansError) -> bool:
+    """A full disk can take an untouched sandbox and still refuse a second copy of an honest workdir."""
+    return isinstance(error, OutageError) or (
+        isinstance(error, TransferError) and _DISK_FULL.search(str(error)) is not None
+    )
+
+
+# From the grades of a trial's steps to its own, and when it stops before its last step.
+
+
+@dataclass
+class Score:
+    scoring: Scoring
+    grades: dict[int, Grade] = field(default_factory=dict)
+    """By the number of the step."""
+
+    def add(self, stage: Stage, grade: Grade) -> str | None:
+        """Returns why the trial stops at this step, if that is early."""
+        self.grades[stage.number] = grade
+        if stage.last:
+            return None
+        if self.scoring == "gates":
+            return None if grade.reward else f"step {stage.number} failed: {grade.detail or 'see its checks'}"
+        got = {**grade.rewards, "reward": grade.reward}
+        for key, least in stage.step.min_rewards.items():
+            if got.get(key, -math.inf) < least:
+                found = f"a {key} of {got[key]:g}" if key in got else f"no {key}"
+                return f"step {stage.number} got {found}, and the next step takes {least:g}"
+        return None
+
+    def total(self, stop: str | None = None) -> Grade:
+        """`stop` is why the trial ended early."""
+        if not self.grades or (stop and self.scoring == "gates"):
+            return Grade(0.0, 0.0, detail=stop)
+        number, last = max(self.grades.items())
+        counted = self.grades if self.scoring == "mean" else {number: last}
+        if len(counted) == 1 and not stop:
+            return last
+        grades = counted.values()
+        details = [f"step {number}: {grade.detail}" for number, grade in counted.items() if grade.detail]
+        if len(counted) > 1:
+            rewards = ", ".join(f"{grade.reward:g}" for grade in grades)
+            details.insert(0, f"the mean of the rewards of {len(counted)} steps: {rewards}")
+        keys = dict.fromkeys(key for grade in grades for key in grade.rewards)
+        return replace(
+            last,
+            reward=fmean(grade.reward for grade in grades),
+            credit=fmean(grade.credit for grade in grades),
+            rewards={key: fmean(grade.rewards.get(key, 0) for grade in grades) for key in keys},
+            detail="; ".join(filter(None, [stop, *details]))[:DETAIL_LIMIT],
+        )
