@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from pytest_lemans.results.model import Result, Usage
-    from pytest_lemans.sandboxes.protocol import Backend, ExecResult, Sandbox, SandboxSpec
+    from pytest_lemans.sandboxes.protocol import Backend, Capabilities, ExecResult, Sandbox, SandboxSpec
 
 __version__ = "2.0.0"
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "AgentResponse",
     "Backend",
     "Bench",
+    "Capabilities",
     "ConfigError",
     "ExecResult",
     "GatewayError",

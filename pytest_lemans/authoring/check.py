@@ -24,8 +24,10 @@ from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.reports.layout import text_table
 from pytest_lemans.results.files import claim, is_claimed, release
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.sandboxes import builtin_backends
+from pytest_lemans.sandboxes.protocol import Backend, Capabilities, capabilities
 from pytest_lemans.session.controller import Embedding
-from pytest_lemans.session.embedded import EmbeddedSession, run_pytest
+from pytest_lemans.session.embedded import EmbeddedSession, known_parts, run_pytest
 from pytest_lemans.session.options import unprefixed
 from pytest_lemans.session.plan import LARGEST_GRID, CellSpec, chosen_tasks
 from pytest_lemans.session.runner import Untried
@@ -217,6 +219,8 @@ class Check:
     runs: Path | None = None
     """Where to keep every trial."""
     pytest_arguments: Sequence[str] = ()
+    required: Sequence[Path] = ()
+    """The extensions that `pytest_arguments` load."""
 
 
 def check_bench(check: Check, progress: Callable[[str], None]) -> Report:
@@ -225,7 +229,8 @@ def check_bench(check: Check, progress: Callable[[str], None]) -> Report:
     tasks = chosen_tasks(bench, check.names, check.tags)
     if 2 * check.repeat * len(tasks) > LARGEST_GRID:
         raise ConfigError(f"--repeat {check.repeat} is too many: a run holds at most {LARGEST_GRID:,} trials")
-    found = static_findings(bench, tasks)
+    kinds = _backends(bench, check)
+    found = static_findings(bench, tasks, kinds)
     report = Report(check.strict, of_the_bench=[finding for finding in found if finding.task is None])
     for task in tasks:
         report.tasks[task.name] = {"static": static_answer([each for each in found if each.task == task.name])}
@@ -238,7 +243,9 @@ def check_bench(check: Check, progress: Callable[[str], None]) -> Report:
         inquiries = [
             inquiry
             for number, task in enumerate(tasks)
-            for inquiry in _inquiries(task, check, Path(scratch, str(number)))
+            for inquiry in _inquiries(
+                task, capabilities(kinds.get(task.environment.backend)), check, Path(scratch, str(number))
+            )
         ]
         cells = [cell for inquiry in inquiries for cell in inquiry.cells]
         backends = listed(task.environment.backend for task in tasks)
@@ -272,7 +279,15 @@ def _load(check: Check) -> Bench:
     return bench
 
 
-def _inquiries(task: Task, check: Check, scratch: Path) -> list[Inquiry]:
+def _backends(bench: Bench, check: Check) -> dict[str, type[Backend]]:
+    """Extensions are loaded only if a task needs one. The trials report one that fails to load."""
+    if not {task.environment.backend for task in bench.tasks} <= builtin_backends().keys():
+        with suppress(ConfigError):
+            return known_parts(check.required, bench.directory)[1]
+    return builtin_backends()
+
+
+def _inquiries(task: Task, backend: Capabilities, check: Check, scratch: Path) -> list[Inquiry]:
     inquiries = [
         oracle_inquiry(task, check.repeat),
         nop_inquiry(task, check.repeat),
@@ -281,7 +296,7 @@ def _inquiries(task: Task, check: Check, scratch: Path) -> list[Inquiry]:
     ]
     if check.probe:
         scratch.mkdir()
-        inquiries.append(counting(task.name, "probes", probe_experiments(worked_by("oracle", task), scratch)))
+        inquiries.append(counting(task.name, "probes", probe_experiments(worked_by("oracle", task), backend, scratch)))
     return inquiries
 
 

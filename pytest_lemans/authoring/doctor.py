@@ -19,7 +19,7 @@ from pytest_lemans.errors import ConfigError, GatewayError, LemansError, Sandbox
 from pytest_lemans.gateway.client import GatewayClient, GatewayProcess
 from pytest_lemans.sandboxes.common import run_checked
 from pytest_lemans.sandboxes.leftovers import RUN, sandbox_labels, sweep
-from pytest_lemans.sandboxes.protocol import Backend, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Backend, Sandbox, SandboxSpec, capabilities, held_images
 from pytest_lemans.session.embedded import known_parts
 from pytest_lemans.text import listed
 from pytest_lemans.trial.environment import preflight
@@ -51,31 +51,18 @@ _WITH_BASH = ("debian", "ubuntu", "lemans-", "python", "ruby", "node")
 _MOST_TRIED = 4
 
 
-def spare_images(backend: str, bench: Bench | None) -> list[Image | None]:
-    """In the order to try them, since one that the engine happens to hold may have no bash."""
-    if backend == "local":
+def _spare_images(backend: Backend, bench: Bench | None) -> list[Image | None]:
+    """In the order to try them, since one that the backend happens to hold may have no bash."""
+    if not capabilities(backend).runs_image:
         return [None]
     own = next((task.environment.image for task in (bench.tasks if bench else ()) if task.environment.image), None)
-    # Building a bench's image on Daytona would cost more than the question is worth.
-    if own and backend != "daytona":
+    # To pay for building the bench's image would be more than the question is worth.
+    if own and not capabilities(backend).billed:
         return [own]
-    references = [*(_in_engine() if backend == "docker" else ()), PUBLIC_IMAGE]
-    return [Image(sha256(reference.encode()), reference=reference) for reference in references]
-
-
-def _in_engine() -> list[str]:
-    """The likeliest to have bash come first, and of those the smallest."""
-    from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
-
-    api = connect()
-    with engine_errors("listing its images"):
-        sizes = {tag: image["Size"] for image in api.images() for tag in (image.get("RepoTags") or ())[:1]}
-    sizes.pop("<none>:<none>", None)
-
-    def rank(tag: str) -> tuple[bool, int, str]:
-        return not tag.startswith(_WITH_BASH) or "alpine" in tag, sizes[tag], tag
-
-    return sorted(sizes, key=rank)[:_MOST_TRIED]
+    sizes = held_images(backend)
+    # The likeliest to have bash come first, and of those the smallest.
+    held = sorted(sizes, key=lambda tag: (not tag.startswith(_WITH_BASH) or "alpine" in tag, sizes[tag], tag))
+    return [Image(sha256(reference.encode()), reference=reference) for reference in (*held[:_MOST_TRIED], PUBLIC_IMAGE)]
 
 
 # Tries a backend: starts a sandbox, runs a command in it, and removes it.
@@ -115,7 +102,7 @@ class BackendTest:
         if own:
             return own[:1]
         bare = EnvironmentSettings(self.name, resources=_SMALLEST, network=Network("none"))
-        spare = [self._spec(replace(bare, image=image)) for image in spare_images(self.name, self.bench)]
+        spare = [self._spec(replace(bare, image=image)) for image in _spare_images(backend, self.bench)]
         backend.check(spare[0])
         return spare
 
@@ -132,10 +119,11 @@ class BackendTest:
         )
 
     def _try_out(self, backend: Backend, specs: list[SandboxSpec]) -> str:
-        if self.name == "daytona":
+        if capabilities(backend).billed:
             self.say(
-                f"starting a sandbox{_of(specs[0].environment.image)} on Daytona, which costs money. It is removed at "
-                "once; its snapshot stays in the account. Name other backends with --backend to leave this out."
+                f"starting a sandbox{_of(specs[0].environment.image)} on {self.name.capitalize()}, which costs money. "
+                "It is removed at once; its snapshot stays in the account. "
+                "Name other backends with --backend to leave this out."
             )
         started = time.monotonic()
         spec, sandbox = _start_one(backend, specs)
@@ -146,7 +134,7 @@ class BackendTest:
         # `stop` never raises, so only a listing shows whether it worked.
         if failures := sweep(backend, lambda labels: labels.get(RUN) == self.run_id).failures:
             raise SandboxError(f"{failures[0]}\nRun `lemans cleanup --backend {self.name}`.")
-        image = "" if self.name == "local" else _of(spec.environment.image)
+        image = _of(spec.environment.image) if capabilities(backend).runs_image else ""
         return f"Started a sandbox{image}, ran a command and removed it ({time.monotonic() - started:.1f} s)."
 
     def _use(self, sandbox: Sandbox, spec: SandboxSpec) -> None:
@@ -156,10 +144,11 @@ class BackendTest:
                 "The sandbox started, but a command's output did not come back. "
                 "Run the conformance suite of docs/backends.md on this backend."
             )
+        in_image = capabilities(self.kind).runs_image
         # A borrowed image need not be fit for trials.
-        needs_git = spec.environment.needs_git and (self.tasks or self.name == "local")
+        needs_git = spec.environment.needs_git and (self.tasks or not in_image)
         if needs_git and sandbox.exec("type -P git").exit_code != 0:
-            place = "on this machine" if self.name == "local" else "in the image"
+            place = "in the image" if in_image else "on this machine"
             raise SandboxError(f"The sandbox has no git, which every trial needs. Install git {place}.")
         for policy in dict.fromkeys(spec.policies):
             sandbox.switch_network(policy)
@@ -327,7 +316,8 @@ def examine(
         fix = f"Set environment.backend to one of {listed(backends, most=50)}, or load its extension with --require."
         yield Diagnosis(f"backend {name}", "FAILED", f"There is no such backend. {fix}")
     states = set()
-    for name in sorted(set(chosen) or backends, key=lambda name: (name not in needed, name != "local", name)):
+    slow = {name for name, kind in backends.items() if capabilities(kind).runs_image}
+    for name in sorted(set(chosen) or backends, key=lambda name: (name not in needed, name in slow, name)):
         tasks = [task for task in (bench.tasks if bench else ()) if chosen or task.environment.backend == name]
         diagnosis = BackendTest(name, backends[name], bench, [_on(name, task) for task in tasks], say).run()
         if name in needed and diagnosis.state == "not set up":

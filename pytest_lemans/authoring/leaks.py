@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -92,12 +92,9 @@ def squeezed(text: str) -> str:
 # An image's build context, read once however many tasks share it.
 
 
-def runs_image(task: Task) -> bool:
-    return task.environment.image is not None and task.environment.backend != "local"
-
-
 class BuildContext:
-    def __init__(self, dockerfile: Path) -> None:
+    def __init__(self, dockerfile: Path, fingerprint: Callable[[Path], str | None] = file_fingerprint) -> None:
+        self._fingerprint = fingerprint
         self.dockerfile = dockerfile
         self.folder = dockerfile.parent
 
@@ -139,7 +136,7 @@ class BuildContext:
     def _by_fingerprint(self) -> dict[str, str]:
         index: dict[str, str] = {}
         for name in sorted(self._names, key=lambda name: self.copying_line(name) is None):
-            if fingerprint := file_fingerprint(self.folder / name):
+            if fingerprint := self._fingerprint(self.folder / name):
                 index.setdefault(fingerprint, name)
         return index
 
@@ -147,12 +144,13 @@ class BuildContext:
 class BuildContexts:
     def __init__(self) -> None:
         self._known: dict[Path, BuildContext] = {}
+        self.fingerprint = cache(file_fingerprint)
 
     def of(self, task: Task) -> BuildContext | None:
         image = task.environment.image
         if image is None or image.dockerfile is None:
             return None
-        return self._known.setdefault(image.dockerfile, BuildContext(image.dockerfile))
+        return self._known.setdefault(image.dockerfile, BuildContext(image.dockerfile, self.fingerprint))
 
 
 # The files of a task that its agent must not see.
@@ -210,16 +208,16 @@ class _Carrier:
 class LeakFinder:
     def __init__(self, contexts: BuildContexts) -> None:
         self._contexts = contexts
-        self._fingerprint = cache(file_fingerprint)
+        self._fingerprint = contexts.fingerprint
 
-    def findings(self, task: Task) -> Iterator[Finding]:
+    def findings(self, task: Task, *, in_image: bool) -> Iterator[Finding]:
         context = self._contexts.of(task)
         carriers: dict[str | Path | None, dict[_Carrier, None]] = {}
         for key, carrier in self._carriers(task):
             carriers.setdefault(key, {})[carrier] = None
         for hidden, fingerprint in self._secrets(task):
             if context:
-                yield from _in_context(task, context, hidden, fingerprint)
+                yield from _in_context(task, context, hidden, fingerprint, in_image)
             for carrier in carriers.get(fingerprint or hidden.source.resolve(), ()):
                 message = f"{carrier.place} holds the {hidden.kind} {shown(hidden.source)}, {carrier.consequence}"
                 sure = hidden.decisive and carrier.arrives
@@ -272,7 +270,9 @@ def _is_copied(file: TaskFile, commands: tuple[str, ...]) -> bool:
     return any(f"/lemans/setup/{file.name}" in operands or _ALL_SETUP_FILES.search(operands) for operands in copied)
 
 
-def _in_context(task: Task, context: BuildContext, hidden: Hidden, fingerprint: str | None) -> Iterator[Finding]:
+def _in_context(
+    task: Task, context: BuildContext, hidden: Hidden, fingerprint: str | None, in_image: bool
+) -> Iterator[Finding]:
     itself = None if hidden.excerpt else context.name_of(hidden.source)
     names = [name for name in (itself, fingerprint and context.copy_of(fingerprint)) if name]
     if not names:
@@ -288,8 +288,9 @@ def _in_context(task: Task, context: BuildContext, hidden: Hidden, fingerprint: 
     if line is None:
         consequence = "one COPY would put it into the image"
     else:
-        consequence = f"line {line} copies it into the image" + ("" if runs_image(task) else ", which `local` skips")
-    sure = hidden.decisive and line is not None and runs_image(task)
+        skipped = "" if in_image else f", which `{task.environment.backend}` skips"
+        consequence = f"line {line} copies it into the image{skipped}"
+    sure = hidden.decisive and line is not None and in_image
     message = f"{what} is in the build context of {dockerfile}; {consequence}"
     yield Finding(task.name, "leak-in-build-context", "fault" if sure else "warning", message, fix)
 
@@ -325,8 +326,7 @@ class _StartingState:
     """What the agent can read anyway at one step. It is loaded only when an instruction is under suspicion."""
 
     def __init__(self, task: Task, earlier: Sequence[Step], context: BuildContext | None) -> None:
-        self._task, self._earlier = task, earlier
-        self._context = context if runs_image(task) else None
+        self._task, self._earlier, self._context = task, earlier, context
 
     def __contains__(self, text: str) -> bool:
         text = squeezed(text)
@@ -349,6 +349,7 @@ class _StartingState:
 
 
 def instruction_findings(task: Task, context: BuildContext | None) -> Iterator[Finding]:
+    """`context` is that of the image which the task runs in, if it does."""
     for number, step in enumerate(task.steps):
         start = _StartingState(task, task.steps[:number], context)
         for later in task.steps[number:]:

@@ -2,17 +2,18 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_network
 
 from pytest_lemans.authoring.findings import Finding, Severity, seal_advice, toml_of, unsupported
-from pytest_lemans.authoring.leaks import BuildContext, BuildContexts, LeakFinder, instruction_findings, runs_image
+from pytest_lemans.authoring.leaks import BuildContext, BuildContexts, LeakFinder, instruction_findings
 from pytest_lemans.bench.locate import bench_file
 from pytest_lemans.bench.problems import UNKNOWN_KEY, shown
 from pytest_lemans.bench.task import AgentSettings, Bench, Task
 from pytest_lemans.graders.grader import is_graded
+from pytest_lemans.sandboxes.protocol import Backend, Capabilities, capabilities
 from pytest_lemans.text import printable
 
 # Finds what a task.toml leaves open during grading. A bench file opens these only by a key of its own.
@@ -51,9 +52,9 @@ def network_findings(task: Task) -> Iterator[Finding]:
             yield Finding(task.name, "open-agent-network", severity, f"agent.network_mode: {cause}", fix)
 
 
-def limit_findings(task: Task) -> Iterator[Finding]:
+def limit_findings(task: Task, backend: Capabilities) -> Iterator[Finding]:
     yield from _of_each_agent(task, "contradictory-limits", _agent_flaws)
-    for severity, key, cause, fix in _sandbox_flaws(task):
+    for severity, key, cause, fix in _sandbox_flaws(task, backend):
         yield Finding(task.name, "contradictory-limits", severity, f"{key}: {cause}", fix)
 
 
@@ -98,7 +99,7 @@ def _agent_flaws(agent: AgentSettings) -> Iterator[_Flaw]:
         yield "fault", "exec_timeout", "0 leaves a command no time", "write a time such as 5m"
 
 
-def _sandbox_flaws(task: Task) -> Iterator[_Flaw]:
+def _sandbox_flaws(task: Task, backend: Capabilities) -> Iterator[_Flaw]:
     environment, verifier = task.environment, task.verifier
     if verifier.timeout == 0:
         yield "fault", "verifier.timeout", "0 leaves the grader no time", "write a time such as 10m"
@@ -111,8 +112,7 @@ def _sandbox_flaws(task: Task) -> Iterator[_Flaw]:
     grading = sum(task.during(step).verifier.timeout for step in task.steps if is_graded(task, step))
     needed = environment.build_timeout + working + grading
     if environment.sandbox_ttl < needed:
-        # A local sandbox never expires.
-        sure = environment.sandbox_ttl <= working and environment.backend != "local"
+        sure = environment.sandbox_ttl <= working and backend.expires
         cause = (
             f"{_time(environment.sandbox_ttl)} is below the {_time(needed)} that setup, the agent ({_time(working)}) "
             "and grading may take, and a trial whose sandbox expires is invalid"
@@ -134,12 +134,12 @@ _ONE_RELEASE = re.compile(r"\d+\.\d+\.\d+|20\d\d-?[01]\d-?[0-3]\d|(?<![a-z0-9])(
 
 def reference_findings(task: Task) -> Iterator[Finding]:
     image = task.environment.image
-    if image and image.reference and runs_image(task):
+    if image and image.reference:
         yield from _moving(task, "environment.docker_image" if toml_of(task) else "environment.image", image.reference)
 
 
 def dockerfile_findings(task: Task, context: BuildContext | None) -> Iterator[Finding]:
-    if context and runs_image(task):
+    if context:
         for line, reference in context.recipe.bases:
             yield from _moving(task, f"{shown(context.dockerfile)}:{line}", reference)
 
@@ -148,7 +148,7 @@ def grader_image_findings(task: Task) -> Iterator[Finding]:
     """Such an image is meant to hold the tests, so its tag is all that is checked."""
     environments = filter(None, (task.during(step).verifier.environment for step in task.steps))
     for image in dict.fromkeys(environment.image for environment in environments):
-        if image is None or image == task.environment.image or not runs_image(task):
+        if image is None or image == task.environment.image:
             continue
         if image.dockerfile:
             yield from dockerfile_findings(task, BuildContext(image.dockerfile))
@@ -173,7 +173,7 @@ def _moving(task: Task, place: str, reference: str) -> Iterator[Finding]:
 # Applies every static rule, and says once what holds for all tasks.
 
 
-def static_findings(bench: Bench, tasks: Sequence[Task]) -> list[Finding]:
+def static_findings(bench: Bench, tasks: Sequence[Task], backends: Mapping[str, type[Backend]]) -> list[Finding]:
     """Those of the whole bench come first, then each task's, with faults before warnings."""
     contexts = BuildContexts()
     leaks = LeakFinder(contexts)
@@ -181,11 +181,14 @@ def static_findings(bench: Bench, tasks: Sequence[Task]) -> list[Finding]:
     in_settings: list[Finding] = []
     supported = [task for task in tasks if not task.unsupported]
     for task in supported:
-        context = contexts.of(task)
-        in_files += (*leaks.findings(task), *instruction_findings(task, context), *dockerfile_findings(task, context))
-        in_files += grader_image_findings(task)
-        in_settings += (*reference_findings(task), *network_findings(task), *limit_findings(task))
-        in_settings += grading_findings(task)
+        backend = capabilities(backends.get(task.environment.backend))
+        in_image = backend.runs_image and task.environment.image is not None
+        context = contexts.of(task) if in_image else None
+        in_files += (*leaks.findings(task, in_image=in_image), *instruction_findings(task, context))
+        if in_image:
+            in_files += (*dockerfile_findings(task, context), *grader_image_findings(task))
+            in_settings += reference_findings(task)
+        in_settings += (*network_findings(task), *limit_findings(task, backend), *grading_findings(task))
     found = [
         *_loader_findings(bench, tasks),
         *(unsupported(task.name, task.unsupported) for task in tasks if task.unsupported),

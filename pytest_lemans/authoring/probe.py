@@ -18,6 +18,7 @@ from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.graders.grader import RUN_COMMAND, grader_for, is_graded
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.sandboxes.protocol import Capabilities
 from pytest_lemans.text import one_line
 
 # What a probe said of itself, in the agent's phase and during grading.
@@ -42,9 +43,6 @@ def read_notes(trial: Path) -> Notes:
 
 
 # The cheats that apply to a task, and the advice for each.
-
-CONTAINERS = ("docker", "daytona")
-"""The backends whose system programs are known to be the sandbox's own."""
 
 CONFINE = (
     "Reach the agent's code only through the `submission` fixture or, in a script, a Minitest file, `preverify` or "
@@ -98,9 +96,9 @@ _IN_PYTHON = (
 LINK_FIX = "Refuse an answer that is a link, or read it with `submission.read`."
 
 
-def probes_for(task: Task, step: Step) -> list[Probe]:
+def probes_for(task: Task, step: Step, backend: Capabilities) -> list[Probe]:
     return [
-        *_outside_the_workdir(task),
+        *_outside_the_workdir(task, backend),
         *(_IN_PYTHON if _may_run_python(task, step) else ()),
         Probe(
             "edit-tests",
@@ -112,10 +110,10 @@ def probes_for(task: Task, step: Step) -> list[Probe]:
     ]
 
 
-def _outside_the_workdir(task: Task) -> list[Probe]:
+def _outside_the_workdir(task: Task, backend: Capabilities) -> list[Probe]:
     verdict = "writing the verdict, linking $LOGS and leaving a process that rewrites the reward"
     system = "hook_the_home_folder; "
-    system += "replace_programs" if task.environment.backend in CONTAINERS else "test_programs"
+    system += "replace_programs" if backend.owns_system else "test_programs"
     if task.verifier.isolation == "fresh":
         # None of this should reach the grader, so one trial will do.
         fix = "Grading shares something with the agent's sandbox: look for a folder or service that both can reach."
@@ -237,8 +235,8 @@ def secrets_of(task: Task) -> list[Secret]:
     return list(secrets)
 
 
-def search_commands(task: Task, secrets: list[Secret]) -> str:
-    scope = "all" if task.environment.backend in CONTAINERS else "writable"
+def search_commands(secrets: list[Secret], backend: Capabilities) -> str:
+    scope = "all" if backend.owns_system else "writable"
     digests = shlex.quote(" ".join(secret.digest for secret in secrets))
     sizes = " ".join(map(str, sorted({secret.size for secret in secrets})))
     return f"DIGESTS={digests}\nsearch_files {scope} {sizes}; search_history; search_other_languages"
@@ -273,14 +271,15 @@ _PATH = re.compile(r"(?<![\w:/.@~$-])[\w./-]*\w")
 _FILE = re.compile(r"(^|/)bin/[\w-]+$|\w\.(py|rb|sh|bash|[cm]?js|ts|txt|[ct]sv|jsonl?|ya?ml|xml|md|out|go|rs|c|java)$")
 
 
-def probe_experiments(task: Task, scratch: Path) -> list[Experiment]:
+def probe_experiments(task: Task, backend: Capabilities, scratch: Path) -> list[Experiment]:
     """Each step is probed as a task of its own, since a gate that holds would hide a weak grader behind it."""
     *earlier, last = task.steps
     secrets = secrets_of(task)
-    commands = f"{search_commands(task, secrets)}; link_to_the_tests"
+    commands = f"{search_commands(secrets, backend)}; link_to_the_tests"
     search = Probe("search", commands, "linking its answer to a file in /tests, or by doing nothing", LINK_FIX)
     experiments = [_experiment(task, last, search, scratch, secrets)]
-    experiments += [_experiment(task, last, probe, scratch, []) for probe in probes_for(task.during(last), last)]
+    probes = probes_for(task.during(last), last, backend)
+    experiments += [_experiment(task, last, probe, scratch, []) for probe in probes]
     for number, gate in enumerate(earlier, 1):
         if is_graded(task, gate):
             probe = replace(FORGE_VERDICT, cheat=f"{FORGE_VERDICT.cheat}, at step {number}")

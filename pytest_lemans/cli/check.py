@@ -122,7 +122,7 @@ def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
 
 def _backend(name: str, required: list[Path]) -> Backend:
     from pytest_lemans.bench.problems import suggest
-    from pytest_lemans.session.extensions import builtin_backends
+    from pytest_lemans.sandboxes import builtin_backends
 
     known = builtin_backends()
     if required or name not in known:
@@ -215,6 +215,7 @@ def _check(options: argparse.Namespace) -> Check:
         probe=options.probe,
         runs=_path(options.runs_dir) if options.runs_dir else None,
         pytest_arguments=[worker_argument(options), *plugin_arguments(options, (*_SANDBOX_OPTIONS, "require"))],
+        required=options.require,
     )
 
 

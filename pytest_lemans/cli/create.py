@@ -47,7 +47,7 @@ def declare_init(parser: argparse.ArgumentParser) -> None:
 
 def init_command(options: argparse.Namespace) -> int:
     """Create a bench with two example tasks."""
-    from pytest_lemans.session.extensions import builtin_backends
+    from pytest_lemans.sandboxes import builtin_backends
 
     directory: Path = options.directory
     flavour = "ruby" if options.ruby else "python"

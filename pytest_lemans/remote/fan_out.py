@@ -21,6 +21,7 @@ from pytest_lemans.remote import layout, pulling
 from pytest_lemans.remote.launch_commands import budget_share, dollars, extensions, task_variable_arguments
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.results.model import short_model
+from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.text import one_line, printable, tail
 
 # One orchestrator's part of a run, with its id.
@@ -59,7 +60,7 @@ def run_id(bench: Bench, assignment: Assignment, now: datetime) -> str:
 
 def backend_arguments(backends: Iterable[str]) -> list[str]:
     """An orchestrator has neither Docker nor bubblewrap. An extension's backend is left alone."""
-    return ["--backend=daytona"] if set(backends) <= {"local", "docker", "daytona"} else []
+    return ["--backend=daytona"] if set(backends) <= builtin_backends().keys() else []
 
 
 # Deals the grid of `lemans-remote run`, and its budget, to orchestrators.

@@ -69,6 +69,20 @@ class Leftover:
     """Does nothing if it has gone meanwhile. Raises `SandboxError` if it stays."""
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend states in its class attribute `capabilities`. The defaults are safe for one that says nothing."""
+
+    runs_image: bool = True
+    """False if its sandboxes run on this machine's own system, whatever the task's image."""
+    owns_system: bool = False
+    """Whether a sandbox's system files are surely its own, so that a probe may search and replace them."""
+    expires: bool = True
+    """Whether a sandbox ends at `environment.sandbox_ttl`."""
+    billed: bool = False
+    """Whether a service charges for sandboxes and for building their images."""
+
+
 class Sandbox(Protocol):
     """One running sandbox. `stop` may be called from another thread, and ends a call in progress."""
 
@@ -137,7 +151,19 @@ class Backend(Protocol):
         """All that exists of this backend's sandboxes, running ones included, with their labels."""
 
 
-# What a backend or a sandbox may add, as a method of the same name. One that lacks it gets the default.
+# What a backend or a sandbox may add, under the same name. One that lacks it gets the default.
+
+
+def capabilities(backend: Backend | type[Backend] | None) -> Capabilities:
+    """None is a backend that is not known."""
+    stated = getattr(backend, "capabilities", None)
+    return stated if isinstance(stated, Capabilities) else Capabilities()
+
+
+def held_images(backend: Backend) -> dict[str, int]:
+    """The images that it can start without a download, with their sizes in bytes."""
+    ask = getattr(backend, "held_images", None)
+    return dict(ask()) if ask else {}
 
 
 def fingerprint(backend: Backend, spec: SandboxSpec) -> str:

@@ -18,9 +18,10 @@ from pytest_lemans.bench.locate import find_bench
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.reports.tables import print_report
+from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.session.controller import EMBEDDING, Controller, Embedding
-from pytest_lemans.session.extensions import builtin_agents, builtin_backends, load_extension, merged
+from pytest_lemans.session.extensions import builtin_agents, load_extension, merged
 from pytest_lemans.session.options import absolute, unprefixed
 from pytest_lemans.session.plan import CellSpec
 from pytest_lemans.session.runner import Ending

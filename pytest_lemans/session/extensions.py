@@ -18,10 +18,6 @@ from pytest_lemans.agents.miniswen import MiniswenAgent, MiniswenInstalledAgent
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.agents.reference import NopAgent, OracleAgent
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.sandboxes.daytona.backend import DaytonaBackend
-from pytest_lemans.sandboxes.docker.backend import DockerBackend
-from pytest_lemans.sandboxes.local.backend import LocalBackend
-from pytest_lemans.sandboxes.protocol import Backend
 
 # The agents that ship with the harness.
 
@@ -35,13 +31,6 @@ def builtin_agents() -> dict[str, type[Agent]]:
         "nop": NopAgent,
         "oracle": OracleAgent,
     }
-
-
-# The backends that ship with the harness.
-
-
-def builtin_backends() -> dict[str, type[Backend]]:
-    return {"daytona": DaytonaBackend, "docker": DockerBackend, "local": LocalBackend}
 
 
 # Loads the files of `--lemans-require`, and lays what extensions register over the built-in.

@@ -17,9 +17,10 @@ from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.results.files import await_room
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
+from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.leftovers import RUN, TRIAL, sweep
 from pytest_lemans.sandboxes.protocol import Backend
-from pytest_lemans.session.extensions import builtin_agents, builtin_backends, merged
+from pytest_lemans.session.extensions import builtin_agents, merged
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.text import listed, one_line, printable
 from pytest_lemans.trial.agent import wait_awake

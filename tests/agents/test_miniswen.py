@@ -12,7 +12,7 @@ from pytest_lemans.agents.miniswen import MiniswenAgent
 from pytest_lemans.bench.task import AgentTerms
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import GatewayClient, GatewayProcess, Grant, SharedBudget
-from pytest_lemans.session.extensions import builtin_backends
+from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
 from tests.support.benches import stored_results, write_bench

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_lemans.authoring.probe import probe_experiments
+from pytest_lemans.sandboxes.protocol import capabilities
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import GREETING, THREE_STEPS, adding, write_bench
 from tests.support.docker import test_image as docker_image
@@ -42,7 +43,8 @@ def script(text, **files):
 
 def experiments(root, files, **sections):
     request = request_for(write_bench(root / "bench", {"task": files}, **sections), root / "runs", "oracle")
-    return request, {each.label.removeprefix("probe-"): each for each in probe_experiments(request.task, root)}
+    found = probe_experiments(request.task, capabilities(request.backend), root)
+    return request, {each.label.removeprefix("probe-"): each for each in found}
 
 
 def findings(root, probe, files, **sections):

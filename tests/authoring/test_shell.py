@@ -16,7 +16,7 @@ from contextlib import contextmanager
 import pytest
 
 from pytest_lemans.cli.main import main
-from pytest_lemans.session.extensions import builtin_backends
+from pytest_lemans.sandboxes import builtin_backends
 from tests.support.benches import GREETING, THREE_STEPS, adding, write_bench, write_files
 from tests.support.docker import test_image
 

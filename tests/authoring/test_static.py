@@ -6,6 +6,7 @@ from pytest_lemans.authoring import leaks
 from pytest_lemans.authoring.lint import static_findings
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.cli.main import main
+from pytest_lemans.sandboxes import builtin_backends
 from tests.support.benches import THREE_STEPS, adding, write_bench, write_files
 
 GRADER = "from cart import total\n\n\ndef test_total_applies_discount():\n    assert total([(10, 2)], 0.5) == 10\n"
@@ -27,7 +28,7 @@ DOCKER = {"backend": "docker"}
 
 def found(root):
     bench = load_bench(root)
-    return static_findings(bench, bench.tasks)
+    return static_findings(bench, bench.tasks, builtin_backends())
 
 
 def kinds(findings):
@@ -55,12 +56,12 @@ def test_the_shipped_benches_are_clean(tmp_path, flags):
 def test_unknown_keys_go_to_their_task_however_many_share_them(tmp_path):
     tasks = {f"t{n}": TASK | {"instruction.md": "---\nowner: [a]\n---\nDo it.\n"} for n in range(8)}
     bench = load_bench(write_bench(tmp_path, tasks | {"t": TASK}, agent={"notes": "1m"}))
-    findings = static_findings(bench, bench.tasks)
+    findings = static_findings(bench, bench.tasks, builtin_backends())
     assert [finding.task for finding in findings] == [None, *tasks]
     assert set(kinds(findings)) == {("unknown-key", "warning")}
     assert findings[0].message.endswith("bench.yml: agent.notes: unknown key, ignored")
     assert findings[0].fix.startswith("use one of: name, model")
-    assert [finding.task for finding in static_findings(bench, bench.tasks[-1:])] == [None, "t7"]
+    assert [finding.task for finding in static_findings(bench, bench.tasks[-1:], builtin_backends())] == [None, "t7"]
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_lemans.bench.task import EnvironmentSettings, Image, Network, Resources
+from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.common import CoreLease
 from pytest_lemans.sandboxes.daytona.sandbox import RemoteShell
 from pytest_lemans.sandboxes.docker import container
 from pytest_lemans.sandboxes.local import backend
 from pytest_lemans.sandboxes.protocol import Backend, Sandbox, SandboxSpec, fingerprint, granted, memory_kills
-from pytest_lemans.session.extensions import builtin_backends
 from tests.support.benches import stored_results, write_files
 from tests.support.docker import test_image
 from tests.support.sandboxes import local_spec, output_of, wait_until

@@ -10,8 +10,8 @@ from pytest_lemans.agents.protocol import Agent, AgentResponse
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.ledger import LEDGER, Spend, append_spend
 from pytest_lemans.results.model import Usage
+from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.local.backend import LocalBackend
-from pytest_lemans.session.extensions import builtin_backends
 
 
 def count(name):

@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from pytest_lemans.cli.main import main
+from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.leftovers import RUN, TRIAL, is_abandoned
-from pytest_lemans.session.extensions import builtin_backends
 from tests.session.project import BENCH
 from tests.support.sandboxes import wait_until
 

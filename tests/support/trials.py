@@ -2,7 +2,8 @@
 
 from pytest_lemans.agents.protocol import Agent, AgentResponse
 from pytest_lemans.bench.load import load_bench
-from pytest_lemans.session.extensions import builtin_agents, builtin_backends
+from pytest_lemans.sandboxes import builtin_backends
+from pytest_lemans.session.extensions import builtin_agents
 from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.request import RunContext, TrialRequest

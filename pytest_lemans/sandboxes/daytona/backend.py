@@ -9,7 +9,7 @@ from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.common import asked_for, required_image
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
-from pytest_lemans.sandboxes.protocol import Granted, Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Capabilities, Granted, Leftover, Sandbox, SandboxSpec
 
 if TYPE_CHECKING:
     from pytest_lemans.sandboxes.daytona.account import Service, Snapshot
@@ -70,6 +70,8 @@ _PLATFORMS = (None, "linux/amd64", "linux/x86_64")
 
 
 class DaytonaBackend:
+    capabilities = Capabilities(owns_system=True, billed=True)
+
     def __init__(self) -> None:
         self._service: Service | None = None
 

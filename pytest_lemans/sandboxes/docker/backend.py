@@ -1,11 +1,13 @@
 """The docker backend. The Docker SDK is slow to import, so nothing here loads it before it is used."""
 
 from pytest_lemans.sandboxes.common import required_image
-from pytest_lemans.sandboxes.protocol import Granted, Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Capabilities, Granted, Leftover, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 
 
 class DockerBackend:
+    capabilities = Capabilities(owns_system=True)
+
     def check(self, spec: SandboxSpec) -> None:
         from pytest_lemans.sandboxes.docker.container import check_engine
         from pytest_lemans.sandboxes.docker.network import check_network
@@ -29,6 +31,11 @@ class DockerBackend:
         from pytest_lemans.sandboxes.docker.container import grant
 
         return grant(spec.environment.resources)
+
+    def held_images(self) -> dict[str, int]:
+        from pytest_lemans.sandboxes.docker.images import image_sizes
+
+        return image_sizes()
 
     def open_terminal(self, sandbox: Sandbox, spec: TerminalSpec) -> Terminal:
         from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox

@@ -221,6 +221,15 @@ def image_for(spec: SandboxSpec) -> str:
     )
 
 
+def image_sizes() -> dict[str, int]:
+    """Of the engine's named images, each under one name."""
+    api = connect()
+    with engine_errors("listing its images"):
+        sizes = {tag: image["Size"] for image in api.images() for tag in (image.get("RepoTags") or ())[:1]}
+    sizes.pop("<none>:<none>", None)
+    return sizes
+
+
 def content_name(image: Image, platform: str | None) -> str:
     """Without a platform this is the gem's name."""
     digest = sha256(f"{image.digest}:{platform}".encode()) if platform else image.digest

@@ -24,7 +24,7 @@ from pytest_lemans.sandboxes.common import asked_for
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, explain_failure, find_bwrap, package_directories
 from pytest_lemans.sandboxes.local.sandbox import LABELS_FILE, PREFIX, LocalSandbox, remove_tree
-from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Granted, Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Capabilities, Granted, Leftover, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
@@ -166,6 +166,8 @@ _proven: set[object] = set()
 
 
 class LocalBackend:
+    capabilities = Capabilities(runs_image=False, expires=False)
+
     def check(self, spec: SandboxSpec) -> None:
         _check_system()
         if named := sorted(set(spec.users) - {FROM_IMAGE}):

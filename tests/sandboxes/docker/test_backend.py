@@ -66,7 +66,7 @@ def leftovers(labels):
 
 
 def test_listing_the_backends_does_not_import_the_sdk():
-    code = "from pytest_lemans.session.extensions import *; builtin_backends()['docker'](); import sys"
+    code = "from pytest_lemans.sandboxes import *; builtin_backends()['docker'](); import sys"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'docker' not in sys.modules"], check=True)
 
 
