@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -82,27 +81,11 @@ _PLAIN_MARKDOWN = re.compile(r"(?!.*www\.)\$?[A-Za-z0-9 .,/?()%-]*", re.IGNORECA
 
 def text_table(lines: Iterable[Sequence[str]]) -> str:
     """Left-aligned columns, two spaces apart. The first line is the header."""
-    columns = [padded(column) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+    from tabulate import tabulate
 
-
-def padded(cells: Sequence[str]) -> list[str]:
-    """Each cell as one printable line, all as wide on a terminal as the widest."""
-    joined, longest = "".join(cells), max(map(len, cells), default=0)
-    if joined.isascii() and joined.isprintable() and longest <= _WIDEST_CELL:
-        return [cell.ljust(longest) for cell in cells]
-    shown = {cell: one_line(cell, _WIDEST_CELL) for cell in set(cells)}
-    widths = {cell: _width(text) for cell, text in shown.items()}
-    widest = max(widths.values(), default=0)
-    filled = {cell: text + " " * (widest - widths[cell]) for cell, text in shown.items()}
-    return [filled[cell] for cell in cells]
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    visible = (character for character in text if not unicodedata.combining(character))
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in visible)
+    # The header goes in as a row, since tabulate would widen each column by two for it.
+    cells = [[one_line(cell, _WIDEST_CELL) for cell in line] for line in lines]
+    return tabulate(cells, tablefmt="plain", disable_numparse=True, preserve_whitespace=True)
 
 
 def csv_table(lines: Iterable[Sequence[CsvValue]]) -> str:

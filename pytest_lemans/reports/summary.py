@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, TypeVar
 
-from pytest_lemans.reports.layout import fixed, padded, percent, spent
+from pytest_lemans.reports.layout import fixed, percent, spent, text_table
 from pytest_lemans.reports.rows import Row, has_partial_credit, known_spend, left_out_lines
 from pytest_lemans.results.model import short_model
 from pytest_lemans.text import counted
@@ -202,8 +202,9 @@ def _labelled_tallies(tallies: dict[Entrant, Tally], total: Tally) -> list[tuple
         return [("", total)]
     named = sorted(zip(entrant_labels(tallies), tallies.values(), strict=True), key=lambda pair: pair[0])
     named.append(("total", total))
-    labels = padded([label for label, _ in named])
-    return [(f"{label}  ", tally) for label, (_, tally) in zip(labels, named, strict=True)]
+    # The second column only keeps the blanks that fill the first.
+    lines = text_table((label, "|") for label, _ in named).split("\n")
+    return [(line.removesuffix("|"), tally) for line, (_, tally) in zip(lines, named, strict=True)]
 
 
 def _summary(tally: Tally, show_credit: bool) -> str:
