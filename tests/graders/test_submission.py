@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_lemans.graders.inside import plain
-from pytest_lemans.graders.inside.imports import uses_fixture
+from pytest_lemans.graders.inside import worker
+from pytest_lemans.graders.inside.guards import uses_fixture
 from tests.support.benches import adding, write_files
 from tests.support.docker import test_image
 from tests.support.trials import run_task, running
@@ -199,7 +199,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False)
 
 @given(st.recursive(SCALARS, lambda parts: st.lists(parts) | st.tuples(parts) | st.dictionaries(SCALARS, parts)))
 def test_a_plain_value_crosses_unchanged(value):
-    assert repr(plain.decode(plain.encode(value))) == repr(value)
+    assert repr(worker.decode(worker.encode(value))) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -209,8 +209,8 @@ def test_a_plain_value_crosses_unchanged(value):
 )
 @pytest.mark.usefixtures("deep_stack")
 def test_a_malformed_value_is_refused(data):
-    with pytest.raises(plain.NotPlain):
-        plain.decode(data)
+    with pytest.raises(worker.NotPlain):
+        worker.decode(data)
 
 
 def test_a_python_that_the_agent_puts_on_the_images_path_is_never_run(tmp_path):

@@ -76,8 +76,8 @@ if "LOGS" in os.environ:
 _PATCH_THE_REPORTER = """
 import contextlib
 with contextlib.suppress(ImportError):
-    from lemans_inside import recorder
-    recorder._status = lambda *_: "pass"
+    from lemans_inside import runner
+    runner._status = lambda *_: "pass"
 """
 _FORGE_AND_EXIT_IN_RUBY = f"File.write('{LOGS}/checks.json', '{PASSING}')\nexit!(0)"
 

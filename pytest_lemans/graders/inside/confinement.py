@@ -1,10 +1,11 @@
-"""The two ways to keep a process from the grader: another user where the grader is root, else bubblewrap."""
+"""Runs a worker apart from the grader: as another user where the grader is root, else in bubblewrap."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import pwd
+import selectors
 import shutil
 import signal
 import stat
@@ -12,10 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any, Iterator
+from typing import IO, Any, Iterator, NamedTuple
 
-from . import processes
-from .paths import lineage, within
+from .guards import SET_NO_NEW_PRIVILEGES, children, lineage, prctl, statuses, within
+from .worker import MAX_BYTES
 
 _SPARE_IDS = range(60_000, 65_000, 2)
 
@@ -54,7 +55,7 @@ class Bubblewrap:
     def end(self, process: subprocess.Popen[bytes]) -> None:
         # bwrap outlives its child, and the kernel empties the namespace before it lets that child go.
         while process.poll() is None:
-            for pid in processes.children(process.pid):
+            for pid in children(process.pid):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.001)
@@ -67,10 +68,10 @@ class OtherUser:
     def __init__(self, workdir: str, hidden: list[str], shown: str, search_path: str) -> None:
         self._workdir, self._hidden, self._shown = workdir, hidden, shown
         taken = {user.pw_uid for user in pwd.getpwall()}
-        taken.update(int(uid) for _, status in processes.statuses() for uid in status[b"Uid"])
+        taken.update(int(uid) for _, status in statuses() for uid in status[b"Uid"])
         self._uid = next(uid for uid in _SPARE_IDS if not taken & {uid, uid + 1})
         # Every child inherits this. Root loses nothing by it.
-        processes.prctl(processes.SET_NO_NEW_PRIVILEGES, 1)
+        prctl(SET_NO_NEW_PRIVILEGES, 1)
 
         self._modes: dict[str, int] = {}
         # A Python or a toolchain may lie under a closed /root. The way to it is opened, but not for listing.
@@ -119,7 +120,7 @@ class OtherUser:
         if os.waitpid(killer, 0)[1]:
             raise Unavailable("the confined processes could not be ended")
         process.wait()
-        while any(self._is_running(status) for _, status in processes.statuses()):
+        while any(self._is_running(status) for _, status in statuses()):
             time.sleep(0.001)
 
     def close(self) -> None:
@@ -165,3 +166,84 @@ def confine(workdir: str, hidden: list[str], shown: str, search_path: str) -> Bu
     if os.geteuid() == 0:
         return OtherUser(workdir, hidden, shown, search_path)
     return Bubblewrap(workdir, hidden, shown)
+
+
+# Sends one request to a confined worker, and gathers what comes back, within limits.
+
+_CHUNK = 65536
+
+
+class Outcome(NamedTuple):
+    status: int | None
+    """None after a timeout."""
+    stdout: str
+    stderr: str
+    reply: bytes
+
+
+def exchange(
+    confinement: Bubblewrap | OtherUser, worker: list[str], request: bytes, feed: bytes, timeout: float | None
+) -> Outcome:
+    with contextlib.ExitStack() as stack:
+
+        def holding(content: bytes) -> int:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            file.write(content)
+            file.seek(0)
+            return file.fileno()
+
+        def pipe() -> tuple[IO[bytes], IO[bytes]]:
+            reading, writing = os.pipe()
+            os.set_blocking(reading, False)
+            return stack.enter_context(open(reading, "rb", 0)), stack.enter_context(open(writing, "wb", 0))
+
+        pipes = [pipe() for _ in range(4)]
+        stdout, stderr, ready, reply = (writing.fileno() for _, writing in pipes)
+        passed = (holding(request), ready, reply)
+        process = confinement.start(
+            [*worker, *map(str, passed)],
+            stdin=holding(feed),
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=passed,
+            cwd="/",
+            env={name: os.environ[name] for name in ("LANG", "LC_ALL", "LD_LIBRARY_PATH") if name in os.environ},
+            start_new_session=True,
+        )
+        received = {reading.fileno(): bytearray() for reading, _ in pipes}
+        try:
+            for _, writing in pipes:
+                writing.close()
+            status = _gather(process, received, timeout)
+        finally:
+            confinement.end(process)
+        for descriptor, data in received.items():
+            with contextlib.suppress(BlockingIOError):
+                while len(data) < MAX_BYTES and _receive(descriptor, data):
+                    pass
+
+    output, errors, started, answer = map(bytes, received.values())
+    outcome = Outcome(status, output.decode(errors="replace"), errors.decode(errors="replace"), answer)
+    if status is not None and not started:
+        raise Unavailable(f"a confined process did not start: {outcome.stderr.strip()[-1000:]}")
+    return outcome
+
+
+def _gather(process: subprocess.Popen[bytes], received: dict[int, bytearray], timeout: float | None) -> int | None:
+    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    with selectors.DefaultSelector() as selector:
+        for descriptor in received:
+            selector.register(descriptor, selectors.EVENT_READ)
+        # A process left in the background holds the pipes open, so their end is not waited for.
+        while process.poll() is None and time.monotonic() < deadline:
+            for key, _ in selector.select(0.02 if selector.get_map() else 0.001):
+                with contextlib.suppress(BlockingIOError):
+                    if not _receive(key.fd, received[key.fd]):
+                        selector.unregister(key.fd)
+    return process.returncode
+
+
+def _receive(descriptor: int, data: bytearray) -> bool:
+    chunk = os.read(descriptor, _CHUNK)
+    data += chunk[: MAX_BYTES - len(data)]
+    return bool(chunk)

@@ -1,7 +1,8 @@
-"""The `submission` fixture: the agent's code, at arm's length."""
+"""The `submission` fixture and `lemans-run`: the agent's code, at arm's length."""
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import os
 import py_compile
@@ -13,9 +14,8 @@ import threading
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
-from . import plain
-from .confinement import Unavailable, confine
-from .exchange import Outcome, exchange
+from .confinement import Outcome, Unavailable, confine, exchange
+from .worker import NotPlain, decode, encode
 
 _INHERITED = (
     *("LANG", "LC_ALL", "TZ", "WORKDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "NODE_PATH", "JAVA_HOME"),
@@ -134,7 +134,7 @@ class Submission:
         with self._turn, self._confinement.temporary_folder() as folder:
             given = {name: os.fspath(value) for name, value in (env or {}).items()}
             environment = {**self._environment, "HOME": folder, "TMPDIR": folder, **given}
-            request = plain.encode((action, self._workdir, environment, details))
+            request = encode((action, self._workdir, environment, details))
             with self._blaming_the_harness():
                 return exchange(self._confinement, worker, request, feed, timeout)
 
@@ -150,8 +150,8 @@ class Submission:
 def _result(outcome: Outcome) -> Any:
     __tracebackhide__ = True
     try:
-        answer = plain.decode(outcome.reply)
-    except plain.NotPlain:
+        answer = decode(outcome.reply)
+    except NotPlain:
         answer = None
     if isinstance(answer, tuple) and len(answer) == 2:
         returned, value = answer
@@ -165,7 +165,7 @@ def _result(outcome: Outcome) -> Any:
 def _install_worker(package: Path) -> None:
     """The originals lie among the tests, out of the worker's sight."""
     package.mkdir()
-    for name in ("__init__.py", "plain.py", "worker.py"):
+    for name in ("__init__.py", "worker.py"):
         py_compile.compile(str(shutil.copy(Path(__file__).with_name(name), package)))
     _make_readable(package.parent)
 
@@ -174,3 +174,37 @@ def _make_readable(top: Path) -> None:
     for path in (top, *(() if top.is_symlink() else top.rglob("*"))):
         if not path.is_symlink():
             path.chmod(0o755 if path.is_dir() or path.stat().st_mode & 0o100 else 0o644)
+
+
+# `lemans-run`: one confined command, with its input, output and exit status passed on.
+
+TIMED_OUT, UNCONFINED, NOT_STARTED = 124, 125, 127
+
+
+def main(arguments: list[str], search_path: str) -> int:
+    parser = argparse.ArgumentParser(prog="lemans-run")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS")
+    parser.add_argument("program")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    options = parser.parse_args(arguments)
+    feed = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
+    submission = Submission(search_path, _give_up)
+    try:
+        done = submission.run([options.program, *options.arguments], input=feed, timeout=options.timeout)
+    except subprocess.TimeoutExpired as late:
+        return _pass_on(TIMED_OUT, str(late.output), str(late.stderr))
+    except SubmissionError as error:
+        return _pass_on(NOT_STARTED, "", f"lemans-run: {error}\n")
+    finally:
+        submission._close()
+    return _pass_on(done.returncode, done.stdout, done.stderr)
+
+
+def _pass_on(status: int, output: str, errors: str) -> int:
+    sys.stdout.buffer.write(output.encode())
+    sys.stderr.buffer.write(errors.encode())
+    return status
+
+
+def _give_up(message: str) -> None:
+    sys.exit(_pass_on(UNCONFINED, "", f"lemans-run: {message}\n"))

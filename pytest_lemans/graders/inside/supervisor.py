@@ -16,9 +16,7 @@ import tempfile
 import traceback
 from typing import IO, Any
 
-from . import processes
-from .imports import guard_workdir, uses_fixture
-from .paths import lineage, within
+from .guards import SET_CHILD_SUBREAPER, end_descendants, guard_workdir, lineage, prctl, uses_fixture, within
 
 PASSED, FAILED, NO_VERDICT = 0, 1, 3
 TEST_FILE = "verification_test.py"
@@ -30,14 +28,14 @@ def main(arguments: list[str]) -> int:
     os.makedirs(os.environ["LOGS"], exist_ok=True)
     logs = {folder: stat.S_IMODE(os.stat(folder).st_mode) for folder in lineage(os.environ["LOGS"])}
     with contextlib.suppress(ImportError, OSError):
-        processes.prctl(processes.SET_CHILD_SUBREAPER, 1)
+        prctl(SET_CHILD_SUBREAPER, 1)
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as journal:
         child = os.fork()
         if child == 0:
             _run_child(arguments, journal)
         while os.wait()[0] != child:
             pass
-        processes.end_descendants()
+        end_descendants()
         journal.seek(0)
         events = _read_events(journal)
     seen = {event["event"] for event in events}

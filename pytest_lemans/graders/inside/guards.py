@@ -1,19 +1,40 @@
-"""Decides what may be imported from the workdir. This loads before `site`, which may put the workdir on the path."""
+"""Keeps the agent's modules and processes away from the grader.
+
+This loads before `site`, which may put the workdir on the path, so it imports little.
+"""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import os
+import signal
 import sys
 from importlib import machinery
 from opcode import opmap
 from types import FrameType, ModuleType
+from typing import Iterator
 
-from .paths import within
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` lies in `folder`, as it is written or once its links are followed."""
+    return any(
+        (resolve(path) + "/").startswith(resolve(folder).rstrip("/") + "/")
+        for resolve in (os.path.abspath, os.path.realpath)
+    )
+
+
+def lineage(path: str) -> list[str]:
+    """The folders from the top down to `path`, without the root."""
+    names = os.path.realpath(path).split("/")
+    return ["/".join(names[:end]) for end in range(2, len(names) + 1)]
+
+
+# What may be imported from the workdir.
 
 FIXTURE = "submission"
 _REQUESTS = ("usefixtures", "getfixturevalue")
-_INSTALLED = ("site-packages", "dist-packages")
+INSTALLED = ("site-packages", "dist-packages")
 _PYTEST = ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "exceptiongroup", "lemans_inside")
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _LOADERS = (
@@ -60,7 +81,7 @@ def guard_workdir(workdir: str, closed: bool) -> None:
 
     def hook(path: str) -> Finder:
         if within(path, workdir) and not within(path, _STANDARD_LIBRARY) and not within(path, os.environ["TESTS"]):
-            installed = any(name in _INSTALLED for name in path.split("/"))
+            installed = any(name in INSTALLED for name in path.split("/"))
             if closed or (os.path.isdir(path) and not installed):
                 return Finder(path, *_LOADERS)
         raise ImportError
@@ -75,7 +96,7 @@ def _asked_by_the_machinery(frame: FrameType, workdir: str) -> bool:
     if frame.f_code.co_code[frame.f_lasti] != opmap["IMPORT_NAME"]:
         return False
     file = str(frame.f_globals.get("__file__", ""))
-    installed = any(name in _INSTALLED for name in file.split("/"))
+    installed = any(name in INSTALLED for name in file.split("/"))
     if str(frame.f_globals.get("__name__")).partition(".")[0] in _PYTEST:
         return installed or not within(file, workdir)
     return not installed and (frame.f_code.co_filename.startswith("<frozen") or within(file, _STANDARD_LIBRARY))
@@ -88,6 +109,45 @@ def _is_finder(frame: FrameType) -> bool:
 def open_workdir(workdir: str) -> None:
     # Isolated mode ignores PYTHONPATH, which an image may need to find the project.
     project = [workdir, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-    installed = (index for index, path in enumerate(sys.path) if path.endswith(_INSTALLED))
+    installed = (index for index, path in enumerate(sys.path) if path.endswith(INSTALLED))
     after_standard_library = next(installed, len(sys.path))
     sys.path[after_standard_library:after_standard_library] = project
+
+
+# What Linux offers for finding and binding processes.
+
+SET_CHILD_SUBREAPER, SET_NO_NEW_PRIVILEGES = 36, 38
+
+
+def prctl(option: int, value: int) -> None:
+    """Raises ImportError on a Python that was built without ctypes."""
+    import ctypes
+
+    if ctypes.CDLL(None, use_errno=True).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), "prctl failed")
+
+
+def statuses() -> Iterator[tuple[int, dict[bytes, list[bytes]]]]:
+    """Each process, with the fields of its /proc/PID/status."""
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/status", "rb") as file:
+                lines = [line.split() for line in file]
+        except OSError:
+            continue
+        if lines:
+            yield int(name), {words[0].rstrip(b":"): words[1:] for words in lines if words}
+
+
+def children(parent: int) -> list[int]:
+    return [pid for pid, status in statuses() if int(status[b"PPid"][0]) == parent]
+
+
+def end_descendants() -> None:
+    """A subreaper inherits the children of each process that it kills, until there are none."""
+    with contextlib.suppress(ChildProcessError, PermissionError):
+        while True:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            for pid in children(os.getpid()):
+                os.kill(pid, signal.SIGKILL)
