@@ -1,6 +1,5 @@
 """The harness's side of the gateway. It imports neither litellm nor aiohttp."""
 
-import fcntl
 import json
 import os
 import socket
@@ -20,7 +19,7 @@ from miniswen.provider import pricing
 from miniswen.provider.settings import USUAL_URLS, base_url, host_of, provider_order, region
 from pytest_lemans.bench.task import AgentSettings, Prices
 from pytest_lemans.errors import ConfigError, GatewayError
-from pytest_lemans.results.files import discard_folder, make_folder
+from pytest_lemans.results.files import discard_folder, locked, make_folder, write_atomically
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
@@ -68,15 +67,12 @@ class SharedBudget:
 @contextmanager
 def shared_record(path: Path) -> Iterator[dict[str, Any]]:
     """A JSON object that one process changes at a time. One that dies midway leaves it as it was."""
-    with path.with_suffix(".lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(path.with_suffix(".lock"), create=True):
         record = _read(path)
         before = json.dumps(record)
         yield record
         if (after := json.dumps(record)) != before:
-            draft = path.with_suffix(".draft")
-            draft.write_text(after)
-            draft.replace(path)
+            write_atomically(path, after)
 
 
 def _read(path: Path) -> dict[str, Any]:

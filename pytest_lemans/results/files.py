@@ -11,8 +11,8 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
@@ -165,34 +165,41 @@ def append_line(path: Path, line: str) -> None:
             raise
 
 
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True, create: bool = False) -> Iterator[None]:
+    """Locks a folder, or with `create` a file. Raises BlockingIOError where it would have to wait and may not."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY, 0o666)
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
+
+
 # Tells a trial that is running from one that was killed. Both are `pending`, but only one's directory is locked.
 
-_held: dict[Path, int] = {}
+_claims: dict[Path, ExitStack] = {}
+"""A claim is the process's own: it ends with the process, whichever object made it."""
 
 
 def claim(directory: Path) -> None:
     """Until `release`, or the end of this process. A file system without locks must not fail the trial."""
-    if directory not in _held:
-        with suppress(OSError):
-            _held[directory] = os.open(directory, os.O_RDONLY)
-            fcntl.flock(_held[directory], fcntl.LOCK_SH)
+    if directory not in _claims:
+        with suppress(OSError), ExitStack() as lock:
+            lock.enter_context(locked(directory, shared=True))
+            _claims[directory] = lock.pop_all()
 
 
 def release(directory: Path) -> None:
-    if (descriptor := _held.pop(directory, None)) is not None:
-        os.close(descriptor)
+    _claims.pop(directory, ExitStack()).close()
 
 
 def is_claimed(directory: Path) -> bool:
     try:
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        finally:
-            os.close(descriptor)
+        with locked(directory, wait=False):
+            return False
     except OSError as error:
         return isinstance(error, BlockingIOError)
-    return False
 
 
 # Temporary folders that name their process, so that those of a killed one can be found.

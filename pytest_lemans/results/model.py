@@ -337,10 +337,10 @@ class Result(Record):
 
 
 def _modernised(stored: dict[str, Any]) -> dict[str, Any]:
-    """Today's keys for an older result. The older names stay too, since someone's script may read them."""
+    """Today's keys for an older result. An older name stays only where it says something else."""
     for name, older_name in _OLDER_NAMES.items():
-        if older_name in stored and stored.get(name) is None:
-            stored[name] = stored[older_name]
+        if older_name in stored and stored.get(name) in (None, stored[older_name]):
+            stored[name] = stored.pop(older_name)
     for name in ("tags", "metadata", "phases", "outcome"):
         if stored.get(name) is None:
             stored.pop(name, None)

@@ -4,18 +4,14 @@ The files of the Nth of `previous_grades` lie in `previous_grades/N/`. Saving `r
 a folder that the result does not count yet is from one that was interrupted, and holds the current grade's files.
 """
 
-import fcntl
-import json
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.results.files import as_utf8, json_text, utf8_text, write_atomically
+from pytest_lemans.results.files import locked, write_atomically
 from pytest_lemans.results.model import Outcome, PreviousGrade, Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
 
@@ -111,16 +107,7 @@ def _commit(
         else:
             directory.write(name, content)
     revised.previous_grades = [*(old.previous_grades or ()), previous]
-    file = directory.path / RESULT
-    stored_phases = _json_of(file).get("phases")
     directory.save(revised)
-    if isinstance(stored_phases, dict) and revised.phases == old.phases:
-        # The gem's earliest results hold their phases by name, and someone's script may read them so.
-        write_atomically(file, json_text(_json_of(file) | {"phases": stored_phases}))
-
-
-def _json_of(file: Path) -> dict[str, Any]:
-    return dict(json.loads(utf8_text(as_utf8(file.read_bytes()))))
 
 
 def _roll_back(directory: TrialDirectory, folder: Path) -> None:
@@ -141,13 +128,10 @@ def _keep(file: Path, copy: Path) -> None:
 @contextmanager
 def _locked(directory: TrialDirectory) -> Iterator[None]:
     try:
-        descriptor = os.open(directory.path, os.O_RDONLY)
-        try:
+        with ExitStack() as lock:
             # Some network file systems cannot lock a directory.
             with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                lock.enter_context(locked(directory.path))
             yield
-        finally:
-            os.close(descriptor)
     except OSError as error:
         raise ConfigError(f"{directory.path} could not be changed: {error.strerror or error}") from error

@@ -136,7 +136,9 @@ def test_the_gems_own_results_survive_a_rewrite(gem_runs):
         after = json.loads(text)
         if isinstance(before["phases"], dict):
             after["phases"] = {phase.pop("name"): phase for phase in after["phases"]}
-        assert {key: after[key] for key in before} == before
+        renamed = {"run": "trial", "bench": "revision", "duration_sec": "duration"}
+        assert {key: after[renamed.get(key, key)] for key in before} == before
+        assert after.keys().isdisjoint(renamed)
 
 
 def test_the_phases_give_the_duration_that_the_gem_stored(gem_runs):
