@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 from miniswen.provider import pricing
 from miniswen.provider.pricing import Prices, Tokens
-from pytest_lemans.agents.codex_thread import Thread, table, trajectory
+from pytest_lemans.agents.codex_thread import Thread, trajectory
 from pytest_lemans.agents.installed import (
     AGENT_DIRECTORY,
     INPUT_DIRECTORY,
@@ -35,6 +35,7 @@ from pytest_lemans.bench.task import AgentSettings, Network, Task
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant
 from pytest_lemans.gateway.requests import require_api
+from pytest_lemans.results.files import as_dict
 from pytest_lemans.results.model import CostSource, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
 from pytest_lemans.sandboxes.protocol import Sandbox
@@ -231,7 +232,7 @@ _CUT_SHORT = re.compile("reason: (max_output_tokens|content_filter)")
 
 def ending_of(run: ProgramRun, grant: Grant | None, model: str, *, replies: int | None) -> AgentResponse:
     """`replies` is Codex's own count of the model's replies. Where there is a gateway, its word counts instead."""
-    last = table(next(reversed(run.events()), None))
+    last = as_dict(next(reversed(run.events()), None))
     if run.exit_code == 0 and last.get("type") == "turn.completed":
         return AgentResponse()
     failed = last.get("type") == "turn.failed"
@@ -248,7 +249,7 @@ def ending_of(run: ProgramRun, grant: Grant | None, model: str, *, replies: int 
     if run.timed_out:
         return AgentResponse("agent_timeout", "codex ran out of time")
     if failed:
-        said = "codex stopped: " + one_line(str(table(last.get("error")).get("message")), 1000)
+        said = "codex stopped: " + one_line(str(as_dict(last.get("error")).get("message")), 1000)
         if _CUT_SHORT.search(said):
             return AgentResponse("completed", said)
         response = stopped_by(said, model, replied=bool(replies))

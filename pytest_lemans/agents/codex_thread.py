@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pytest_lemans.agents.installed import ProgramRun
 from pytest_lemans.errors import LemansError
+from pytest_lemans.results.files import as_dict, json_object, read_json
 from pytest_lemans.results.model import Usage
 
 # A conversation as Codex recorded it. All of it was written inside the sandbox, so no shape is taken on trust.
@@ -30,7 +31,7 @@ class Thread:
     @classmethod
     def recovered(cls, saved: str, model: str, version: str) -> Self:
         try:
-            thread = cls(**json.loads(saved))
+            thread = cls(**read_json(saved, nan_as_null=True))
             whole = all(isinstance(event, dict) for event in thread.events) and all(
                 _SESSION_FILE.fullmatch(name) and isinstance(text, str) for name, text in thread.sessions.items()
             )
@@ -79,25 +80,14 @@ class Thread:
         counts: dict[str, dict[str, Any]] = {}
         for name, text in self.sessions.items():
             for line in filter(lambda line: "token_usage" in line, text.split("\n")):
-                entry = _record(line)
-                payload = table(entry.get("payload"))
+                entry = json_object(line)
+                payload = as_dict(entry.get("payload"))
                 if entry.get("type") == "token_usage_record":
-                    records[str(payload.get("response_id"))] = table(payload.get("usage"))
-                elif payload.get("type") == "token_count" and (info := table(payload.get("info"))):
-                    counts[f"{name}{info.get('total_token_usage')}"] = table(info.get("last_token_usage"))
+                    records[str(payload.get("response_id"))] = as_dict(payload.get("usage"))
+                elif payload.get("type") == "token_count" and (info := as_dict(payload.get("info"))):
+                    counts[f"{name}{info.get('total_token_usage')}"] = as_dict(info.get("last_token_usage"))
         # Older versions write only the counts, which repeat, and come only after the call's commands have ended.
         return records or counts
-
-
-def table(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def _record(line: str) -> dict[str, Any]:
-    try:
-        return table(json.loads(line))
-    except (ValueError, RecursionError):
-        return {}
 
 
 def _total(calls: Iterable[dict[str, Any]], name: str) -> int:
@@ -152,7 +142,7 @@ def _items(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
             start = position
         elif kind == "error":
             items[position, kind] = event
-        elif kind.startswith("item.") and (item := table(event.get("item"))):
+        elif kind.startswith("item.") and (item := as_dict(event.get("item"))):
             items[start, str(item.get("id"))] = item
     return list(items.values())
 

@@ -1,6 +1,5 @@
 """Agents that run inside the sandbox."""
 
-import json
 import math
 import posixpath
 import re
@@ -19,6 +18,7 @@ from miniswen.provider.faults import MODELS_OWN, ProviderError, explained, kind_
 from pytest_lemans.agents.protocol import AgentContext, AgentResponse
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.results.files import json_object
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch_files
 from pytest_lemans.sandboxes.common import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
@@ -119,7 +119,7 @@ class ProgramRun:
 
     def events(self) -> list[dict[str, Any]]:
         """The JSON objects of `stdout`, one a line. A line that is cut off or holds anything else is passed over."""
-        return [event for line in self.stdout.splitlines() if isinstance(event := _parse(line), dict)]
+        return [event for line in self.stdout.splitlines() if (event := json_object(line))]
 
 
 @contextmanager
@@ -224,15 +224,3 @@ def _identify(sandbox: Sandbox, path: str, fix: str) -> Program:
         raise SandboxError(f"{one_line(path)} does not run in the sandbox ({reason}). {fix}.")
     version = re.search(r"\d{1,9}\.\d{1,9}[\w.+-]{0,40}", ran.output, re.ASCII)
     return Program(path, version.group() if version else "unknown")
-
-
-def _parse(line: bytes) -> Any:
-    try:
-        # NaN and Infinity are not JSON, and would make a stored file unreadable.
-        return json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _finite(text: str) -> float | None:
-    return number if math.isfinite(number := float(text)) else None

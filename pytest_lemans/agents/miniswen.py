@@ -21,6 +21,7 @@ from pytest_lemans.agents.installed import AGENT_DIRECTORY, gateway_url, open_ag
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError, SandboxError
+from pytest_lemans.results.files import read_json
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult, Sandbox
@@ -156,29 +157,22 @@ class LoopLink:
     def _serve(self, connection: socket.socket) -> None:
         """Anything amiss closes the connection, which ends the loop."""
         room = _LIMIT
-        with connection, connection.makefile("rb") as lines, suppress(OSError, ValueError, RecursionError):
+        with connection, connection.makefile("rb") as lines, suppress(OSError, ValueError):
             connection.settimeout(None)
             connection.sendall(json.dumps(self._job).encode() + b"\n")
             while (line := lines.readline(room)) and len(self.messages) < _MOST_MESSAGES:
                 room -= len(line)
-                self._note(json.loads(line))
+                self._note(read_json(line))
                 connection.sendall(b"%f\n" % self._context.elapsed())
 
     def _note(self, news: Any) -> None:
         if not isinstance(news, dict):
             raise ValueError("not an object")
         if isinstance(message := news.get("message"), dict):
-            _check_storable(message)
             self._context.journal(message)
             self.messages.append(message)
         elif isinstance(result := news.get("result"), str):
-            _check_storable(json.loads(result))
-            self.result = result
-
-
-def _check_storable(value: Any) -> None:
-    """Python's parser lets in infinity and half a character, which a JSON file cannot take."""
-    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+            self.result = json.dumps(read_json(result), ensure_ascii=False)
 
 
 # miniswen inside the sandbox, on the image's Python. Where that loop cannot start or is killed, the host's goes on.

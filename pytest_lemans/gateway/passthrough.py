@@ -21,6 +21,7 @@ from miniswen.provider.faults import ProviderError, failure, kind_of_ending
 from miniswen.provider.settings import USUAL_URLS, base_url
 from pytest_lemans.gateway.account import Account
 from pytest_lemans.gateway.requests import Api, Json, Refusal, read_request, with_output_cap
+from pytest_lemans.results.files import read_json
 
 # Reads what a provider sent, whole or not: whether it ended, how it failed and the usage that it stated.
 
@@ -89,7 +90,7 @@ def _events(body: bytes) -> Iterator[Json]:
 
 def _object(text: bytes) -> Json | None:
     try:
-        value = json.loads(text)
+        value = read_json(text, nan_as_null=True)
     except ValueError:
         return None
     return value if isinstance(value, dict) else None

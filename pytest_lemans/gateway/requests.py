@@ -1,6 +1,5 @@
 """What a client may ask of the gateway."""
 
-import json
 from collections.abc import Collection, Iterator
 from typing import Annotated, Any, Literal, NotRequired
 
@@ -9,6 +8,7 @@ from typing_extensions import TypedDict
 
 from miniswen.provider.endpoint import SMALLEST_THINKING_BUDGET, Endpoint
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.results.files import read_json
 
 # How the gateway says no.
 
@@ -305,10 +305,10 @@ def read_request(body: bytes, api: Api, endpoint: Endpoint) -> Json:
     """Raises `Refusal`."""
     try:
         require_api(endpoint.model, api)
-        request = json.loads(body)
+        request = read_json(body)
     except ConfigError as error:
         raise Refusal("config", str(error)) from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise Refusal("invalid_request", f"the request is not JSON: {error}") from None
     if not isinstance(request, dict):
         raise Refusal("invalid_request", "the request is not a JSON object")

@@ -1,6 +1,5 @@
 """What a grader reports: its checks, their labels and its reward files."""
 
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +14,7 @@ from pydantic import Field, ValidationError
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.errors import ConfigError, GradingError
 from pytest_lemans.graders.scan import MINITEST_FILE, PYTEST_FILE, Declared, DeclaredCheck
-from pytest_lemans.results.files import as_utf8
+from pytest_lemans.results.files import as_utf8, read_json
 from pytest_lemans.results.model import Record
 from pytest_lemans.text import one_line
 
@@ -43,12 +42,12 @@ class Checks(Record):
     @classmethod
     def parse(cls, content: bytes) -> "Checks":
         try:
-            return cls.model_validate(json.loads(content.decode("utf-8-sig", errors="replace")))
+            return cls.model_validate(read_json(content, nan_as_null=True))
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"])) or "the top level"
             raise GradingError(f"{CHECKS} is wrong at {one_line(place)}: {fault['msg']}") from error
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise GradingError(f"{CHECKS} is not JSON: {error}") from error
 
     @property
@@ -123,11 +122,10 @@ def read_rewards(files: Mapping[str, bytes]) -> dict[str, float]:
         raise GradingError(f"{name} is larger than {_MAX_BYTES // 1024} KB")
     text = files[name].decode("utf-8-sig", errors="replace")
     try:
-        stated = json.loads(text) if name == REWARDS else {MAIN_KEY: float(text)}
+        stated = read_json(text) if name == REWARDS else {MAIN_KEY: float(text)}
         if isinstance(stated, dict) and stated and all(map(_is_number, stated.values())):
-            # JSON can spell half a surrogate pair, which no file can store.
-            return {key.encode(errors="replace").decode(): float(value) for key, value in stated.items()}
-    except (ValueError, OverflowError, RecursionError):
+            return {key: float(value) for key, value in stated.items()}
+    except (ValueError, OverflowError):
         pass
     shape = 'an object of finite numbers, such as {"reward": 1}' if name == REWARDS else "one finite number"
     raise GradingError(f"{name} must hold {shape}, but holds {text[:200]!r}")
@@ -148,8 +146,8 @@ def reward_of(rewards: Mapping[str, float]) -> float:
 
 def reward_in_json(content: bytes) -> float:
     """As `reward_of`, but a `reward` may have notes of any kind beside it."""
-    with suppress(ValueError, OverflowError, RecursionError):
-        stated = json.loads(content) if len(content) <= _MAX_BYTES else None
+    with suppress(ValueError, OverflowError):
+        stated = read_json(content, nan_as_null=True) if len(content) <= _MAX_BYTES else None
         if isinstance(stated, dict) and _is_number(stated.get(MAIN_KEY)):
             return reward_of({MAIN_KEY: float(stated[MAIN_KEY])})
     return reward_of(read_rewards({REWARDS: content}))

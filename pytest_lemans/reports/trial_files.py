@@ -1,6 +1,5 @@
 """Reads a stored trial's files, which came out of a sandbox."""
 
-import json
 import os
 import re
 import stat
@@ -8,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
+
+from pytest_lemans.results.files import as_dict, as_list, json_object
 
 # Reads a trial's files. They came out of a sandbox, so neither a name nor a link may lead anywhere else.
 
@@ -72,7 +73,7 @@ def journal_steps(journal: bytes, notes: list[str]) -> Iterator[dict[str, Any]]:
     step: dict[str, Any] = {}
     damaged = 0
     for line in filter(bytes.strip, journal.split(b"\n", _MOST_LINES)):
-        message = as_dict(parsed(line))
+        message = json_object(line)
         if not message:
             damaged += 1
         elif message.get("role") == "tool":
@@ -96,21 +97,6 @@ def journal_steps(journal: bytes, notes: list[str]) -> Iterator[dict[str, Any]]:
         yield step
     if damaged:
         notes.append(f"Lines of the journal that cannot be read: {damaged:,}.")
-
-
-def parsed(data: bytes | str) -> Any:
-    try:
-        return json.loads(data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else data)
-    except (ValueError, RecursionError):
-        return None
-
-
-def as_dict(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
 
 
 # Splits a patch into its files, and tells what each line does.

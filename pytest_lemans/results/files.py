@@ -18,7 +18,7 @@ from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_jsonable_python
 
 from pytest_lemans.errors import ConfigError
 
@@ -108,6 +108,51 @@ def plain(value: Any, convert_text: Callable[[str], str] = str) -> Any:
 def json_text(value: Any, indent: int | None = 2) -> str:
     """The text of a file, or with no indent of a line, final newline included. `value` is `plain`."""
     return _LONE_SURROGATE.sub("\ufffd", json.dumps(value, indent=indent, ensure_ascii=False)) + "\n"
+
+
+# JSON from a sandbox, a model or a provider.
+
+_SURROGATE_ESCAPE = re.compile(r"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+
+
+def read_json(content: bytes | str, *, nan_as_null: bool = False) -> Any:
+    """A value that a JSON file can hold again, nested at most 200 deep. Raises ValueError.
+
+    Bad bytes and halves of characters are replaced: programs cut text anywhere, and that must not lose a record.
+    `nan_as_null` is for a record that counts even if one of its numbers is not finite.
+    """
+    text = content if isinstance(content, str) else content.decode(json.detect_encoding(content), "replace")
+    whole = _SURROGATE_ESCAPE.sub(lambda escape: "?" if escape[1] else escape[0], text).encode(errors="replace")
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        # The parser reads 1e999 as infinity, whatever it is told.
+        if isinstance(value, float) and not math.isfinite(value):
+            if nan_as_null:
+                return None
+            raise ValueError("a number is too large")
+        return value
+
+    return finite(from_json(whole, allow_inf_nan=nan_as_null))
+
+
+def json_object(content: bytes | str) -> dict[str, Any]:
+    """For records of which a damaged one is passed over: empty for anything but an object."""
+    try:
+        return as_dict(read_json(content, nan_as_null=True))
+    except ValueError:
+        return {}
+
+
+def as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 # Rounding as people do it on paper.

@@ -1,6 +1,5 @@
 """The runs directory."""
 
-import json
 import os
 import re
 import secrets
@@ -16,7 +15,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from pytest_lemans.results.files import append_line, claim, is_claimed, json_text, plain, release
+from pytest_lemans.results.files import append_line, claim, is_claimed, json_text, plain, read_json, release
 from pytest_lemans.results.files import write_atomically as write_atomically
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import Result, short_model
@@ -281,8 +280,8 @@ def _is_damaged_trial(directory: Path) -> bool:
     except (OSError, ValueError):
         return False
     try:
-        stored = json.loads(content)
-    except (ValueError, RecursionError):
+        stored = read_json(content, nan_as_null=True)
+    except ValueError:
         return True
     return isinstance(stored, dict) and directory.name in (stored.get("trial"), stored.get("run"))
 

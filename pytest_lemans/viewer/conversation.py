@@ -8,7 +8,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from pytest_lemans.reports.trial_files import as_dict, as_list, journal_steps, parsed
+from pytest_lemans.reports.trial_files import journal_steps
+from pytest_lemans.results.files import as_dict, as_list, json_object
 from pytest_lemans.viewer.rendering import Prose, Site, render
 
 # Reads a trajectory or a journal as turns. Both are hostile: any value may be missing, huge or of any type.
@@ -60,7 +61,7 @@ class Conversation:
 
 def read_conversation(trajectory: bytes | None, journal: bytes | None) -> Conversation:
     conversation = Conversation()
-    steps = as_list(as_dict(parsed(trajectory)).get("steps")) if trajectory else []
+    steps = as_list(json_object(trajectory).get("steps")) if trajectory else []
     if trajectory is not None and not steps:
         conversation.notes.append("The trajectory cannot be shown: it is damaged, too large, or not in ATIF.")
     if journal and not steps:
@@ -120,7 +121,7 @@ def _request(call: dict[str, Any]) -> tuple[str, tuple[tuple[str, str], ...]]:
 
 def _answer(result: dict[str, Any]) -> tuple[str, int | None]:
     output, code = _content(result.get("content")), as_dict(result.get("extra")).get("exit_code")
-    shown = as_dict(parsed(output)) if output.startswith("{") else {}
+    shown = json_object(output) if output.startswith("{") else {}
     if "returncode" in shown and shown.keys() & {"output", "output_head"}:
         code = shown.pop("returncode")
         if "output" in shown:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from pytest_lemans.reports.trial_files import as_dict
+from pytest_lemans.results.files import as_dict
 from pytest_lemans.results.model import Result
 
 # What an audit finds.

@@ -17,15 +17,8 @@ from pytest_lemans.reports.layout import MISSING, markdown_block, markdown_table
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.statistics.leaderboard import Trial
 from pytest_lemans.reports.tables import unreadable_lines
-from pytest_lemans.reports.trial_files import (
-    FileDiff,
-    as_dict,
-    as_list,
-    file_diffs,
-    journal_steps,
-    parsed,
-    read_artifact,
-)
+from pytest_lemans.reports.trial_files import FileDiff, file_diffs, journal_steps, read_artifact
+from pytest_lemans.results.files import as_dict, as_list, json_object
 from pytest_lemans.results.model import FORMAT, REFERENCE_AGENTS, Result, short_model
 from pytest_lemans.results.store import RESULT, Unreadable
 from pytest_lemans.text import one_line
@@ -238,7 +231,7 @@ class _Auditor:
     def _calls(self, step: int | None) -> Iterator[tuple[Place, dict[str, Any]]]:
         name, journal_name = _numbered("trajectory", step, "json"), _numbered("agent.history", step, "jsonl")
         content = self._read(name, _LARGEST_FILE)
-        trajectory = as_dict(parsed(content or b""))
+        trajectory = json_object(content or b"")
         if steps := as_list(trajectory.get("steps")):
             if not all(map(_is_a_step, steps)):
                 self._audit.gaps.append("damaged trajectory")
