@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.results.files import CharsetError, as_utf8, utf8_text, wide_charset
+from pytest_lemans.results.files import WIDE_MARKS, CharsetError, as_utf8, decoded, utf8_text
 
 # Undoes what editors and Windows do to a patch, and leaves alone the line ends of the files inside it.
 
@@ -72,6 +72,8 @@ PATCH = re.compile(r"environment\.patch|solution(?:\.\d+)?\.patch")
 GRADER = re.compile(r"verification_test(?:\.\d+)?\.(?:py|rb)")
 
 _SCRIPT = re.compile(r"(?:verify|solve)(?:\.\d+)?|.*\.(?:sh|bash)")
+# After any byte order marks, in characters of any width.
+_SHEBANG = re.compile(rb"(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff|\0){0,9}#\0{0,3}!")
 _DECLARES_CHARSET = re.compile(rb"(?:.*\n)?[ \t]*#.*coding *[:=] *(?!utf-?8)\w", re.IGNORECASE)
 # Other alphabets come in whole words of high bytes, where Western text has a letter or a quote here and there.
 _NOT_WESTERN = re.compile(rb"[\xc0-\xff]{3}|[\x80-\xff]{4}|[\0\x81\x8d\x8f\x90\x9d]")
@@ -85,10 +87,10 @@ def as_text(content: bytes, warn: Warn) -> str:
         return utf8_text(plain)
     except CharsetError:
         partly_utf8 = not plain.decode(errors="ignore").isascii()
-        if partly_utf8 or _NOT_WESTERN.search(plain):
+        if partly_utf8 or _NOT_WESTERN.search(plain) or (text := decoded(plain, "cp1252")) is None:
             raise
     warn("the file is not UTF-8, and was read as Windows-1252; save it as UTF-8")
-    return plain.decode("cp1252")
+    return text
 
 
 def for_sandbox(name: str, content: bytes, warn: Warn = lambda message: None) -> bytes:
@@ -105,15 +107,10 @@ def for_sandbox(name: str, content: bytes, warn: Warn = lambda message: None) ->
         source = _with_lf(as_utf8(content))
         keeps_charset = _DECLARES_CHARSET.match(source) or b"\0" in source.partition(b"\n__END__\n")[2]
         return source if keeps_charset else as_text(source, warn).encode()
-    if _SCRIPT.fullmatch(name) or _has_shebang(content):
+    if _SCRIPT.fullmatch(name) or _SHEBANG.match(content):
         script = as_utf8(content)
         return content if b"\0" in script else _with_lf(script)
     return content
-
-
-def _has_shebang(content: bytes) -> bool:
-    start = content[:16].decode(wide_charset(content) or "utf-8", errors="replace")
-    return start.lstrip("\ufeff").startswith("#!")
 
 
 def _with_lf(script: bytes) -> bytes:
@@ -129,7 +126,7 @@ def _with_lf(script: bytes) -> bytes:
 
 def _warn_of_losses(content: bytes, warn: Warn) -> None:
     patch = as_utf8(content)
-    if wide_charset(content) and not patch.isascii():
+    if content.startswith(WIDE_MARKS) and not patch.isascii():
         warn(f"the patch is UTF-16, and PowerShell's `>` may have garbled its non-ASCII text; {_PATCH_REMADE}")
     if saved_with_crlf(patch) and b"\n--- a/" in patch:
         warn(f"the patch was saved with CRLF, and is read with LF; if it edits files that have CRLF, {_PATCH_REMADE}")

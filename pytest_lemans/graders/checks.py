@@ -14,7 +14,7 @@ from pydantic import Field, ValidationError
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.errors import ConfigError, GradingError
 from pytest_lemans.graders.scan import MINITEST_FILE, PYTEST_FILE, Declared, DeclaredCheck
-from pytest_lemans.results.files import as_utf8, read_json
+from pytest_lemans.results.files import CharsetError, as_utf8, read_json
 from pytest_lemans.results.model import Record
 from pytest_lemans.text import one_line
 
@@ -42,7 +42,7 @@ class Checks(Record):
     @classmethod
     def parse(cls, content: bytes) -> "Checks":
         try:
-            return cls.model_validate(read_json(content, nan_as_null=True))
+            return cls.model_validate(read_json(content))
         except ValidationError as error:
             fault = error.errors()[0]
             place = ".".join(map(str, fault["loc"])) or "the top level"
@@ -90,7 +90,12 @@ REQUIRED_CHECKS = "required-checks.txt"
 
 
 def required_checks(tests: Iterable[TaskFile]) -> tuple[str, ...]:
-    lines = (line for file in tests if file.name == REQUIRED_CHECKS for line in as_utf8(file.read()).splitlines())
+    lines = []
+    for file in tests:
+        try:
+            lines += as_utf8(file.read()).splitlines() if file.name == REQUIRED_CHECKS else []
+        except CharsetError as error:
+            raise ConfigError(f"{file.source}: {error}") from error
     return tuple(name for line in lines if (name := line.decode(errors="replace").strip()))
 
 

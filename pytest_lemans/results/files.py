@@ -22,41 +22,34 @@ from pydantic_core import from_json, to_jsonable_python
 
 from pytest_lemans.errors import ConfigError
 
-# Finds the character set of a text file that a person may have saved.
+# The text of a file that a person may have saved.
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
-_SAMPLE = 200
+WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+"""What UTF-16 and UTF-32 start with."""
+_WIDE_WITHOUT_MARK = re.compile(rb"(?:[^\0]\0){2}|(?:\0[^\0]){2}")
 
 
 class CharsetError(ValueError):
     """The message gives the cause and the fix, but not the file."""
 
 
-def wide_charset(content: bytes) -> str | None:
-    """UTF-16 or UTF-32. Without a byte order mark, the text must start with ASCII and go on mostly so."""
-    for mark, charset in _MARKS.items():
-        if content.startswith(mark):
-            return charset
-    even, odd = content[0:_SAMPLE:2], content[1:_SAMPLE:2]
-    for high, low, charset in ((odd, even, "UTF-16-LE"), (even, odd, "UTF-16-BE")):
-        if high.startswith(b"\0") and 2 * high.count(0) > len(high) and 2 * low.count(0) < len(low):
-            return charset
-    return None
+def decoded(content: bytes, *charsets: str) -> str | None:
+    """The text, if one of `charsets` fits every byte."""
+    from charset_normalizer import from_bytes
+
+    # No threshold: by its own, the library takes text with a few signs, such as "5€ ±½", for noise.
+    match = from_bytes(content, cp_isolation=list(charsets), threshold=math.inf).best()
+    return None if match is None else str(match)
 
 
 def as_utf8(content: bytes) -> bytes:
     """UTF-16 and UTF-32 become UTF-8, and byte order marks go. Other bytes stay, valid or not."""
-    if charset := wide_charset(content):
-        try:
-            content = content.decode(charset).encode()
-        except UnicodeDecodeError as error:
-            raise CharsetError(f"it starts as {charset}, but is cut short or mixed; save the file as UTF-8") from error
+    if content.startswith(WIDE_MARKS):
+        if (text := decoded(content, "utf_16", "utf_32")) is None:
+            raise CharsetError("it starts as UTF-16, but is cut short or mixed; save the file as UTF-8")
+        content = text.encode()
+    elif _WIDE_WITHOUT_MARK.match(content):
+        raise CharsetError("it looks like UTF-16 without a byte order mark; save the file as UTF-8")
     # A tool that does not know of the mark keeps it as text, and writes its own before it.
     return content.removeprefix(codecs.BOM_UTF8).removeprefix(codecs.BOM_UTF8)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from pytest_lemans.results.files import wide_charset
+from pytest_lemans.results.files import CharsetError, as_utf8
 
 FILTERED = "<filtered>"
 _SECRET_SUFFIXES = ("_KEY", "_TOKEN", "_SECRET", "_JWT", "_TOKEN_BEDROCK", "VERTEXAI_CREDENTIALS", "AZURE_PASSWORD")
@@ -33,6 +33,7 @@ _STAND_INS = frozenset(
 )
 _SHORTEST_SECRET = 8
 _secret_names: set[str] = set()
+"""Names in `os.environ`, which is the process's own too: every run in it must filter them."""
 
 
 def treat_as_secret(names: Iterable[str]) -> None:
@@ -74,8 +75,12 @@ def read_env_file(path: str) -> Mapping[str, str]:
 def _variables(content: bytes) -> Mapping[str, str]:
     from dotenv import dotenv_values
 
+    try:
+        text = as_utf8(content).decode(errors="ignore")
+    except CharsetError:
+        # UTF-16 that is damaged or has no mark still holds secrets.
+        text = content.decode("utf-16-be" if content[0] in b"\0\xfe" else "utf-16-le", errors="ignore")
     # PowerShell's `>>` adds UTF-16 to a file of any encoding. Without its NULs, that is the same text.
-    text = content.decode(wide_charset(content) or "utf-8", errors="ignore")
     text = text.replace("\0", "").replace("\ufeff", "")
     return {name: value for name, value in dotenv_values(stream=io.StringIO(text, newline=None)).items() if value}
 

@@ -6,9 +6,10 @@ import pytest
 
 from pytest_lemans.bench.documents import parse_mapping
 from pytest_lemans.bench.textfiles import for_sandbox
+from pytest_lemans.results.files import CharsetError
 from pytest_lemans.sandboxes.common import APPLY_PATCH
 from tests.support.benches import write_files
-from tests.support.saving import SAVED, crlf
+from tests.support.saving import SAVED, WITHOUT_MARK, crlf
 
 INSTRUCTION = "tasks/t/instruction.md"
 TEXTS = {
@@ -56,12 +57,21 @@ def test_windows_1252_is_read_with_a_warning(load):
         ("# é\n".encode() + b"# caf\xe9\n", "line 2 is not UTF-8"),
         (b"# one\n" + "# two\n".encode("utf-16-le"), "line 2 holds a NUL byte"),
         ("# one\n".encode("utf-16")[:-1], "starts as UTF-16, but is cut short"),
+        ("# one\n".encode("utf-16-be"), "UTF-16 without a byte order mark"),
+        ("# 日本語のテスト\n".encode("shift_jis"), "line 1 is not UTF-8"),
     ],
 )
 def test_a_file_in_doubt_is_refused_with_the_cause(errors, name, content, cause):
     [error] = errors({name: content, "tasks/t/tests/verify": "/tests/lemans-pytest && bash /tests/test.sh"})
     assert error.startswith(name)
     assert cause in error
+
+
+@pytest.mark.parametrize("name", ["helper", "test.sh", "solution.patch"])
+def test_utf_16_without_a_mark_never_reaches_a_sandbox_as_a_script_or_patch(name):
+    for save in WITHOUT_MARK.values():
+        with pytest.raises(CharsetError, match="without a byte order mark"):
+            for_sandbox(name, save("#!/bin/sh\n"))
 
 
 @pytest.mark.parametrize("name", ["data.csv", "expected.patch", "helper.py", "cases/a.sh", "cases/solution.patch"])

@@ -1,5 +1,6 @@
 import pytest
 
+from pytest_lemans.results.files import json_object, read_json
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import Store
 from tests.support.benches import write_files
@@ -29,3 +30,15 @@ def test_a_result_in_doubt_is_listed_with_the_cause(tmp_path, content, cause):
     write_files(tmp_path, {"t/result.json": content})
     [unreadable] = Store(tmp_path).read().unreadable
     assert cause in unreadable.reason
+
+
+def test_json_that_was_cut_inside_a_character_is_still_read():
+    assert read_json(rb'["\ud83d", "\ud83d\ude00", "\\ud83d", "\ude00' + b'\xff"]') == ["?", "😀", r"\ud83d", "?\ufffd"]
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_number_that_json_cannot_hold_is_refused_or_null(number):
+    text = f'{{"a": [{number}], "b": 1}}'
+    with pytest.raises(ValueError, match=r"line 1|too large"):
+        read_json(text)
+    assert json_object(text) == {"a": [None], "b": 1}

@@ -6,7 +6,7 @@ import pytest
 from pytest_lemans.results.model import Outcome, Phase, Result, StepResult, Usage
 from pytest_lemans.results.redaction import Redactor, read_env_file
 from pytest_lemans.results.store import TrialDirectory
-from tests.support.saving import SAVED
+from tests.support.saving import SAVED, WITHOUT_MARK
 
 AWKWARD = 'sk-"quo\\ted"/é\nline'
 
@@ -49,11 +49,11 @@ ENV = "# café\nexport DAYTONA_API_KEY='dtn_0123456789'\nREGION=eu-central\n"
 @pytest.mark.parametrize(
     "content",
     [
-        *(save(ENV) for save in SAVED.values()),
+        *(save(ENV) for save in (SAVED | WITHOUT_MARK).values()),
         ENV.encode("cp1252"),
         b"REGION=eu-central\n" + "DAYTONA_API_KEY=dtn_0123456789\r\n".encode("utf-16"),
     ],
-    ids=[*SAVED, "cp1252", "appended"],
+    ids=[*(SAVED | WITHOUT_MARK), "cp1252", "appended"],
 )
 @pytest.mark.parametrize("name", [".env", ".env.local"])
 def test_a_key_of_an_env_file_is_read_and_filtered_however_it_was_saved(tmp_path, monkeypatch, name, content):
