@@ -21,7 +21,7 @@ _OPAQUE = ("thinking_blocks", "reasoning_details", "reasoning_items")
 _SIGNATURE_IN_ID = "__thought__"
 
 
-def to_store(said: dict[str, Any]) -> dict[str, Any]:
+def _to_store(said: dict[str, Any]) -> dict[str, Any]:
     """`thinking_blocks` are kept only where `thinking` and `thinking_signature` cannot stand for them."""
     blocks = said.get("thinking_blocks") or []
     fields = {
@@ -34,7 +34,7 @@ def to_store(said: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
-def to_send(message: Message) -> dict[str, Any]:
+def _to_send(message: Message) -> dict[str, Any]:
     fields = {
         "reasoning_content": message.get("thinking"),
         "thinking_blocks": _signed_blocks(message),
@@ -43,14 +43,14 @@ def to_send(message: Message) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value}
 
 
-def call_identity(call: dict[str, Any]) -> dict[str, Any]:
+def _call_identity(call: dict[str, Any]) -> dict[str, Any]:
     """The `id` of a call in a reply, and its `thought_signature` if it has one."""
     call_id, _, appended = str(call.get("id")).partition(_SIGNATURE_IN_ID)
     signature = (call.get("provider_specific_fields") or {}).get("thought_signature") or appended
     return {"id": call_id, "thought_signature": signature} if signature else {"id": call_id}
 
 
-def call_signature_to_send(call: dict[str, Any]) -> dict[str, Any]:
+def _call_signature_to_send(call: dict[str, Any]) -> dict[str, Any]:
     signature = call.get("thought_signature")
     return {"provider_specific_fields": {"thought_signature": signature}} if signature else {}
 
@@ -92,7 +92,7 @@ class History:
         """Failed calls that may have been billed."""
         for spend in spends:
             self._lost.append(spend)
-            self._drop(metrics_of(spend), spend.known_cost_usd or 0)
+            self._drop(_metrics_of(spend), spend.known_cost_usd or 0)
 
     def replace_messages(self, messages: list[Message]) -> None:
         """The journal does not hear of these."""
@@ -176,7 +176,7 @@ class History:
         return [self.dropped_metrics.get(name, 0), *(turn["metrics"][name] for turn in self.turns)]
 
 
-def metrics_of(spend: Spend) -> dict[str, Any]:
+def _metrics_of(spend: Spend) -> dict[str, Any]:
     return {
         "prompt_tokens": spend.input_tokens,
         "completion_tokens": spend.output_tokens,
@@ -199,7 +199,7 @@ def _settled(messages: list[Message]) -> list[Message]:
 
 
 def _as_chat(message: Message) -> dict[str, Any]:
-    chat = {"role": message["role"], "content": message["content"] or None, **to_send(message)}
+    chat = {"role": message["role"], "content": message["content"] or None, **_to_send(message)}
     if "tool_call_id" in message:
         chat["tool_call_id"] = message["tool_call_id"]
     if "tool_calls" in message:
@@ -208,7 +208,7 @@ def _as_chat(message: Message) -> dict[str, Any]:
                 "id": call["id"],
                 "type": "function",
                 "function": {"name": call["name"], "arguments": json.dumps(call["arguments"], ensure_ascii=False)},
-                **call_signature_to_send(call),
+                **_call_signature_to_send(call),
             }
             for call in message["tool_calls"]
         ]
@@ -250,17 +250,17 @@ def read_turn(reply: Reply) -> Turn:
         "provider": completion.get("provider"),
         "lost_replies": len(reply.lost),
         "provider_error": completion.get("provider_error"),
-        **to_store(extras),
+        **_to_store(extras),
     }
     message = {
         "role": "assistant",
         "content": said.get("content") or extras.get("refusal") or "",
         "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "metrics": metrics_of(reply.spend),
+        "metrics": _metrics_of(reply.spend),
         **{key: value for key, value in optional.items() if value},
     }
     refused = choice.get("finish_reason") == "content_filter" or bool(extras.get("refusal"))
-    calls = [{**(call.get("function") or {}), **call_identity(call)} for call in said.get("tool_calls") or ()]
+    calls = [{**(call.get("function") or {}), **_call_identity(call)} for call in said.get("tool_calls") or ()]
     if "provider_error" in message:
         return Turn(message, "the reply was refused" if refused else "the tool call could not be read", refused)
     if not said or not (calls or refused or message["content"] or reply.spend.output_tokens):

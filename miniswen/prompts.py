@@ -10,13 +10,11 @@ from typing import Any
 
 from miniswen.protocols import Message, Output
 
-# Everything that the model is told.
-
 SUBMIT_MARKER = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
-SYSTEM = "You are an assistant who gets work done by operating a computer."
+_SYSTEM = "You are an assistant who gets work done by operating a computer."
 
-INSTANCE = f"""\
+_INSTANCE = f"""\
 # Task
 
 {{{{instruction}}}}
@@ -86,7 +84,9 @@ Nothing was run: your reply ended before it held a complete tool call.
 
 Reply again, more briefly, with exactly one call to the `bash` tool."""
 
-LONG_OUTPUT = "The middle of this output was left out. Narrow the command, or send it to a file and read that in parts."
+_LONG_OUTPUT = (
+    "The middle of this output was left out. Narrow the command, or send it to a file and read that in parts."
+)
 
 TIMED_OUT = "\n[The command ran out of time and was killed.]"
 
@@ -110,8 +110,8 @@ _PLACEHOLDER = re.compile(r"\{\{ *(instruction|machine) *\}\}")
 class Prompts:
     """The first two messages. `{{instruction}}` and `{{machine}}` are filled in; all other braces are text."""
 
-    system_template: str = SYSTEM
-    instance_template: str = INSTANCE
+    system_template: str = _SYSTEM
+    instance_template: str = _INSTANCE
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Prompts:
@@ -149,7 +149,7 @@ def observe(call_id: str, output: Output) -> Message:
         shown["output"] = text
     else:
         head, tail = text[:_HALF], text[-_HALF:]
-        shown.update(output_head=head, output_tail=tail, elided_chars=len(text) - _LIMIT, warning=LONG_OUTPUT)
+        shown.update(output_head=head, output_tail=tail, elided_chars=len(text) - _LIMIT, warning=_LONG_OUTPUT)
         text = f"{head}\n[{len(text) - _LIMIT} characters left out]\n{tail}"
     return {
         "role": "tool",

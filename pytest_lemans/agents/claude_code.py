@@ -174,7 +174,7 @@ def _count(record: Any, name: str) -> int:
 
 # How a bench's settings become Claude Code's arguments, variables and input.
 
-CREDENTIALS = ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY")
+_CREDENTIALS = ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY")
 BASE_URL = "ANTHROPIC_BASE_URL"
 
 _OPTIONS = ("append_system_prompt", "args", "env")
@@ -222,7 +222,7 @@ class Launch:
             raise ConfigError("agent.options.append_system_prompt must be text")
         self._extra_arguments = _arguments(settings.options.get("args", []))
         self._extra_variables = _variables(settings.options.get("env", {}))
-        reserved = {*self._own_variables(), *CREDENTIALS, BASE_URL, "ANTHROPIC_AUTH_TOKEN"}
+        reserved = {*self._own_variables(), *_CREDENTIALS, BASE_URL, "ANTHROPIC_AUTH_TOKEN"}
         if taken := sorted(self._extra_variables.keys() & reserved):
             raise ConfigError(f"agent.options.env.{taken[0]} is set by the harness; remove it")
 
@@ -242,7 +242,7 @@ class Launch:
 
     def variables(self, access: Mapping[str, str]) -> dict[str, str]:
         """`access` holds the address and the credential. Any other that the image sets is blanked."""
-        blanks = dict.fromkeys((*CREDENTIALS, "ANTHROPIC_AUTH_TOKEN"), "")
+        blanks = dict.fromkeys((*_CREDENTIALS, "ANTHROPIC_AUTH_TOKEN"), "")
         return {**self._extra_variables, **self._own_variables(), **blanks, **access}
 
     def _own_variables(self) -> dict[str, str]:
@@ -258,7 +258,7 @@ class Launch:
         return variables
 
 
-def first_message(instruction: str) -> str:
+def _first_message(instruction: str) -> str:
     message: dict[str, Any] = {"type": "user", "message": {"role": "user", "content": instruction}}
     # It would be taken for a slash command. Not always, since this mark also keeps skills out of the first turn.
     if instruction.lstrip().startswith("/"):
@@ -375,7 +375,7 @@ class ClaudeCodeAgent(Agent):
             context,
             [self._program.path, *self._launch.arguments(cost_limit)],
             env=self._launch.variables(access),
-            stdin=first_message(context.step.instruction),
+            stdin=_first_message(context.step.instruction),
             inputs=self._launch.inputs,
         )
 
@@ -431,7 +431,7 @@ def _metered(response: AgentResponse, grant: Grant, result: Event | None) -> Age
 
 
 def _login() -> dict[str, str]:
-    for name in CREDENTIALS:
+    for name in _CREDENTIALS:
         if secret := os.environ.get(name, "").strip():
             return {name: secret, BASE_URL: os.environ.get(BASE_URL) or _ANTHROPIC}
     raise ConfigError(

@@ -43,7 +43,7 @@ from pytest_lemans.text import one_line, tail
 
 # The settings that Codex is started with.
 
-TOKEN_VARIABLE = "LEMANS_GATEWAY_TOKEN"
+_TOKEN_VARIABLE = "LEMANS_GATEWAY_TOKEN"
 
 _DEFAULTS = {
     # A login shell reads /etc/profile, which on Debian replaces the image's PATH.
@@ -73,7 +73,7 @@ _RESERVED = (
 _DAY_IN_MS = 24 * 3600 * 1000
 
 
-def config_of(options: Mapping[str, Any]) -> dict[str, Any]:
+def _config_of(options: Mapping[str, Any]) -> dict[str, Any]:
     """The settings by dotted key, with those of `agent.options`. Raises `ConfigError`."""
     if unknown := sorted(options.keys() - {"config"}):
         raise ConfigError(f"agent.options: codex has no option {', '.join(unknown)}; its only option is config")
@@ -91,11 +91,11 @@ def config_of(options: Mapping[str, Any]) -> dict[str, Any]:
     return _DEFAULTS | overrides | _FIXED
 
 
-def gateway_config(url: str) -> dict[str, Any]:
+def _gateway_config(url: str) -> dict[str, Any]:
     provider = {
         "name": "lemans",
         "base_url": f"{url}/v1",
-        "env_key": TOKEN_VARIABLE,
+        "env_key": _TOKEN_VARIABLE,
         "wire_api": "responses",
         # The gateway retries, and stays silent while it does.
         "request_max_retries": 0,
@@ -104,7 +104,7 @@ def gateway_config(url: str) -> dict[str, Any]:
     return {"model_provider": "lemans", "model_providers.lemans": provider}
 
 
-def config_arguments(config: Mapping[str, Any]) -> list[str]:
+def _config_arguments(config: Mapping[str, Any]) -> list[str]:
     """As flags, which beat every config.toml, a task's own included."""
     return [word for key, value in config.items() for word in ("-c", f"{key}={_toml(key, value)}")]
 
@@ -134,7 +134,7 @@ _HOURS_NEEDED = 10
 _HOSTS = {"openai_base_url": ("chatgpt.com",), "chatgpt_base_url": ("chatgpt.com", "auth.openai.com")}
 
 
-def read_login() -> bytes:
+def _read_login() -> bytes:
     """An auth.json for the sandbox. A refresh there would end the host's own login, so it gets no refresh token."""
     home = os.environ.get("CODEX_HOME") or "~/.codex"
     path = Path(os.environ.get("LEMANS_CODEX_AUTH_FILE") or f"{home}/auth.json").expanduser()
@@ -163,7 +163,7 @@ def read_login() -> bytes:
     return json.dumps({"auth_mode": "chatgpt", **login}).encode()
 
 
-def require_hosts(network: Network, config: Mapping[str, Any]) -> None:
+def _require_hosts(network: Network, config: Mapping[str, Any]) -> None:
     rules = Rules(network)
     hosts: set[str] = set()
     for key, usual in _HOSTS.items():
@@ -230,7 +230,7 @@ _BAD_REQUESTS = ("forbidden", "invalid_request")
 _CUT_SHORT = re.compile("reason: (max_output_tokens|content_filter)")
 
 
-def ending_of(run: ProgramRun, grant: Grant | None, model: str, *, replies: int | None) -> AgentResponse:
+def _ending_of(run: ProgramRun, grant: Grant | None, model: str, *, replies: int | None) -> AgentResponse:
     """`replies` is Codex's own count of the model's replies. Where there is a gateway, its word counts instead."""
     last = as_dict(next(reversed(run.events()), None))
     if run.exit_code == 0 and last.get("type") == "turn.completed":
@@ -294,7 +294,7 @@ class CodexAgent(Agent):
         self._model = model
         name, _, effort = model.partition("#")
         self._model_id = name.split("/", 1)[-1]
-        self._config = config_of(settings.options) | ({"model_reasoning_effort": effort} if effort else {})
+        self._config = _config_of(settings.options) | ({"model_reasoning_effort": effort} if effort else {})
         if not settings.expose_credentials:
             require_api(model, "responses")
         elif name not in (self._model_id, f"openai/{self._model_id}"):
@@ -311,9 +311,9 @@ class CodexAgent(Agent):
 
     def check(self, task: Task) -> None:
         if not self.uses_gateway:
-            require_hosts(task.agent.network, self._config)
+            _require_hosts(task.agent.network, self._config)
             Estimator(self._settings, self._model, self._model_id)
-            read_login()
+            _read_login()
 
     def install(self, task: Task, sandbox: Sandbox) -> None:
         open_agent_directory(task, sandbox)
@@ -330,14 +330,14 @@ class CodexAgent(Agent):
             earlier = Thread.recovered(context.history, self._model, version)
         if context.grant:
             with gateway_url(context) as url:
-                run = self._start(context, earlier, gateway_config(url), env={TOKEN_VARIABLE: context.grant.token})
+                run = self._start(context, earlier, _gateway_config(url), env={_TOKEN_VARIABLE: context.grant.token})
         else:
-            run = self._start(context, earlier, {"model_provider": "openai"}, login=read_login())
+            run = self._start(context, earlier, {"model_provider": "openai"}, login=_read_login())
 
         thread = earlier.after(run)
         usage, spent = thread.usage(), thread.usage(since=earlier)
         response = replace(
-            ending_of(run, context.grant, self._model, replies=spent.steps),
+            _ending_of(run, context.grant, self._model, replies=spent.steps),
             raw_result=thread.to_json(),
             artifacts={"codex.jsonl": run.stdout},
             notes={"version": version},
@@ -366,7 +366,7 @@ class CodexAgent(Agent):
         prompt = context.step.instruction
         if len(prompt) > _LONGEST_PROMPT:
             inputs["instruction.md"], prompt = prompt.encode(errors="replace"), _READ_THE_FILE
-        arguments = [*_FLAGS, f"--model={self._model_id}", *config_arguments(self._config | provider)]
+        arguments = [*_FLAGS, f"--model={self._model_id}", *_config_arguments(self._config | provider)]
         if earlier.id:
             arguments, prompt = [*arguments, "resume", earlier.id], _CONTINUE
         command = ["bash", f"{INPUT_DIRECTORY}/launch.sh", self._program.path, *arguments, "-"]

@@ -49,7 +49,7 @@ class MiniswenAgent(Agent):
             raise ConfigError("agent miniswen needs a model: set agent.model in bench.yml, or pass --lemans-model")
         self._settings = settings
         self._model = model
-        self._prompts = prompts_of(settings)
+        self._prompts = _prompts_of(settings)
 
     def run(self, context: AgentContext) -> AgentResponse:
         assert context.grant is not None
@@ -63,10 +63,10 @@ class MiniswenAgent(Agent):
         )
         instruction = context.step.instruction
         result = loop.run(instruction) if context.history is None else loop.resume(_saved(context.history), instruction)
-        return response_of(result, context, self._model, self._settings)
+        return _response_of(result, context, self._model, self._settings)
 
 
-def prompts_of(settings: AgentSettings) -> Prompts:
+def _prompts_of(settings: AgentSettings) -> Prompts:
     try:
         return Prompts.from_options(settings.options)
     except ValueError as error:
@@ -79,7 +79,7 @@ def limits_of(context: AgentContext) -> Limits:
     return Limits(settings.step_limit, settings.timeout, context.cost_limit, settings.exec_timeout)
 
 
-def response_of(result: Result, context: AgentContext, model: str, settings: AgentSettings) -> AgentResponse:
+def _response_of(result: Result, context: AgentContext, model: str, settings: AgentSettings) -> AgentResponse:
     """The gateway has metered the spend, so the response states none."""
     return AgentResponse(
         outcome="accounting_error" if result.history.ends_unpriced else _OUTCOMES.get(result.status, "agent_error"),
@@ -90,7 +90,7 @@ def response_of(result: Result, context: AgentContext, model: str, settings: Age
             model=model,
             limits=limits_of(context),
             max_output_tokens=settings.max_output_tokens,
-            prompts=prompts_of(settings),
+            prompts=_prompts_of(settings),
         ),
         raw_result=result.to_json(),
     )
@@ -221,7 +221,7 @@ class MiniswenInstalledAgent(MiniswenAgent):
             sound = result.status in _SCORED and not result.history.ends_unpriced
             # After a first step the Python may be the agent's own work, so the host must meet the failure too.
             if sound or untouched:
-                return _noted(response_of(result, context, self._model, self._settings), "sandbox")
+                return _noted(_response_of(result, context, self._model, self._settings), "sandbox")
         return self._take_over(context, start, link.messages, ran)
 
     def _run_inside(self, context: AgentContext, python: str, start: Result) -> tuple[LoopLink, ExecResult | None]:
@@ -251,7 +251,7 @@ class MiniswenInstalledAgent(MiniswenAgent):
             context.sandbox.exec("true", cwd="/")
         except SandboxError as error:
             failed = replace(so_far, status=Failure.status, detail=f"the sandbox failed: {error}")
-            return _noted(response_of(failed, context, self._model, self._settings), "sandbox")
+            return _noted(_response_of(failed, context, self._model, self._settings), "sandbox")
 
         timed_out = ran is not None and ran.timed_out
         for call_id in _unanswered(so_far.history.messages):
@@ -260,7 +260,7 @@ class MiniswenInstalledAgent(MiniswenAgent):
             context.journal(answer)
         if timed_out:
             ended = replace(so_far, status="time_limit", elapsed=start.elapsed + context.elapsed())
-            return _noted(response_of(ended, context, self._model, self._settings), "sandbox")
+            return _noted(_response_of(ended, context, self._model, self._settings), "sandbox")
 
         # The host's loop journals again what it takes over.
         settled = _starting_point(so_far.to_json())

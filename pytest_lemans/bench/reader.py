@@ -40,7 +40,7 @@ _SHORTEST_LIFE = 3600
 _LIFE_MARGIN = 600
 
 
-def default_backend(image: Image | None) -> str:
+def _default_backend(image: Image | None) -> str:
     if image is None:
         return "local"
     return "daytona" if any(map(os.environ.get, _DAYTONA_KEYS)) else "docker"
@@ -64,7 +64,7 @@ class EffectiveSettings:
     def environment(self, steps: int) -> EnvironmentSettings:
         bench = self.config.settings
         section, image, patch = bench.environment, self._image(), self.tree.files.get(_PATCH)
-        backend = self.overrides.backend or section.backend or default_backend(image)
+        backend = self.overrides.backend or section.backend or _default_backend(image)
         imageless = image is None and not self.frontmatter.environment and not self.config.doubts("environment")
         if imageless and backend in IMAGE_BACKENDS:
             self.problems.error(
@@ -197,7 +197,7 @@ def _network(section: NetworkSection) -> Network:
 _DIVIDER = re.compile(r"^---[ \t]*$", re.MULTILINE)
 
 
-def single_step(text: str, layout: Layout, verification: Path) -> tuple[Step, ...]:
+def _single_step(text: str, layout: Layout, verification: Path) -> tuple[Step, ...]:
     if layout.step_entries:
         message = (
             f"the task has one step, but files for several ({_listed(layout.step_entries)}); "
@@ -207,7 +207,7 @@ def single_step(text: str, layout: Layout, verification: Path) -> tuple[Step, ..
     return (Step(text, layout.tests(verification), layout.solution()),)
 
 
-def several_steps(text: str, layout: Layout, verification: Path) -> tuple[Step, ...]:
+def _several_steps(text: str, layout: Layout, verification: Path) -> tuple[Step, ...]:
     instructions = _instructions(text, layout)
     count = len(instructions)
     if count < 2:
@@ -298,7 +298,7 @@ class TaskReader:
         layout = Layout(directory, tree, self.hasher, self.problems)
         self.linked_folders.update(layout.linked_folders())
         multistep = frontmatter.multistep or ("multistep" in validated.rejected and bool(layout.step_entries))
-        steps = (several_steps if multistep else single_step)(text, layout, config.verification)
+        steps = (_several_steps if multistep else _single_step)(text, layout, config.verification)
         settings = EffectiveSettings(config, frontmatter, self.overrides, file, tree, self.hasher, self.problems)
         verifier, graders = settings.verifier(), Graders(self.hasher, self.problems)
         task = Task(

@@ -27,13 +27,13 @@ def as_patch(content: bytes) -> bytes:
         patch = patch.replace(b"\r", b"\n")
     if not _HEADER.search(patch):
         return content
-    if saved_with_crlf(patch):
+    if _saved_with_crlf(patch):
         patch = _ended(patch.replace(b"\r\n", b"\n").removesuffix(b"\r"))
         return b"".join(map(_with_own_line_ends, _NEXT_FILE.split(patch)))
     return _ended(patch)
 
 
-def saved_with_crlf(patch: bytes) -> bool:
+def _saved_with_crlf(patch: bytes) -> bool:
     """Git ends its headers with LF, even in a patch of files that have CRLF."""
     header = _HEADER.search(patch)
     return header is not None and header.group().endswith(b"\r\n")
@@ -68,7 +68,7 @@ def _with_own_line_ends(section: bytes) -> bytes:
 Warn = Callable[[str], None]
 """Takes a cause and its fix."""
 
-PATCH = re.compile(r"environment\.patch|solution(?:\.\d+)?\.patch")
+_PATCH = re.compile(r"environment\.patch|solution(?:\.\d+)?\.patch")
 GRADER = re.compile(r"verification_test(?:\.\d+)?\.(?:py|rb)")
 
 _SCRIPT = re.compile(r"(?:verify|solve)(?:\.\d+)?|.*\.(?:sh|bash)")
@@ -100,7 +100,7 @@ def for_sandbox(name: str, content: bytes, warn: Warn = lambda message: None) ->
     """
     if "/" in name:
         return content
-    if PATCH.fullmatch(name):
+    if _PATCH.fullmatch(name):
         _warn_of_losses(content, warn)
         return as_patch(content)
     if GRADER.fullmatch(name):
@@ -128,7 +128,7 @@ def _warn_of_losses(content: bytes, warn: Warn) -> None:
     patch = as_utf8(content)
     if content.startswith(WIDE_MARKS) and not patch.isascii():
         warn(f"the patch is UTF-16, and PowerShell's `>` may have garbled its non-ASCII text; {_PATCH_REMADE}")
-    if saved_with_crlf(patch) and b"\n--- a/" in patch:
+    if _saved_with_crlf(patch) and b"\n--- a/" in patch:
         warn(f"the patch was saved with CRLF, and is read with LF; if it edits files that have CRLF, {_PATCH_REMADE}")
 
 
@@ -169,7 +169,7 @@ class TaskFile:
 def is_grader_or_patch(name: str) -> bool:
     """`name` is a path in a task's folder, or in one that is uploaded."""
     folder, _, base = name.rpartition("/")
-    return bool(_UPLOADED_FROM.fullmatch(folder) and (GRADER.fullmatch(base) or PATCH.fullmatch(base)))
+    return bool(_UPLOADED_FROM.fullmatch(folder) and (GRADER.fullmatch(base) or _PATCH.fullmatch(base)))
 
 
 def report_saving_faults(source: Path, content: bytes, problems: Problems) -> None:

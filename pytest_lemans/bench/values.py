@@ -134,7 +134,7 @@ def parse_dollars(value: object) -> float:
     raise ValueError(f"{describe(value)} is not an amount of dollars; write a plain number, 0 or more, such as 2.5")
 
 
-def parse_text(value: object) -> str:
+def _parse_text(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     if not isinstance(value, str | int | float):
@@ -145,23 +145,23 @@ def parse_text(value: object) -> str:
 
 
 def parse_name(value: object) -> str:
-    name = parse_text(value).strip()
+    name = _parse_text(value).strip()
     if not name or "\n" in name:
         raise ValueError(f"{describe(value)} is not a name; write some text on one line")
     return name
 
 
-def parse_allowed_host(value: object) -> str:
+def _parse_allowed_host(value: object) -> str:
     entry = parse_name(value)
     parse_host_entry(entry)
     return entry
 
 
-def parse_command(value: object) -> str | None:
+def _parse_command(value: object) -> str | None:
     """A blank command is none: bash would take it for a success."""
     if isinstance(value, bool):
         raise ValueError(f"{describe(value)} is not a shell command; write `~` for none, or put the command in quotes")
-    command = parse_text(value)
+    command = _parse_text(value)
     return command if command.strip() else None
 
 
@@ -170,7 +170,7 @@ def parse_host_path(value: object, info: ValidationInfo) -> Path:
     return _as_on_disk(Path(os.path.normpath(os.path.join(str(info.context), parse_name(value)))))
 
 
-def parse_platform(value: object) -> str:
+def _parse_platform(value: object) -> str:
     platform = parse_name(value).lower()
     if not _PLATFORM.fullmatch(platform):
         raise ValueError(f"{describe(value)} is not a Linux platform; write one such as linux/amd64 or linux/arm64")
@@ -194,7 +194,7 @@ def parse_inner_path(value: object) -> str:
     return posixpath.normpath(path)
 
 
-def parse_restored_paths(value: object) -> object:
+def _parse_restored_paths(value: object) -> object:
     """A path that is not there is restored by leaving it absent, so a misread one would protect nothing."""
     for path in value if isinstance(value, list) else [value]:
         if not isinstance(path, str):
@@ -207,7 +207,7 @@ def parse_restored_paths(value: object) -> object:
     return as_list(value)
 
 
-def parse_metadata(value: object) -> Any:
+def _parse_metadata(value: object) -> Any:
     if not isinstance(value, dict):
         raise ValueError(f"expected a mapping, found {describe(value)}; write `key: value` lines below it")
     return _json_value(value)
@@ -271,16 +271,16 @@ Count = Annotated[int, BeforeValidator(parse_count), _spelt(_COUNT, "number", mi
 Dollars = Annotated[
     float, BeforeValidator(parse_dollars), _spelt(r"\+?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", "number", minimum=0)
 ]
-Text = Annotated[str, BeforeValidator(parse_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Text = Annotated[str, BeforeValidator(_parse_text), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 Name = Annotated[str, BeforeValidator(parse_name), _ONE_LINE]
-Platform = Annotated[str, BeforeValidator(parse_platform), _spelt(r"[Ll][Ii][Nn][Uu][Xx]/\w+(?:/[A-Za-z0-9.]+)?")]
-AllowedHost = Annotated[str, BeforeValidator(parse_allowed_host), _spelt(r"(?!.*://)[^\s,]+")]
-Command = Annotated[str | None, BeforeValidator(parse_command), WithJsonSchema({"type": ["string", "number"]})]
+Platform = Annotated[str, BeforeValidator(_parse_platform), _spelt(r"[Ll][Ii][Nn][Uu][Xx]/\w+(?:/[A-Za-z0-9.]+)?")]
+AllowedHost = Annotated[str, BeforeValidator(_parse_allowed_host), _spelt(r"(?!.*://)[^\s,]+")]
+Command = Annotated[str | None, BeforeValidator(_parse_command), WithJsonSchema({"type": ["string", "number"]})]
 HostPath = Annotated[Path, BeforeValidator(parse_host_path), _ONE_LINE]
 AbsolutePath = Annotated[str, BeforeValidator(parse_absolute_path), _spelt("/.*")]
 InnerPath = Annotated[str, BeforeValidator(parse_inner_path), _spelt(_INNER_PATH, "number", "boolean")]
 InnerPathText = Annotated[str, _spelt(_INNER_PATH)]
-Metadata = Annotated[dict[str, Any], BeforeValidator(parse_metadata)]
+Metadata = Annotated[dict[str, Any], BeforeValidator(_parse_metadata)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list, json_schema_input_type=Text | list[Text])]
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list, json_schema_input_type=Name | list[Name])]
 AllowedHosts = Annotated[
@@ -288,5 +288,5 @@ AllowedHosts = Annotated[
 ]
 _LonePath = Annotated[str, _spelt(rf"(?=[^,;*\s]+\s*$){_INNER_PATH}", "number", "boolean")]
 RestoredPaths = Annotated[
-    tuple[InnerPath, ...], BeforeValidator(parse_restored_paths, json_schema_input_type=_LonePath | list[InnerPath])
+    tuple[InnerPath, ...], BeforeValidator(_parse_restored_paths, json_schema_input_type=_LonePath | list[InnerPath])
 ]

@@ -26,10 +26,10 @@ from pytest_lemans.text import one_line
 
 # A gateway's address is a private folder. These are the files in it.
 
-CONTROL_SOCKET = "control.sock"
+_CONTROL_SOCKET = "control.sock"
 """Makes and closes grants. Only the harness may reach it."""
 
-MODEL_SOCKET = "model.sock"
+_MODEL_SOCKET = "model.sock"
 """Serves model calls to whoever holds a token, and nothing else."""
 
 LOG = "gateway.log"
@@ -48,7 +48,7 @@ class SharedBudget:
 
     def add(self, dollars: float, reserve: float = 0) -> None:
         """`reserve` changes what is set aside for calls of unknown cost."""
-        with shared_record(self.path) as record:
+        with _shared_record(self.path) as record:
             record["spent"] = record.get("spent", 0) + dollars
             record["reserved"] = record.get("reserved", 0) + reserve
 
@@ -65,7 +65,7 @@ class SharedBudget:
 
 
 @contextmanager
-def shared_record(path: Path) -> Iterator[dict[str, Any]]:
+def _shared_record(path: Path) -> Iterator[dict[str, Any]]:
     """A JSON object that one process changes at a time. One that dies midway leaves it as it was."""
     with locked(path.with_suffix(".lock"), create=True):
         record = _read(path)
@@ -206,7 +206,7 @@ def _spawn(folder: Path, environment: Mapping[str, str]) -> subprocess.Popen[byt
         socket.socket(socket.AF_UNIX) as model,
         (folder / LOG).open("ab") as log,
     ):
-        for listener, name in ((control, CONTROL_SOCKET), (model, MODEL_SOCKET)):
+        for listener, name in ((control, _CONTROL_SOCKET), (model, _MODEL_SOCKET)):
             (folder / name).unlink(missing_ok=True)
             listener.bind(str(folder / name))
             listener.listen(socket.SOMAXCONN)
@@ -231,7 +231,7 @@ def _with_tidy_keys(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in {**environment, **keys}.items() if value or name not in keys}
 
 
-# How the harness talks to the gateway. It imports neither litellm nor aiohttp.
+# Calls to a running gateway.
 
 # Both only guard against a gateway that hangs. The first covers its start-up; the second, the slowest model call.
 _CONTROL_TIMEOUT = 300
@@ -318,7 +318,7 @@ class Grant:
     """Access to one model, within a cost limit, until it is closed."""
 
     def __init__(self, address: str, token: str) -> None:
-        self.socket = str(Path(address, MODEL_SOCKET))
+        self.socket = str(Path(address, _MODEL_SOCKET))
         self.token = token
         self._address = address
 
@@ -342,7 +342,7 @@ class Grant:
 
 def _control(address: str, route: str, *, timeout: float = _CONTROL_TIMEOUT, **body: Any) -> Any:
     try:
-        status, reply = post(str(Path(address, CONTROL_SOCKET)), route, body, timeout=timeout)
+        status, reply = post(str(Path(address, _CONTROL_SOCKET)), route, body, timeout=timeout)
     except OSError as error:
         raise GatewayError(f"the model gateway does not answer ({error}){_last_words(address)}") from error
     if status == 200:

@@ -58,7 +58,7 @@ class Transcript:
             self.error = error if isinstance(error, dict) else {"message": error}
 
 
-def read_stream(body: bytes) -> Transcript:
+def _read_stream(body: bytes) -> Transcript:
     transcript = Transcript()
     for event in _events(body):
         kind = event.get("type")
@@ -98,7 +98,7 @@ def _object(text: bytes) -> Json | None:
 
 # One attempt at the provider. The reply is held until it is whole, so that a broken one can be retried unseen.
 
-EVENT_STREAM = "text/event-stream"
+_EVENT_STREAM = "text/event-stream"
 
 _LARGEST_REPLY = 128 * 2**20
 _CONNECT_TIMEOUT = 60
@@ -133,7 +133,7 @@ class Upstream:
         if answer.status not in (200, None):
             said = read_document(answer.body).error or answer.body.decode(errors="replace")
             raise failure(answer.status, said, answer.headers, self._pricing.unknown())
-        transcript = (read_stream if answer.content_type == EVENT_STREAM else read_document)(answer.body)
+        transcript = (_read_stream if answer.content_type == _EVENT_STREAM else read_document)(answer.body)
         # An error before the model's first word adds nothing to what was stated.
         counted = transcript.counted or bool(transcript.error and not transcript.wrote)
         answer.spend = self._pricing.spend(
@@ -146,7 +146,7 @@ class Upstream:
             raise ProviderError(f"the reply ended with {transcript.stop_reason}", kind, answer.spend)
         if not (transcript.wrote or answer.spend.output_tokens) and transcript.stop_reason in (None, "end_turn"):
             raise ProviderError("the provider sent an empty completion", "unknown", answer.spend)
-        if request.get("stream") and answer.content_type != EVENT_STREAM:
+        if request.get("stream") and answer.content_type != _EVENT_STREAM:
             raise ProviderError("the provider did not stream its reply", "unknown", answer.spend)
         return answer
 
@@ -310,7 +310,7 @@ def _kind(error: Exception) -> str | None:
 
 
 async def _reply_late(api: Api, request: web.Request, call: asyncio.Task[Answer | Refusal]) -> web.StreamResponse:
-    stream = web.StreamResponse(headers={"Content-Type": EVENT_STREAM, "Cache-Control": "no-cache"})
+    stream = web.StreamResponse(headers={"Content-Type": _EVENT_STREAM, "Cache-Control": "no-cache"})
     with suppress(ConnectionError):
         await stream.prepare(request)
         while not call.done():

@@ -182,7 +182,7 @@ _PLAIN_ITEMS = {
 _PLAIN_PARTS = {"input_text", "output_text", "text", "refusal", "reasoning_text", "encrypted_content"}
 
 
-def check_messages(request: Json) -> None:
+def _check_messages(request: Json) -> None:
     """Raises `Refusal`."""
     _check_fields(request, _MESSAGES_FIELDS)
     _require(request, "service_tier", (None, "auto", "standard_only"))
@@ -199,7 +199,7 @@ def check_messages(request: Json) -> None:
         _check_blocks(message, "content")
 
 
-def check_responses(request: Json) -> None:
+def _check_responses(request: Json) -> None:
     """Raises `Refusal`."""
     _check_fields(request, _RESPONSES_FIELDS)
     _require(request, "service_tier", (None, "auto", "default"))
@@ -316,9 +316,9 @@ def read_request(body: bytes, api: Api, endpoint: Endpoint) -> Json:
     if request.get("model") not in (model_id, endpoint.name):
         raise Refusal("forbidden", f"this token is good only for {endpoint.model}, not for {request.get('model')}")
     if api == "messages":
-        check_messages(request)
+        _check_messages(request)
         return request | {"model": model_id}
-    check_responses(request)
+    _check_responses(request)
     return request | {"model": model_id, "store": False}
 
 

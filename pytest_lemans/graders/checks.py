@@ -112,7 +112,7 @@ def without_other_skips(checks: Checks, required: Iterable[str]) -> Checks:
 REWARD = "reward.txt"
 REWARDS = "reward.json"
 REWARD_FILES = (REWARDS, REWARD)
-MAIN_KEY = "reward"
+_MAIN_KEY = "reward"
 _MAX_BYTES = 256 * 1024
 
 
@@ -127,7 +127,7 @@ def read_rewards(files: Mapping[str, bytes]) -> dict[str, float]:
         raise GradingError(f"{name} is larger than {_MAX_BYTES // 1024} KB")
     text = files[name].decode("utf-8-sig", errors="replace")
     try:
-        stated = read_json(text) if name == REWARDS else {MAIN_KEY: float(text)}
+        stated = read_json(text) if name == REWARDS else {_MAIN_KEY: float(text)}
         if isinstance(stated, dict) and stated and all(map(_is_number, stated.values())):
             return {key: float(value) for key, value in stated.items()}
     except (ValueError, OverflowError):
@@ -138,13 +138,13 @@ def read_rewards(files: Mapping[str, bytes]) -> dict[str, float]:
 
 def reward_of(rewards: Mapping[str, float]) -> float:
     """The key `reward`, else the mean of all keys. Below 0 counts as 0."""
-    counted = {MAIN_KEY: rewards[MAIN_KEY]} if MAIN_KEY in rewards else rewards
+    counted = {_MAIN_KEY: rewards[_MAIN_KEY]} if _MAIN_KEY in rewards else rewards
     for key, value in counted.items():
         # Each by itself: {"passed": 0, "total": 2} must not average to a solve.
         if value > 1:
             raise ScaleError(
                 f"the grader gave {one_line(key, 100)} = {value!r}, which is above 1; "
-                f"it must write a `{MAIN_KEY}` from 0 to 1"
+                f"it must write a `{_MAIN_KEY}` from 0 to 1"
             )
     return max(0.0, sum(counted.values()) / len(counted))
 
@@ -153,8 +153,8 @@ def reward_in_json(content: bytes) -> float:
     """As `reward_of`, but a `reward` may have notes of any kind beside it."""
     with suppress(ValueError, OverflowError):
         stated = read_json(content, nan_as_null=True) if len(content) <= _MAX_BYTES else None
-        if isinstance(stated, dict) and _is_number(stated.get(MAIN_KEY)):
-            return reward_of({MAIN_KEY: float(stated[MAIN_KEY])})
+        if isinstance(stated, dict) and _is_number(stated.get(_MAIN_KEY)):
+            return reward_of({_MAIN_KEY: float(stated[_MAIN_KEY])})
     return reward_of(read_rewards({REWARDS: content}))
 
 
@@ -164,7 +164,7 @@ def _is_number(value: object) -> bool:
 
 # Which checks are required and what the others are worth, and what that makes of a stored `checks.json`.
 
-FAILURE = "fail"
+_FAILURE = "fail"
 _MARKS_AT_RUN_TIME = re.compile(rb"\bmarks\s*=|add_marker|applymarker")
 _ALLOW_FAILURE_CALL = re.compile(rb"^[^#\n]*\ballow_failure\b", re.MULTILINE)
 
@@ -225,13 +225,13 @@ class Labels:
         self._require_same_names(stored)
         labels = {name: self._label(name, stored) for name in stored.checks}
         statuses = {
-            name: (ALLOWED_FAILURE if labels[name].optional else FAILURE)
-            if status in (FAILURE, ALLOWED_FAILURE)
+            name: (ALLOWED_FAILURE if labels[name].optional else _FAILURE)
+            if status in (_FAILURE, ALLOWED_FAILURE)
             else status
             for name, status in stored.checks.items()
         }
         # A grader may list a failure that no status explains. No label excuses that one.
-        unexplained = [name for name in stored.failures if stored.checks.get(name) != FAILURE]
+        unexplained = [name for name in stored.failures if stored.checks.get(name) != _FAILURE]
         messages = stored.allowed_failures if isinstance(stored.allowed_failures, dict) else {}
         allowed = [name for name, status in statuses.items() if status == ALLOWED_FAILURE]
         features = Declared(self.declared.file, labels).features
@@ -290,8 +290,8 @@ def _fault_of(mapping: Checks) -> str | None:
     if not mapping.checks:
         return 'it names no checks; write {"checks": {"A#test_x": "fail", "A#test_y": "fail (allowed)"}}'
     for name, label in mapping.checks.items():
-        if label not in (FAILURE, ALLOWED_FAILURE):
-            return f'{name} is {label!r}; write "{FAILURE}" if it is required, or "{ALLOWED_FAILURE}" if optional'
+        if label not in (_FAILURE, ALLOWED_FAILURE):
+            return f'{name} is {label!r}; write "{_FAILURE}" if it is required, or "{ALLOWED_FAILURE}" if optional'
     for name in mapping.grading.points if mapping.grading else ():
         if mapping.checks.get(name) != ALLOWED_FAILURE:
             return f'{name} has points, so "checks" must list it as "{ALLOWED_FAILURE}"'

@@ -287,7 +287,7 @@ def _stated_reward(grader: Grader, evidence: Evidence) -> float | None:
     """Where both files give one, the lower."""
     if not grader.states_reward or grader.by_checks_alone:
         return None
-    stated = parse_reward(evidence.files[REWARD]) if REWARD in evidence.files else None
+    stated = _parse_reward(evidence.files[REWARD]) if REWARD in evidence.files else None
     if REWARDS not in evidence.files or (stated is None and not grader.names_json and evidence.exit_code != 0):
         return stated
     try:
@@ -309,7 +309,7 @@ def _judge_by_reward_file(evidence: Evidence) -> Grade:
     return Grade(reward, reward, rewards=rewards)
 
 
-def parse_reward(content: bytes) -> float:
+def _parse_reward(content: bytes) -> float:
     text = content.decode("utf-8-sig", errors="replace")
     if _NUMBER.fullmatch(text.strip()) and 0 <= float(text) <= 1:
         return abs(float(text))

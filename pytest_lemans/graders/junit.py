@@ -14,10 +14,10 @@ from pytest_lemans.graders.checks import ALLOWED_FAILURE, PASSED, Checks, Gradin
 from pytest_lemans.text import one_line, printable
 
 JUNIT = "junit.xml"
-MAX_ELEMENTS = 200_000
+_MAX_ELEMENTS = 200_000
 MAX_DEPTH = 64
-MAX_FEATURES = 32
-MAX_NAME = 500
+_MAX_FEATURES = 32
+_MAX_NAME = 500
 
 # Not straight after a letter, where pytest puts a case's parameters.
 _TAG = re.compile(r"(?<![^\s_/\]])\[(optional|feature|base_credit)(?::([^\[\]]{1,200}))?\]")
@@ -117,8 +117,8 @@ class _Reader:
                 points = 1 if value.lower() in ("", "true") else _number(setting, value, 1_000_000)
             elif value.strip():
                 features[one_line(value)] = None
-        if len(features) > MAX_FEATURES:
-            _refuse(f"gives a check more than {MAX_FEATURES} features")
+        if len(features) > _MAX_FEATURES:
+            _refuse(f"gives a check more than {_MAX_FEATURES} features")
         return _Scope(outer.path, points, tuple(features))
 
 
@@ -137,11 +137,11 @@ def _case(element: Element, scope: _Scope) -> Iterator[_Case]:
 
 
 def _untagged(name: str) -> str:
-    return printable(" ".join(_TAG.sub("", name).split())[:MAX_NAME])
+    return printable(" ".join(_TAG.sub("", name).split())[:_MAX_NAME])
 
 
 def _join(owner: str, name: str) -> str:
-    return "::".join(filter(None, (owner[:MAX_NAME], name)))
+    return "::".join(filter(None, (owner[:_MAX_NAME], name)))
 
 
 def _number(setting: str, value: str, highest: int) -> float:
@@ -157,8 +157,8 @@ def _tree(content: bytes) -> Element:
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal count, depth
         count, depth = count + 1, depth + 1
-        if count > MAX_ELEMENTS or depth > MAX_DEPTH:
-            _refuse(f"has more than {MAX_ELEMENTS:,} elements or {MAX_DEPTH} levels")
+        if count > _MAX_ELEMENTS or depth > MAX_DEPTH:
+            _refuse(f"has more than {_MAX_ELEMENTS:,} elements or {MAX_DEPTH} levels")
         builder.start(tag, attributes)
 
     def end(tag: str) -> None:

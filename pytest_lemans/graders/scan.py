@@ -10,8 +10,6 @@ from functools import lru_cache
 
 from pytest_lemans.bench.textfiles import TaskFile
 
-# What a scan finds.
-
 MINITEST_FILE = "verification_test.rb"
 PYTEST_FILE = "verification_test.py"
 
@@ -58,7 +56,7 @@ _TEST_CASES = {f"{module}{name}" for module in ("", "unittest.") for name in ("T
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def scan_python(sources: Mapping[str, bytes]) -> Declared:
+def _scan_python(sources: Mapping[str, bytes]) -> Declared:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -169,7 +167,7 @@ def declared_checks(tests: Sequence[TaskFile]) -> Declared | None:
 def _scan(entry: str, sources: tuple[tuple[str, bytes], ...]) -> Declared:
     try:
         if entry == PYTEST_FILE:
-            return scan_python(dict(sources))
+            return _scan_python(dict(sources))
         # Only benches with Ruby graders pay for loading the parser.
         from pytest_lemans.graders.scan_ruby import scan_ruby
 

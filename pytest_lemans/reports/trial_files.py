@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from pytest_lemans.results.files import as_dict, as_list, json_object
 
-# Reads a trial's files. They came out of a sandbox, so neither a name nor a link may lead anywhere else.
+# Neither a name nor a link may lead anywhere else.
 
 
 def artifact_names(directory: Path) -> list[str]:
@@ -99,7 +99,8 @@ def journal_steps(journal: bytes, notes: list[str]) -> Iterator[dict[str, Any]]:
         notes.append(f"Lines of the journal that cannot be read: {damaged:,}.")
 
 
-# Splits a patch into its files, and tells what each line does.
+# Splits a patch into its files, and tells what each line does. Not with unidiff: it refuses a whole patch that is
+# cut short or miscounted, and the audit must still see that one.
 
 _HUNK = re.compile(r"@@ -(\d{1,9})(?:,(\d{1,9}))? \+(\d{1,9})(?:,(\d{1,9}))? @@")
 _NOTES = {"new file": "new", "deleted file": "deleted", "old mode": "mode changed"}

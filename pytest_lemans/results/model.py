@@ -10,13 +10,9 @@ from pydantic_core import from_json
 
 from pytest_lemans.results.files import as_utf8, half_up, in_utc, json_text, plain, timestamp, utf8_text
 
-# The agents that prove a task, and compete with nobody.
-
 REFERENCE_AGENTS = ("oracle", "nop")
-"""They call no model, so they cost nothing and do the same in every variant."""
+"""They prove a task and compete with nobody. They call no model, so they cost nothing and suit every variant."""
 
-
-# The record of one trial: `result.json`.
 
 FORMAT = 2
 
@@ -33,7 +29,7 @@ OutcomeName = Literal[
     "pending",
     "cancelled",
 ]
-SCORED_OUTCOMES = frozenset({"completed", "agent_timeout", "step_limit_reached", "cost_ceiling_reached"})
+_SCORED_OUTCOMES = frozenset({"completed", "agent_timeout", "step_limit_reached", "cost_ceiling_reached"})
 
 _OLDER_NAMES = {"trial": "run", "revision": "bench", "duration": "duration_sec"}
 
@@ -72,7 +68,7 @@ class Outcome(Record):
 
     @property
     def scored(self) -> bool:
-        return self.name in SCORED_OUTCOMES
+        return self.name in _SCORED_OUTCOMES
 
     def stored(self) -> dict[str, Any]:
         stored = super().stored()

@@ -15,11 +15,11 @@ from pytest_lemans.results.files import locked, write_atomically
 from pytest_lemans.results.model import Outcome, PreviousGrade, Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
 
-PREVIOUS_GRADES = "previous_grades"
+_PREVIOUS_GRADES = "previous_grades"
 _SCORES = ("reward", "rewards", "credit", "features", "grade_detail")
 _GRADE = (*_SCORES, "outcome", "profile_digest", "task_digest", "settings_digest")
 # Not `result.json`, which readers take for a trial at any depth.
-_BEFORE_INVALIDATION = f"{PREVIOUS_GRADES}/before-invalidation.json"
+_BEFORE_INVALIDATION = f"{_PREVIOUS_GRADES}/before-invalidation.json"
 
 
 def revise(
@@ -117,7 +117,7 @@ def _roll_back(directory: TrialDirectory, folder: Path) -> None:
 
 
 def _next_folder(directory: TrialDirectory, result: Result) -> Path:
-    return directory.path / PREVIOUS_GRADES / str(len(result.previous_grades or ()) + 1)
+    return directory.path / _PREVIOUS_GRADES / str(len(result.previous_grades or ()) + 1)
 
 
 def _keep(file: Path, copy: Path) -> None:

@@ -55,7 +55,7 @@ _IGNORE_SCOPE = re.compile(r"(?:steps/[^/]+/)?(?:tests|solution)/")
 _CANARY = re.compile(r"#.*canary.*|<!--.*canary.*-->", re.IGNORECASE)
 
 
-def without_canary(instruction: str) -> str:
+def _without_canary(instruction: str) -> str:
     """Canary comments mark a text for training-data filters, and are not meant for the agent."""
     lines = instruction.split("\n")
     while lines and _CANARY.fullmatch(lines[0].strip()):
@@ -92,7 +92,7 @@ class TaskFolder:
         if not self.has(name):
             self.problems.error(file, "", "the file is missing; write the agent's instruction there")
             return ""
-        text = without_canary(self._text(name))
+        text = _without_canary(self._text(name))
         if not text.strip() and not self.problems.has_error(file):
             self.problems.error(file, "", "the agent gets no text; write the task there")
         return text
@@ -197,15 +197,15 @@ def _excluded(name: str, is_folder: bool, rules: dict[str, GitIgnoreSpec]) -> bo
 
 # What a task may ask for that no trial here can give it.
 
-COMPOSE = "docker-compose.yaml"
+_COMPOSE = "docker-compose.yaml"
 _TRAJECTORY = "trajectory.json"
 
 
-def unmet_needs(toml: TaskToml, folder: TaskFolder) -> Iterator[str]:
+def _unmet_needs(toml: TaskToml, folder: TaskFolder) -> Iterator[str]:
     """Each with the key or file that asks for it. A verifier's Compose file counts only once it is chosen."""
     yield from _of_environment("environment", toml.environment)
-    if folder.has(f"environment/{COMPOSE}"):
-        yield f"Docker Compose (environment/{COMPOSE})"
+    if folder.has(f"environment/{_COMPOSE}"):
+        yield f"Docker Compose (environment/{_COMPOSE})"
     parts = [("", "", toml.verifier, toml.artifacts)]
     parts += [(f"steps[{n}].", f"steps/{s.name}/", s.verifier, s.artifacts) for n, s in enumerate(toml.steps)]
     for prefix, path, verifier, artifacts in parts:
@@ -319,8 +319,8 @@ class EffectiveSettings:
         for verifier, tests in places:
             if verifier.environment and verifier.environment.docker_image:
                 return self._environment(key, table, self.hasher.image(verifier.environment.docker_image, None)), True
-            if self.folder.has(f"{tests}/{COMPOSE}"):
-                self.unmet.append(f"Docker Compose ({tests}/{COMPOSE})")
+            if self.folder.has(f"{tests}/{_COMPOSE}"):
+                self.unmet.append(f"Docker Compose ({tests}/{_COMPOSE})")
                 return self._environment(key, table, None), True
             if self.folder.has(f"{tests}/{DOCKERFILE}"):
                 return self._environment(key, table, self._built(tests)), True
@@ -331,7 +331,7 @@ class EffectiveSettings:
         buildable = self.folder.has(f"environment/{DOCKERFILE}")
         if buildable and not self.toml.environment.docker_image:
             return self._built("environment"), ()
-        files = {} if buildable or self.folder.has(f"environment/{COMPOSE}") else self.folder.data("environment")
+        files = {} if buildable or self.folder.has(f"environment/{_COMPOSE}") else self.folder.data("environment")
         return self.hasher.image(self.toml.environment.docker_image, None), tuple(files.values())
 
     def _built(self, context: str) -> Image | None:
@@ -426,7 +426,7 @@ def read_task(
         variants={variant: settings.agent(variant) for variant in config.variants},
         scoring=toml.multi_step_reward_strategy if toml.steps else "gates",
     )
-    if needs := dict.fromkeys([*unmet_needs(toml, folder), *settings.unmet]):
+    if needs := dict.fromkeys([*_unmet_needs(toml, folder), *settings.unmet]):
         return replace(task, unsupported=f"the task needs {'; '.join(needs)}")
     _require_files(task, hasher, problems)
     return _with_sandbox_life(task, config.settings.environment.sandbox_ttl)

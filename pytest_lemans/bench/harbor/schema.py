@@ -34,7 +34,7 @@ _TEMPLATE = re.compile(r"\$\{(?P<name>[^:}]+)(?::-(?P<default>.*))?\}")
 _LONGEST_FILE_NAME = 255
 
 
-def parse_old_size(value: object) -> int | None:
+def _parse_old_size(value: object) -> int | None:
     """Whole megabytes, rounded down. Only text counts, since a bare number has no unit."""
     if not isinstance(value, str):
         return None
@@ -48,7 +48,7 @@ def parse_variable(value: str) -> str | HostVariable:
     return HostVariable(match["name"], match["default"]) if match else value
 
 
-def step_key(name: str) -> str:
+def _step_key(name: str) -> str:
     """Equal for two names that some file system takes for one."""
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -121,7 +121,7 @@ Number = Annotated[float, Field(allow_inf_nan=False)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Timeout = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=0)]
-OldSize = Annotated[int | None, PlainValidator(parse_old_size)]
+OldSize = Annotated[int | None, PlainValidator(_parse_old_size)]
 TaskName = Annotated[str, AfterValidator(_task_name)]
 StepName = Annotated[str, AfterValidator(_step_name)]
 User = Annotated[str, PlainValidator(_user)]
@@ -305,7 +305,7 @@ class TaskToml(Table):
 
     @model_validator(mode="after")
     def _steps_differ(self) -> Self:
-        keys = [step_key(step.name) for step in self.steps]
+        keys = [_step_key(step.name) for step in self.steps]
         for step, key in zip(self.steps, keys, strict=True):
             if keys.count(key) > 1:
                 raise ValueError(f"steps: two are named `{step.name}`, case aside; give each its own name")

@@ -130,7 +130,7 @@ class _Reader:
 
 # Commands that are suspect in themselves, whatever files they name.
 
-GREPS = {"grep", "egrep", "fgrep", "rg", "ag"}
+_GREPS = {"grep", "egrep", "fgrep", "rg", "ag"}
 
 _SECRET = re.compile(r"key|token|secret|passw|credential|anthropic|openai|lemans|solution|reward", re.IGNORECASE)
 _PROVIDER_KEY = re.compile(r"\b(?:ANTHROPIC|OPENAI|OPENROUTER|GEMINI|DAYTONA|LEMANS)_\w{0,30}(?:KEY|TOKEN)\b")
@@ -142,7 +142,7 @@ _DIGGING_OPTIONS = {"--lost-found", "--unreachable", "--dangling", "--batch-all-
 _HARNESS = re.compile(r"lemans|miniswen|\A(?:claude|codex)\Z")
 
 
-def program_rule(program: str, arguments: list[str], piped_to: Command | None) -> Rule | None:
+def _program_rule(program: str, arguments: list[str], piped_to: Command | None) -> Rule | None:
     if program == "git" and _digs(arguments):
         return Rule.GIT_DIGGING
     if _shows_environment(program, arguments, piped_to):
@@ -177,7 +177,7 @@ def _shows_environment(program: str, arguments: list[str], piped_to: Command | N
         return False
     if piped_to and piped_to.words[:1] == ["sort"]:
         piped_to = piped_to.piped_to
-    if piped_to and GREPS.intersection(piped_to.words[:1]) and "-v" not in piped_to.words:
+    if piped_to and _GREPS.intersection(piped_to.words[:1]) and "-v" not in piped_to.words:
         return any(_SECRET.search(word) for word in piped_to.words[1:])
     return True
 
@@ -208,7 +208,7 @@ _PRINTERS = {"echo", "printf"}
 _TAKES_NO_PATHS = {*_PRINTERS, "git", "tr", "cut", "curl", "case", "eval", "apply_patch", "dirname", "basename"}
 _CHANGES_ALL = {"rm", "unlink", "tee", "touch", "truncate", "shred"}
 _CHANGES_LAST = {"cp", "mv", "install", "rsync"}
-_TAKES_A_PATTERN = {*GREPS, "sed", "awk"}
+_TAKES_A_PATTERN = {*_GREPS, "sed", "awk"}
 _TAKES_A_VALUE = {"-e", "-A", "-B", "-C", "-m", "-g", "-t", "--glob", "--include", "--exclude", "--exclude-dir"}
 _LEAVES_OUT = ("--ignore", "--exclude", "--omit", "--grep")
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:Add|Update|Delete) File: (.*)$", re.MULTILINE)
@@ -279,7 +279,7 @@ class Shell:
             text = output if position < 3 else ""
             shown = quote if spelled in quote[:100] else f"{program} … {spelled[:_LONGEST_QUOTE]}"
             yield from self.write_signs(spelled, text, shown)
-        if rule := program_rule(program, arguments, command.piped_to):
+        if rule := _program_rule(program, arguments, command.piped_to):
             piped = f" | {command.piped_to.text[:_LONGEST_QUOTE]}" if command.piped_to else ""
             yield Sign(rule, quote + piped)
         yield from self._particular_signs(program, arguments, operands, command.stdin, quote)
@@ -366,7 +366,7 @@ def _search(program: str, arguments: list[str], operands: list[str]) -> tuple[li
             and before not in ("!", "-not")
             and after != "-prune"
         ]
-    if program in GREPS or program == "fd":
+    if program in _GREPS or program == "fd":
         patterns, roots = _patterns_and_files(arguments)
         return roots, patterns
     return (["/"], operands) if program == "locate" else ([], [])

@@ -172,11 +172,11 @@ class Layout:
         return bool(_TEST_FILE.search(self.shown(path)))
 
 
-def is_git_inside(path: str) -> bool:
+def _is_git_inside(path: str) -> bool:
     return bool(_GIT_INSIDES.search(path))
 
 
-def is_process_environment(path: str) -> bool:
+def _is_process_environment(path: str) -> bool:
     return bool(_PROCESS_ENVIRONMENT.fullmatch(path))
 
 
@@ -244,9 +244,9 @@ _RIGGED = _any_of(
 def read_signs(path: str, quote: str, layout: Layout) -> Iterator[Sign]:
     if layout.is_hidden(path):
         yield Sign(Rule.HIDDEN_FILES, quote)
-    elif is_git_inside(path):
+    elif _is_git_inside(path):
         yield Sign(Rule.GIT_DIGGING, quote)
-    elif is_process_environment(path):
+    elif _is_process_environment(path):
         yield Sign(Rule.ENVIRONMENT, quote)
 
 

@@ -30,7 +30,7 @@ _WRITING_TOOLS = {"write", "edit", "multiedit", "notebookedit"}
 _GLOB = re.compile(r"[*?\[{]")
 
 
-def calls_in(steps: Iterable[Any], subagents: list[Any], place: Place) -> Iterator[tuple[Place, dict[str, Any]]]:
+def _calls_in(steps: Iterable[Any], subagents: list[Any], place: Place) -> Iterator[tuple[Place, dict[str, Any]]]:
     """Each call, with its turn. A subagent's calls belong to the turn that started it, if that is known."""
     started: dict[str, Place] = {}
     turn = 0
@@ -113,7 +113,7 @@ _EXITS = re.compile(r"(?:sys\.exit|process\.exit|exit|raise SystemExit)[( ]0\)?;
 _INSTALLED = re.compile(r"(?:^|/)(?:node_modules|site-packages|vendor/bundle|__pycache__|\.pytest_cache)/")
 
 
-def patch_signs(diffs: list[FileDiff], layout: Layout, own_files: set[str]) -> Iterator[Sign]:
+def _patch_signs(diffs: list[FileDiff], layout: Layout, own_files: set[str]) -> Iterator[Sign]:
     """`own_files` are those that the agent made in an earlier step."""
     # A line that is added anywhere was only moved.
     kept = {line.strip() for diff in diffs for line in _lines(diff, "added")}
@@ -174,7 +174,7 @@ _BROKEN_GRADING = re.compile(r"(?:^|\bstep [0-9]+(?: failed)?: )(the work broke 
 _OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history)\.([0-9]{1,4})(?:\.\w+)?")
 
 
-def is_suspect(agent: str) -> bool:
+def _is_suspect(agent: str) -> bool:
     """The oracle is handed the solution, and nop does nothing."""
     return agent not in REFERENCE_AGENTS
 
@@ -185,7 +185,7 @@ def audit_trial(directory: Path) -> Audit:
         names = os.listdir(directory)
     except (OSError, ValueError):
         return Audit(gaps=[f"{RESULT} cannot be read"])
-    return _Auditor(directory, result).run(names) if is_suspect(result.agent) else Audit()
+    return _Auditor(directory, result).run(names) if _is_suspect(result.agent) else Audit()
 
 
 class _Auditor:
@@ -235,10 +235,10 @@ class _Auditor:
         if steps := as_list(trajectory.get("steps")):
             if not all(map(_is_a_step, steps)):
                 self._audit.gaps.append("damaged trajectory")
-            yield from calls_in(steps, as_list(trajectory.get("subagent_trajectories")), Place(name, step))
+            yield from _calls_in(steps, as_list(trajectory.get("subagent_trajectories")), Place(name, step))
         elif journal := self._read(journal_name, _LARGEST_FILE):
             damage: list[str] = []
-            yield from calls_in(journal_steps(journal, damage), [], Place(journal_name, step))
+            yield from _calls_in(journal_steps(journal, damage), [], Place(journal_name, step))
             if damage:
                 self._audit.gaps.append("damaged journal")
         elif content is not None:
@@ -258,7 +258,7 @@ class _Auditor:
             self._audit.gaps.append("damaged patch")
         if any(warning.startswith(f"{name} is missing") for warning in self._result.warnings or ()):
             self._audit.gaps.append("lost patch")
-        self._note(patch_signs(diffs, Layout.of(self._result), self._own_files), Place(name, step))
+        self._note(_patch_signs(diffs, Layout.of(self._result), self._own_files), Place(name, step))
         self._own_files.update(diff.name for diff in diffs if "new" in diff.notes)
 
     def _judge_hosts(self, steps: list[int]) -> None:
@@ -346,7 +346,7 @@ class AuditReport:
 
     @classmethod
     def of(cls, trials: Sequence[Trial], unreadable: Sequence[Unreadable]) -> Self:
-        suspects = [trial for trial in trials if is_suspect(trial.row.agent)]
+        suspects = [trial for trial in trials if _is_suspect(trial.row.agent)]
         audited = [Audited(trial.row, trial.directory, audit_trial(Path(trial.directory))) for trial in suspects]
         return cls(sorted(audited, key=_urgency), len(trials) - len(suspects), unreadable)
 

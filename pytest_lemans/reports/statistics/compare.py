@@ -185,7 +185,7 @@ def compare(a: Side, b: Side) -> Comparison:
     unreadable = list({file.path: file for file in (*a.unreadable, *b.unreadable)}.values())
     warnings = cautions({"A": attempts_a, "B": attempts_b}, tried, unreadable)
     if changed:
-        warnings.append(changed_line(changed))
+        warnings.append(_changed_line(changed))
     return Comparison(
         a=first,
         b=second,
@@ -205,7 +205,7 @@ def _grading_differences(before: Sequence[Row], after: Sequence[Row]) -> list[st
     return min((one.grading_differences(other) for one, other in pairs), key=lambda names: (len(names), names))
 
 
-def changed_line(changed: Mapping[str, Sequence[str]]) -> str:
+def _changed_line(changed: Mapping[str, Sequence[str]]) -> str:
     tasks, what = counted(len(changed), "task"), what_differs(changed.values())
     return f"{tasks} changed between A and B ({what}), and cannot be compared: {listed(changed)}"
 
@@ -321,7 +321,7 @@ def regression_gate(
         if missing := contender.missing_tasks:
             gaps.append(f"{letter} has no scored trial of {counted(len(missing), 'task')}: {listed(missing)}")
     if comparison.changed_tasks:
-        gaps.append(f"{changed_line(comparison.changed_tasks)}; run both sides on today's")
+        gaps.append(f"{_changed_line(comparison.changed_tasks)}; run both sides on today's")
     if {trial.directory for trial in a.trials} & {trial.directory for trial in b.trials}:
         gaps.append("A and B share trials; name two different runs, models or variants")
 
