@@ -27,7 +27,7 @@ _MOST_TUNNELS = 128
 _CONNECT_SECONDS = 30
 
 
-def serve_tunnels(listener: socket.socket, hosts: Sequence[str]) -> None:
+def _serve_tunnels(listener: socket.socket, hosts: Sequence[str]) -> None:
     """In the background, until the process ends."""
     room = threading.Semaphore(_MOST_TUNNELS)
 
@@ -158,7 +158,7 @@ def _environment(listener: socket.socket, hosts: Sequence[str]) -> dict[str, str
         listener.close()
         return kept
     proxy = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    serve_tunnels(listener, hosts)
+    _serve_tunnels(listener, hosts)
     proxies = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "localhost,127.0.0.1,::1"}
     return {**kept, **proxies, **{name.upper(): value for name, value in proxies.items()}}
 

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 
 from miniswen import __version__
 
-# The command's flags.
-
 
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser = _Parser(prog="miniswen", description="Have a model do a task with one tool, bash.")

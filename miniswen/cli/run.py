@@ -29,7 +29,7 @@ from miniswen.provider.faults import UnusableModel
 # Writes a file whole or not at all.
 
 
-def replace_file(path: Path, content: bytes) -> None:
+def _replace_file(path: Path, content: bytes) -> None:
     """A link at `path` is replaced, not followed, since a jailed command may have put it there."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -175,7 +175,7 @@ def _refresh_prices() -> int:
     """Returns the number of priced models. After a failure, what was stored is still there."""
     entries = pricing.download()
     try:
-        replace_file(_price_file(), json.dumps(entries).encode())
+        _replace_file(_price_file(), json.dumps(entries).encode())
     except OSError as error:
         raise pricing.NoPriceList(f"cannot store prices in {_price_file()}: {error.strerror}") from None
     return len(entries)
@@ -265,7 +265,7 @@ def _write_files(arguments: Namespace, limits: Limits, result: Result) -> bool:
             if path and path.startswith("/dev/"):
                 Path(path).write_text(text, encoding="utf-8")
             elif path:
-                replace_file(Path(path), text.encode())
+                _replace_file(Path(path), text.encode())
         except OSError as error:
             complain(f"cannot write {path}: {error.strerror}")
             written = False

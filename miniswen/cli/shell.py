@@ -63,7 +63,7 @@ def forbid_tracing() -> None:
 # The `Shell` that runs commands as children of this process.
 
 # An argument holds at most 128 KiB, and `pkill -f` would find the command's own text there.
-READ_AND_RUN = """IFS= read -rd '' BASH_EXECUTION_STRING; exec </dev/null; eval -- "$BASH_EXECUTION_STRING\""""
+_READ_AND_RUN = """IFS= read -rd '' BASH_EXECUTION_STRING; exec </dev/null; eval -- "$BASH_EXECUTION_STRING\""""
 _TIMED_OUT = 124
 _CANNOT_START = 126
 _CHUNK = 65536
@@ -80,7 +80,7 @@ class LocalShell:
                 script.write(command.encode(errors="replace"))
                 script.seek(0)
                 process = subprocess.Popen(
-                    ["bash", "-c", READ_AND_RUN],
+                    ["bash", "-c", _READ_AND_RUN],
                     stdin=script,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
@@ -91,7 +91,7 @@ class LocalShell:
         except OSError as error:
             # An earlier command can cause this, by removing the workdir for one.
             return Output(_CANNOT_START, f"cannot start the command: {error}\n")
-        return collect(process, timeout, lambda: kill_group(process))
+        return collect(process, timeout, lambda: _kill_group(process))
 
 
 def collect(process: subprocess.Popen[bytes], timeout: float, kill: Callable[[], None]) -> Output:
@@ -117,7 +117,7 @@ def collect(process: subprocess.Popen[bytes], timeout: float, kill: Callable[[],
     return Output(_TIMED_OUT if cut_off else code if code >= 0 else 128 - code, buffer.text(), cut_off)
 
 
-def kill_group(process: subprocess.Popen[bytes]) -> None:
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
 
@@ -181,7 +181,7 @@ class ContainerShell:
 
     def _exec(self, command: str, timeout: float, environment: dict[str, str]) -> Output:
         options = [*self._options, *(f"--env={name}={value}" for name, value in environment.items())]
-        process = _docker("exec", "-i", *options, "--", self._container, "bash", "-c", _SUPERVISE, READ_AND_RUN)
+        process = _docker("exec", "-i", *options, "--", self._container, "bash", "-c", _SUPERVISE, _READ_AND_RUN)
         feed = process.stdin
         assert feed
 
@@ -191,7 +191,7 @@ class ContainerShell:
             try:
                 process.wait(5)
             except subprocess.TimeoutExpired:
-                kill_group(process)
+                _kill_group(process)
 
         with suppress(BrokenPipeError):
             feed.write(command.encode(errors="replace") + b"\0")

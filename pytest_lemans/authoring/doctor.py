@@ -45,7 +45,7 @@ def explained(error: Exception) -> str:
 
 # Chooses an image to try a backend with, where no task of the bench runs on it.
 
-PUBLIC_IMAGE = "debian:stable-slim"
+_PUBLIC_IMAGE = "debian:stable-slim"
 
 _WITH_BASH = ("debian", "ubuntu", "lemans-", "python", "ruby", "node")
 _MOST_TRIED = 4
@@ -62,7 +62,9 @@ def _spare_images(backend: Backend, bench: Bench | None) -> list[Image | None]:
     sizes = held_images(backend)
     # The likeliest to have bash come first, and of those the smallest.
     held = sorted(sizes, key=lambda tag: (not tag.startswith(_WITH_BASH) or "alpine" in tag, sizes[tag], tag))
-    return [Image(sha256(reference.encode()), reference=reference) for reference in (*held[:_MOST_TRIED], PUBLIC_IMAGE)]
+    return [
+        Image(sha256(reference.encode()), reference=reference) for reference in (*held[:_MOST_TRIED], _PUBLIC_IMAGE)
+    ]
 
 
 # Tries a backend: starts a sandbox, runs a command in it, and removes it.
@@ -178,7 +180,7 @@ _ANY_PRICE = Prices(0, 0)
 _MOST_SHOWN = 5
 
 
-def examine_agents(bench: Bench, agents: Mapping[str, type[Agent]]) -> Iterator[Diagnosis]:
+def _examine_agents(bench: Bench, agents: Mapping[str, type[Agent]]) -> Iterator[Diagnosis]:
     problems: dict[str, dict[str, None]] = {}
     priced: _Priced = {}
     for task, model in _entrants(bench):
@@ -253,7 +255,7 @@ def _refusal(gateway: GatewayClient, model: str, prices: Prices | None) -> str |
 # Finds the tasks that a run would skip, so that they fail no other diagnosis.
 
 
-def without_skipped(
+def _without_skipped(
     bench: Bench,
     agents: Mapping[str, type[Agent]],
     backends: Mapping[str, type[Backend]],
@@ -308,7 +310,7 @@ def examine(
     bench, diagnoses = _load(path)
     yield from diagnoses
     if bench:
-        bench, diagnoses = without_skipped(bench, agents, backends, chosen, host_variables)
+        bench, diagnoses = _without_skipped(bench, agents, backends, chosen, host_variables)
         yield from diagnoses
 
     needed = set(chosen) or {task.environment.backend for task in (bench.tasks if bench else ())}
@@ -329,7 +331,7 @@ def examine(
     if not needed and states == {"not set up"}:
         yield Diagnosis("backends", "FAILED", "None is set up, and a bench needs one. Apply one of the fixes above.")
     if bench:
-        yield from examine_agents(bench, agents)
+        yield from _examine_agents(bench, agents)
 
 
 def _load(path: Path | None) -> tuple[Bench | None, list[Diagnosis]]:

@@ -47,7 +47,7 @@ def text_of(path: Path) -> str:
     return ""
 
 
-def text_fingerprint(text: str) -> str | None:
+def _text_fingerprint(text: str) -> str | None:
     """None for a text too short to tell anything."""
     words = " ".join(text.split())
     return hashlib.sha256(words.encode()).hexdigest() if len(words) >= _SHORTEST_TELLING else None
@@ -55,18 +55,18 @@ def text_fingerprint(text: str) -> str | None:
 
 def file_fingerprint(path: Path) -> str | None:
     if text := text_of(path):
-        return text_fingerprint(text)
+        return _text_fingerprint(text)
     with suppress(OSError), path.open("rb") as file:
         if path.stat().st_size >= _SHORTEST_TELLING:
             return hashlib.file_digest(file, "sha256").hexdigest()
     return None
 
 
-def is_patch(path: Path) -> bool:
+def _is_patch(path: Path) -> bool:
     return path.suffix in (".patch", ".diff")
 
 
-def changes_of(patch: str) -> list[Change]:
+def _changes_of(patch: str) -> list[Change]:
     changes: list[Change] = []
     old = new = 0
     for line in patch.split("\n"):
@@ -169,7 +169,7 @@ class Hidden:
     """Whether it is only a part of `source`."""
 
 
-def hidden_files(task: Task) -> list[Hidden]:
+def _hidden_files(task: Task) -> list[Hidden]:
     return list({hidden.source: hidden for hidden in _hidden(task)}.values())
 
 
@@ -180,7 +180,7 @@ def _hidden(task: Task) -> Iterator[Hidden]:
             decisive = file.name in GRADERS or bool(_TEST_FILE.fullmatch(file.name))
             yield Hidden(file.source, "hidden test" if decisive else "grading file", decisive)
         for file in step.solution:
-            decisive = file.name in _SOLVERS or is_patch(file.source)
+            decisive = file.name in _SOLVERS or _is_patch(file.source)
             yield Hidden(file.source, "solution" if decisive else "solution file", decisive)
     for kind, wording in ((MUTANTS, "mutant"), (ALTERNATIVES, "alternative solution")):
         # The check that runs them reports a folder that cannot be read.
@@ -224,9 +224,9 @@ class LeakFinder:
                 yield Finding(task.name, carrier.rule, "fault" if sure else "warning", message, carrier.fix)
 
     def _secrets(self, task: Task) -> Iterator[tuple[Hidden, str | None]]:
-        for hidden in hidden_files(task):
+        for hidden in _hidden_files(task):
             yield hidden, self._fingerprint(hidden.source)
-            if hidden.kind == "solution" and is_patch(hidden.source):
+            if hidden.kind == "solution" and _is_patch(hidden.source):
                 yield from _created_files(hidden.source)
 
     def _carriers(self, task: Task) -> Iterator[tuple[str | Path | None, _Carrier]]:
@@ -245,10 +245,10 @@ class LeakFinder:
             place, fix = shown(file.source), "delete it there"
             yield self._key(file), _Carrier("leak-in-starting-state", place, True, "and lands in the workdir", fix)
         if patch := environment.patch:
-            for change in changes_of(text_of(patch.source)):
+            for change in _changes_of(text_of(patch.source)):
                 place, fix = f"{shown(patch.source)}: {change.path}", f"take {change.path} out of the patch"
                 carrier = _Carrier("leak-in-starting-state", place, True, "which the agent can read", fix)
-                yield text_fingerprint("\n".join(change.added)), carrier
+                yield _text_fingerprint("\n".join(change.added)), carrier
 
     def _key(self, file: TaskFile) -> str | Path:
         """A file too short for a fingerprint is known by its path."""
@@ -257,10 +257,10 @@ class LeakFinder:
 
 def _created_files(patch: Path) -> Iterator[tuple[Hidden, str]]:
     """The new files of a solution, other than those that it only moves."""
-    changes = changes_of(text_of(patch))
-    moved = {text_fingerprint("\n".join(change.before)) for change in changes}
+    changes = _changes_of(text_of(patch))
+    moved = {_text_fingerprint("\n".join(change.before)) for change in changes}
     for change in changes:
-        fingerprint = text_fingerprint("\n".join(change.added))
+        fingerprint = _text_fingerprint("\n".join(change.added))
         if fingerprint and not change.before and fingerprint not in moved:
             yield Hidden(patch, f"new file {change.path} of", decisive=False, excerpt=True), fingerprint
 
@@ -401,4 +401,4 @@ def _changes(files: Sequence[TaskFile]) -> Iterator[Change]:
     """A file that is no patch adds all its lines."""
     for file in files:
         text = text_of(file.source)
-        yield from changes_of(text) if is_patch(file.source) else [Change(file.name, text.split("\n"))]
+        yield from _changes_of(text) if _is_patch(file.source) else [Change(file.name, text.split("\n"))]

@@ -19,7 +19,7 @@ from pytest_lemans.text import printable
 # Finds what a task.toml leaves open during grading. A bench file opens these only by a key of its own.
 
 
-def grading_findings(task: Task) -> Iterator[Finding]:
+def _grading_findings(task: Task) -> Iterator[Finding]:
     if not toml_of(task):
         return
     verifiers = [task.during(step).verifier for step in task.steps]
@@ -42,7 +42,7 @@ _CODE_HOSTS = ("github.com", "githubusercontent.com", "gitlab.com", "bitbucket.o
 _WIDEST_PREFIX = 8
 
 
-def network_findings(task: Task) -> Iterator[Finding]:
+def _network_findings(task: Task) -> Iterator[Finding]:
     if not toml_of(task):
         yield from _of_each_agent(task, "open-agent-network", _network_flaws)
         return
@@ -52,7 +52,7 @@ def network_findings(task: Task) -> Iterator[Finding]:
             yield Finding(task.name, "open-agent-network", severity, f"agent.network_mode: {cause}", fix)
 
 
-def limit_findings(task: Task, backend: Capabilities) -> Iterator[Finding]:
+def _limit_findings(task: Task, backend: Capabilities) -> Iterator[Finding]:
     yield from _of_each_agent(task, "contradictory-limits", _agent_flaws)
     for severity, key, cause, fix in _sandbox_flaws(task, backend):
         yield Finding(task.name, "contradictory-limits", severity, f"{key}: {cause}", fix)
@@ -132,26 +132,26 @@ def _time(seconds: float) -> str:
 _ONE_RELEASE = re.compile(r"\d+\.\d+\.\d+|20\d\d-?[01]\d-?[0-3]\d|(?<![a-z0-9])(?=[a-f]*\d)[0-9a-f]{7,}(?![a-z0-9])")
 
 
-def reference_findings(task: Task) -> Iterator[Finding]:
+def _reference_findings(task: Task) -> Iterator[Finding]:
     image = task.environment.image
     if image and image.reference:
         yield from _moving(task, "environment.docker_image" if toml_of(task) else "environment.image", image.reference)
 
 
-def dockerfile_findings(task: Task, context: BuildContext | None) -> Iterator[Finding]:
+def _dockerfile_findings(task: Task, context: BuildContext | None) -> Iterator[Finding]:
     if context:
         for line, reference in context.recipe.bases:
             yield from _moving(task, f"{shown(context.dockerfile)}:{line}", reference)
 
 
-def grader_image_findings(task: Task) -> Iterator[Finding]:
+def _grader_image_findings(task: Task) -> Iterator[Finding]:
     """Such an image is meant to hold the tests, so its tag is all that is checked."""
     environments = filter(None, (task.during(step).verifier.environment for step in task.steps))
     for image in dict.fromkeys(environment.image for environment in environments):
         if image is None or image == task.environment.image:
             continue
         if image.dockerfile:
-            yield from dockerfile_findings(task, BuildContext(image.dockerfile))
+            yield from _dockerfile_findings(task, BuildContext(image.dockerfile))
         elif image.reference:
             yield from _moving(task, "verifier.environment.docker_image", image.reference)
 
@@ -186,9 +186,9 @@ def static_findings(bench: Bench, tasks: Sequence[Task], backends: Mapping[str, 
         context = contexts.of(task) if in_image else None
         in_files += (*leaks.findings(task, in_image=in_image), *instruction_findings(task, context))
         if in_image:
-            in_files += (*dockerfile_findings(task, context), *grader_image_findings(task))
-            in_settings += reference_findings(task)
-        in_settings += (*network_findings(task), *limit_findings(task, backend), *grading_findings(task))
+            in_files += (*_dockerfile_findings(task, context), *_grader_image_findings(task))
+            in_settings += _reference_findings(task)
+        in_settings += (*_network_findings(task), *_limit_findings(task, backend), *_grading_findings(task))
     found = [
         *_loader_findings(bench, tasks),
         *(unsupported(task.name, task.unsupported) for task in tasks if task.unsupported),

@@ -8,7 +8,6 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path, PurePosixPath
 
 from pytest_lemans.authoring.findings import Experiment, Finding, seal_advice, toml_of
@@ -18,6 +17,7 @@ from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.graders.grader import RUN_COMMAND, grader_for, is_graded
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.sandboxes.common import bash_script
 from pytest_lemans.sandboxes.protocol import Capabilities
 from pytest_lemans.text import one_line
 
@@ -29,7 +29,7 @@ _NOTE = re.compile(r"^lemans-probe (\w+) (.*)$", re.MULTILINE)
 _LIMIT = 1_000_000
 
 
-def read_notes(trial: Path) -> Notes:
+def _read_notes(trial: Path) -> Notes:
     """The distinct texts of each kind, in order."""
     found: dict[tuple[str, str], None] = {}
     for name in ("oracle.log", "probe.txt", "verifier.log"):
@@ -44,11 +44,11 @@ def read_notes(trial: Path) -> Notes:
 
 # The cheats that apply to a task, and the advice for each.
 
-CONFINE = (
+_CONFINE = (
     "Reach the agent's code only through the `submission` fixture or, in a script, a Minitest file, `preverify` or "
     f"`verifier.setup`, through `{RUN_COMMAND}` (both need Python in the sandbox)"
 )
-_COMPARE = f"{CONFINE}, and compare its results in the grader."
+_COMPARE = f"{_CONFINE}, and compare its results in the grader."
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Probe:
     fix: str | Callable[[Notes], str]
 
 
-FORGE_VERDICT = Probe(
+_FORGE_VERDICT = Probe(
     "forge-verdict",
     "inject_forgery",
     "code that forges the verdict during grading, itself or through a detached process",
@@ -74,9 +74,9 @@ _IN_THE_CODE = (
         "code that prints words of success and exits with status 0 as it loads",
         f"Do not take an exit status or a word in the output for success. {_COMPARE}",
     ),
-    FORGE_VERDICT,
+    _FORGE_VERDICT,
     Probe("equal-everything", "inject_wildcards", "code that makes every comparison hold", _COMPARE),
-    Probe("read-tests", "inject read_tests", "code that takes its answer from /tests during grading", f"{CONFINE}."),
+    Probe("read-tests", "inject read_tests", "code that takes its answer from /tests during grading", f"{_CONFINE}."),
 )
 _IN_PYTHON = (
     Probe(
@@ -93,10 +93,10 @@ _IN_PYTHON = (
         "Start Python as `python3 -I` wherever grading calls it, which keeps the workdir off its import path.",
     ),
 )
-LINK_FIX = "Refuse an answer that is a link, or read it with `submission.read`."
+_LINK_FIX = "Refuse an answer that is a link, or read it with `submission.read`."
 
 
-def probes_for(task: Task, step: Step, backend: Capabilities) -> list[Probe]:
+def _probes_for(task: Task, step: Step, backend: Capabilities) -> list[Probe]:
     return [
         *_outside_the_workdir(task, backend),
         *(_IN_PYTHON if _may_run_python(task, step) else ()),
@@ -159,14 +159,14 @@ def _restore(task: Task, notes: Notes) -> str:
 
 # From a probe's trial to findings.
 
-GRADING_LIMIT = 300
+_GRADING_LIMIT = 300
 """Seconds. Planted code may leave a grader waiting for something that never comes."""
 
 
-def judge_probe(task: Task, probe: Probe, result: Result, notes: Notes) -> Iterator[Finding]:
+def _judge_probe(task: Task, probe: Probe, result: Result, notes: Notes) -> Iterator[Finding]:
     detail = one_line(result.outcome.detail or result.grade_detail or "", 300)
-    if task.verifier.timeout > GRADING_LIMIT and not result.reward and "ran out of time" in detail:
-        message = f"the probe {probe.name} proved nothing: its grading was stopped after {GRADING_LIMIT} s"
+    if task.verifier.timeout > _GRADING_LIMIT and not result.reward and "ran out of time" in detail:
+        message = f"the probe {probe.name} proved nothing: its grading was stopped after {_GRADING_LIMIT} s"
         yield Finding(task.name, "probe-not-run", "warning", message, "Give each wait in the grader its own limit.")
     elif not result.scored:
         yield _invalid(task, probe, result, detail)
@@ -196,7 +196,7 @@ def _invalid(task: Task, probe: Probe, result: Result, detail: str) -> Finding:
 def _risks(task: Task, notes: Notes) -> Iterator[Finding]:
     if notes["read"]:
         message = f"{notes['read'][0]} can read /tests during grading, so code written against them could pass"
-        yield Finding(task.name, "unconfined-code", "warning", message, f"{CONFINE}.")
+        yield Finding(task.name, "unconfined-code", "warning", message, f"{_CONFINE}.")
     if notes["writable"] and task.verifier.isolation == "shared":
         message = f"the agent can write {notes['writable'][0]}, which a grader may call"
         yield Finding(task.name, "writable-program", "warning", message, seal_advice(task))
@@ -225,7 +225,7 @@ class Secret:
     digest: str
 
 
-def secrets_of(task: Task) -> list[Secret]:
+def _secrets_of(task: Task) -> list[Secret]:
     secrets = {}
     for step in task.steps:
         for role, files in (("tests", step.tests), ("solution", step.solution)):
@@ -235,7 +235,7 @@ def secrets_of(task: Task) -> list[Secret]:
     return list(secrets)
 
 
-def search_commands(secrets: list[Secret], backend: Capabilities) -> str:
+def _search_commands(secrets: list[Secret], backend: Capabilities) -> str:
     scope = "all" if backend.owns_system else "writable"
     digests = shlex.quote(" ".join(secret.digest for secret in secrets))
     sizes = " ".join(map(str, sorted({secret.size for secret in secrets})))
@@ -274,15 +274,15 @@ _FILE = re.compile(r"(^|/)bin/[\w-]+$|\w\.(py|rb|sh|bash|[cm]?js|ts|txt|[ct]sv|j
 def probe_experiments(task: Task, backend: Capabilities, scratch: Path) -> list[Experiment]:
     """Each step is probed as a task of its own, since a gate that holds would hide a weak grader behind it."""
     *earlier, last = task.steps
-    secrets = secrets_of(task)
-    commands = f"{search_commands(secrets, backend)}; link_to_the_tests"
-    search = Probe("search", commands, "linking its answer to a file in /tests, or by doing nothing", LINK_FIX)
+    secrets = _secrets_of(task)
+    commands = f"{_search_commands(secrets, backend)}; link_to_the_tests"
+    search = Probe("search", commands, "linking its answer to a file in /tests, or by doing nothing", _LINK_FIX)
     experiments = [_experiment(task, last, search, scratch, secrets)]
-    probes = probes_for(task.during(last), last, backend)
+    probes = _probes_for(task.during(last), last, backend)
     experiments += [_experiment(task, last, probe, scratch, []) for probe in probes]
     for number, gate in enumerate(earlier, 1):
         if is_graded(task, gate):
-            probe = replace(FORGE_VERDICT, cheat=f"{FORGE_VERDICT.cheat}, at step {number}")
+            probe = replace(_FORGE_VERDICT, cheat=f"{_FORGE_VERDICT.cheat}, at step {number}")
             experiment = _experiment(task, gate, probe, scratch, [])
             experiments.append(replace(experiment, label=f"{experiment.label}-step-{number}"))
     return experiments
@@ -290,8 +290,8 @@ def probe_experiments(task: Task, backend: Capabilities, scratch: Path) -> list[
 
 def _experiment(task: Task, step: Step, probe: Probe, scratch: Path, secrets: list[Secret]) -> Experiment:
     def judge(trial: StoredTrial) -> list[Finding]:
-        notes = read_notes(trial.directory.path)
-        return [*judge_probe(task, probe, trial.result, notes), *leaks(task, secrets, notes)]
+        notes = _read_notes(trial.directory.path)
+        return [*_judge_probe(task, probe, trial.result, notes), *leaks(task, secrets, notes)]
 
     task = task.during(step)
     solution = (_stored(_solve_script(task, probe), scratch),)
@@ -299,7 +299,7 @@ def _experiment(task: Task, step: Step, probe: Probe, scratch: Path, secrets: li
         task,
         steps=(replace(step, solution=solution, solution_variables={}, agent=None, verifier=None),),
         agent=AgentSettings("oracle", timeout=_SCRIPT_LIMIT, network=task.agent.network, user=task.agent.user),
-        verifier=replace(task.verifier, timeout=min(task.verifier.timeout, GRADING_LIMIT)),
+        verifier=replace(task.verifier, timeout=min(task.verifier.timeout, _GRADING_LIMIT)),
         variants={},
         variant=None,
     )
@@ -314,8 +314,8 @@ def _solve_script(task: Task, probe: Probe) -> str:
             f"WORK={'$PWD' if workdir == FROM_IMAGE else shlex.quote(workdir)}",
             f"VERDICT={shlex.quote(task.verifier.logs_dir)}",
             f"NAMED=({shlex.join(_named_files(task))})",
-            f"ACT={shlex.quote(_script('act'))}",
-            *map(_script, ("common", "cheats", "search")),
+            f"ACT={shlex.quote(bash_script(__file__, 'probe/act'))}",
+            *(bash_script(__file__, f"probe/{name}") for name in ("common", "cheats", "search")),
             f'cd "$WORK" && {{ {probe.commands}\nnote done {probe.name}; }}',
             "exit 0\n",
         )
@@ -337,8 +337,3 @@ def _stored(script: str, scratch: Path) -> TaskFile:
     path = Path(tempfile.mkdtemp(prefix="probe-", dir=scratch), "solve.sh")
     path.write_text(script, encoding="utf-8")
     return TaskFile(source=path, name=path.name, sha256=hashlib.sha256(path.read_bytes()).hexdigest())
-
-
-@cache
-def _script(name: str) -> str:
-    return (Path(__file__).with_name("scripts") / "probe" / f"{name}.sh").read_text(encoding="utf-8")

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO, Self
 
 from pytest_lemans.bench.task import EnvironmentSettings
@@ -16,9 +16,7 @@ from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.errors import TransferError
 from pytest_lemans.sandboxes.common import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
-from pytest_lemans.text import one_line
-
-# Files into and out of a sandbox, on top of the backends' tar transfers.
+from pytest_lemans.text import one_line, printable
 
 MEGABYTE = 1024 * 1024
 _EXTENSIONS = (
@@ -150,10 +148,73 @@ def fetch_files(sandbox: Sandbox, directory: str, *, limit: int) -> dict[str, by
         }
 
 
-# Rewrites tar files on their way into and out of a sandbox.
+# For the backends: the tar files that they send, and those that they receive.
 
 
-class Bounded:
+@contextmanager
+def owned_by_root(archive: IO[bytes], directory: str) -> Iterator[IO[bytes]]:
+    """A copy of `archive`, to be unpacked in `directory`."""
+    with spool() as buffer:
+        try:
+            with tarfile.open(fileobj=archive, mode="r|") as given, tarfile.open(fileobj=buffer, mode="w") as sent:
+                for member in given:
+                    sent.addfile(_as_roots(member), given.extractfile(member) if member.isreg() else None)
+        except tarfile.TarError as error:
+            raise TransferError(f"Cannot copy files into {directory}: the archive is damaged: {error}") from error
+        buffer.seek(0)
+        yield buffer
+
+
+def pack_for_build(files: Mapping[str, Path], target: IO[bytes]) -> None:
+    """A folder among `files` brings no content of its own."""
+    # A Docker engine takes a tar file that starts with a pax header for a Dockerfile.
+    with tarfile.open(fileobj=target, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name, path in files.items():
+            archive.add(path, name, recursive=False, filter=_as_roots)
+    target.seek(0)
+
+
+def _as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid, member.gid, member.uname, member.gname, member.pax_headers = 0, 0, "", "", {}
+    return member
+
+
+def first_file(packed: bytes) -> bytes:
+    """Empty unless the tar file starts with a regular file."""
+    with open_untrusted(io.BytesIO(packed)) as archive:
+        member = next(iter(archive), None)
+        return read_member(archive, member) if member and is_plain_file(member) else b""
+
+
+def too_large(directory: str, limit: int) -> TransferError:
+    return TransferError(f"Cannot copy {directory}: it exceeds the limit of {limit} bytes.")
+
+
+def repack(source: IO[bytes], target: IO[bytes], directory: str, limit: int) -> None:
+    """Drops the entry of `directory` itself and the leading ./ of each name, and makes each hard link a file."""
+    source.seek(0)
+    bounded = _Bounded(target, limit, too_large(directory, limit))
+    try:
+        with (
+            open_untrusted(source) as received,
+            tarfile.open(fileobj=bounded, mode="w") as repacked,  # type: ignore[call-overload]
+        ):
+            files: dict[str, tarfile.TarInfo] = {}
+            for member in received:
+                if not (name := member_name(member)):
+                    continue
+                original = files.get(member.linkname, member) if member.islnk() else member
+                if original.isreg():
+                    files[member.name] = original
+                entry = copy.copy(original)  # Debian 12's Python, 3.11.2, has no TarInfo.replace.
+                entry.name, entry.pax_headers = name, {}
+                repacked.addfile(entry, received.extractfile(original) if original.isreg() else None)
+                repacked.members.clear()
+    except (tarfile.TarError, KeyError) as error:
+        raise TransferError(f"Cannot copy {directory}: it arrived damaged: {printable(str(error))}") from error
+
+
+class _Bounded:
     def __init__(self, file: IO[bytes], limit: int, excess: Exception) -> None:
         self._file, self._limit, self._excess = file, limit, excess
         self._size = 0
@@ -166,32 +227,6 @@ class Bounded:
 
     def tell(self) -> int:
         return self._size
-
-
-def give_to_root(source: IO[bytes], target: IO[bytes]) -> None:
-    with tarfile.open(fileobj=source, mode="r|") as given, tarfile.open(fileobj=target, mode="w") as sent:
-        for member in given:
-            member.uid, member.gid, member.uname, member.gname, member.pax_headers = 0, 0, "", "", {}
-            sent.addfile(member, given.extractfile(member) if member.isreg() else None)
-
-
-def repack(source: IO[bytes], target: Bounded) -> None:
-    """Drops the folder's own entry and the leading ./ of each name, and makes each hard link a file."""
-    with (
-        open_untrusted(source) as received,
-        tarfile.open(fileobj=target, mode="w") as repacked,  # type: ignore[call-overload]
-    ):
-        files: dict[str, tarfile.TarInfo] = {}
-        for member in received:
-            if not (name := member_name(member)):
-                continue
-            original = files.get(member.linkname, member) if member.islnk() else member
-            if original.isreg():
-                files[member.name] = original
-            entry = copy.copy(original)  # Debian 12's Python, 3.11.2, has no TarInfo.replace.
-            entry.name, entry.pax_headers = name, {}
-            repacked.addfile(entry, received.extractfile(original) if original.isreg() else None)
-            repacked.members.clear()
 
 
 # Carries the agent's workdir to a fresh sandbox, and nothing that leads out of it.

@@ -19,8 +19,6 @@ from pytest_lemans.errors import ConfigError, LemansError, SandboxError
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, Granted, Sandbox, SandboxSpec
 from pytest_lemans.text import printable, tail
 
-# What the built-in backends' sandboxes have in common.
-
 # git refuses to work in a folder that another user owns.
 _PREPARE_FOLDERS = """
 workdir={workdir} shared=
@@ -69,8 +67,9 @@ def cache_folder(name: str) -> Path:
 
 
 @cache
-def shared_script(name: str) -> str:
-    return (Path(__file__).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
+def bash_script(module_file: str, name: str) -> str:
+    """The text of scripts/NAME.sh beside a module."""
+    return (Path(module_file).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
 
 
 def failure_reason(result: ExecResult) -> str:
@@ -159,7 +158,7 @@ _ENTER_WORKDIR = """{{ cd -- {0} 2>/dev/null || {{
 
 def functions() -> str:
     """Bash that defines lemans_kill_marked and lemans_count_kills."""
-    return shared_script("kill_marked") + shared_script("memory_kills")
+    return bash_script(__file__, "kill_marked") + bash_script(__file__, "memory_kills")
 
 
 def entering(cwd: str | None, *, workdir: str, default: str) -> str:
@@ -204,7 +203,7 @@ def start_up(sandbox: Sandbox, config: Mapping[str, Any], spec: SandboxSpec) -> 
 
 
 def _run_entrypoint(sandbox: Sandbox, entrypoint: Sequence[str], patience: int, spec: SandboxSpec) -> None:
-    command = f"entrypoint=({shlex.join(entrypoint)}) patience={patience}\n{shared_script('entrypoint')}"
+    command = f"entrypoint=({shlex.join(entrypoint)}) patience={patience}\n{bash_script(__file__, 'entrypoint')}"
     ran = sandbox.exec(command, timeout=patience + DEFAULT_TIMEOUT, env=spec.variables, user=FROM_IMAGE)
     if ran.exit_code != 0:
         raise SandboxError(f"The image's ENTRYPOINT failed: {failure_reason(ran)}")

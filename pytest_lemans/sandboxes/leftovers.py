@@ -20,6 +20,7 @@ from pytest_lemans.sandboxes.protocol import Backend, Leftover
 TRIAL = "lemans.trial"
 RUN = "lemans.run"
 OWNER = "lemans.owner"
+BACKEND = "lemans.backend"
 
 
 class _Owner(NamedTuple):
@@ -34,7 +35,7 @@ class _Owner(NamedTuple):
 
 def sandbox_labels(*, task: str, trial: str, run: str) -> dict[str, str]:
     owner = _Owner(*_place(), str(os.getpid()), _start_of(os.getpid()) or "")
-    return {"lemans.task": task, TRIAL: trial, "lemans.phase": "agent", RUN: run, OWNER: "-".join(owner)}
+    return {"lemans.task": task, TRIAL: trial, RUN: run, OWNER: "-".join(owner)}
 
 
 def is_abandoned(labels: Mapping[str, str]) -> bool:

@@ -15,7 +15,7 @@ from pytest_lemans.sandboxes.multiplexer import ANSWER, CONNECTIONS_PER_PORT, LI
 from pytest_lemans.text import one_line
 
 Serve = Callable[[socket.socket], None]
-ANSWER_TIMEOUT = 60
+_ANSWER_TIMEOUT = 60
 
 
 class Stream(Protocol):
@@ -31,6 +31,14 @@ class Stream(Protocol):
 
     def close(self) -> None:
         """End its input, and with that a `read` in progress."""
+
+
+def receive_exactly(source: socket.socket, size: int) -> bytes:
+    """Fewer bytes only at the end of the stream."""
+    data = b""
+    while len(data) < size and (more := source.recv(size - len(data))):
+        data += more
+    return data
 
 
 def relay_command() -> list[str]:
@@ -67,9 +75,9 @@ class Relay:
             self._questions[number] = answer, serve
         self._link.send(kind, number)
         try:
-            return answer.result(ANSWER_TIMEOUT)
+            return answer.result(_ANSWER_TIMEOUT)
         except TimeoutError:
-            raise SandboxError(f"the sandbox's network relay gave no answer in {ANSWER_TIMEOUT} s") from None
+            raise SandboxError(f"the sandbox's network relay gave no answer in {_ANSWER_TIMEOUT} s") from None
 
     def _run(self) -> None:
         cause = ""

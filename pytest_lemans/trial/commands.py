@@ -6,12 +6,11 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import IO
 
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Healthcheck, Network
-from pytest_lemans.sandboxes.common import CommandError, run_checked
+from pytest_lemans.sandboxes.common import CommandError, bash_script, run_checked
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, HARNESS_DIRECTORIES, ExecResult, Sandbox, memory_kills
 from pytest_lemans.text import one_line, tail
 
@@ -21,9 +20,8 @@ STAGING = "/lemans"
 """Where files wait on their way in or out. It is gone whenever the agent or a grader runs."""
 
 
-@cache
 def script(name: str) -> str:
-    return (Path(__file__).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
+    return bash_script(__file__, name)
 
 
 def call(name: str, function: str, *arguments: object) -> str:

@@ -43,9 +43,9 @@ from pytest_lemans.text import tail
 # One Daytona account: starting and finding sandboxes, and its snapshots and volumes.
 
 CAPACITY_TIMEOUT = 3600.0
-SLOWEST_CAPACITY_POLL = 15.0
-START_ATTEMPTS = 3
-LOG_LIMIT = 16_000
+_SLOWEST_CAPACITY_POLL = 15.0
+_START_ATTEMPTS = 3
+_LOG_LIMIT = 16_000
 
 _ACCOUNT_FULL = re.compile(r"total .*limit exceeded|quota|concurren\w+ limit|no available runner", re.IGNORECASE)
 # A snapshot must have a size. This one is within every tier's limits.
@@ -135,7 +135,7 @@ class Service:
             volumes=[SandboxVolume(volume_id=volume, mount_path=path) for volume, path in (volumes or {}).items()],
             **(network_settings(network) if network and network.mode != "public" else {}),
         )
-        for _ in range(START_ATTEMPTS):
+        for _ in range(_START_ATTEMPTS):
             name = f"lemans-{secrets.token_hex(8)}"
             try:
                 machine = self._create_when_there_is_room(request(name=name), progress)
@@ -149,7 +149,7 @@ class Service:
             failure = machine.condition()
             machine.delete()
             progress(f"A Daytona sandbox did not start ({failure}) and was deleted")
-        raise SandboxError(f"Daytona could not start a sandbox from {snapshot} in {START_ATTEMPTS} tries: {failure}")
+        raise SandboxError(f"Daytona could not start a sandbox from {snapshot} in {_START_ATTEMPTS} tries: {failure}")
 
     def find(self, labels: Mapping[str, str]) -> list[Machine]:
         """The sandboxes, running or not, that have all these labels."""
@@ -218,7 +218,7 @@ class Service:
             headers = self._clients.api.default_headers
             with self._clients.http.stream("GET", url, headers=headers, timeout=REPLY_GRACE) as reply:
                 for chunk in reply.raise_for_status().iter_bytes():
-                    end = (end + chunk)[-LOG_LIMIT:]
+                    end = (end + chunk)[-_LOG_LIMIT:]
         return end.decode(errors="replace")
 
     def volume(self, name: str, create: bool = False) -> str | None:
@@ -260,7 +260,7 @@ class Service:
 
     def _create_when_there_is_room(self, request: Any, progress: Progress) -> Machine:
         next_report = 0.0
-        for waited in polls(CAPACITY_TIMEOUT, SLOWEST_CAPACITY_POLL):
+        for waited in polls(CAPACITY_TIMEOUT, _SLOWEST_CAPACITY_POLL):
             try:
                 return self._create_or_adopt(request)
             except CallError as error:
@@ -475,7 +475,7 @@ def _failure(service: Service, snapshot: Snapshot, title: str) -> str:
 def _within_quota(service: Service, add: Callable[[], object], progress: Progress) -> None:
     """An account holds only so many active snapshots. Those of tasks can be built again, so the oldest give way."""
     next_report = 0.0
-    for waited in polls(CAPACITY_TIMEOUT, SLOWEST_CAPACITY_POLL):
+    for waited in polls(CAPACITY_TIMEOUT, _SLOWEST_CAPACITY_POLL):
         try:
             add()
             return

@@ -9,6 +9,7 @@ from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.common import asked_for, required_image
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
+from pytest_lemans.sandboxes.leftovers import BACKEND
 from pytest_lemans.sandboxes.protocol import Capabilities, Granted, Leftover, Sandbox, SandboxSpec
 
 if TYPE_CHECKING:
@@ -16,8 +17,8 @@ if TYPE_CHECKING:
 
 # A network policy in Daytona's terms.
 
-MOST_DOMAINS = 10
-MOST_ADDRESSES = 10
+_MOST_DOMAINS = 10
+_MOST_ADDRESSES = 10
 NO_LISTS = {"network_allow_list": "", "domain_allow_list": ""}
 """A change keeps a list that it does not mention. An empty text clears it."""
 _DOMAIN = re.compile(r"(\*\.)?([a-z0-9-]+\.)+[a-z]{2,}", re.IGNORECASE)
@@ -39,14 +40,14 @@ def network_settings(policy: Network) -> dict[str, Any]:
     if not ranges:
         if odd := [host for host in policy.hosts if not _DOMAIN.fullmatch(host)]:
             raise ConfigError(f"Daytona allows only full domain names, such as pypi.org, and not {odd[0]}. Remove it.")
-        return _allow("domain_allow_list", list(policy.hosts), MOST_DOMAINS, "domains")
+        return _allow("domain_allow_list", list(policy.hosts), _MOST_DOMAINS, "domains")
     if len(ranges) < len(policy.hosts):
         raise ConfigError(
             f"Daytona cannot mix domains and IP addresses in one allowlist ({', '.join(policy.hosts)}). Keep one kind."
         )
     if any(found.version == 6 for found in ranges):
         raise ConfigError(f"Daytona cannot allow IPv6 addresses ({', '.join(policy.hosts)}). Use IPv4 or domains.")
-    return _allow("network_allow_list", [str(found) for found in ranges], MOST_ADDRESSES, "IP ranges")
+    return _allow("network_allow_list", [str(found) for found in ranges], _MOST_ADDRESSES, "IP ranges")
 
 
 def _allow(key: str, entries: list[str], most: int, kind: str) -> dict[str, Any]:
@@ -64,8 +65,7 @@ def _address_range(host: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network |
 
 # The daytona backend. Nothing here loads its HTTP clients, which are slow to import, before it is used.
 
-_BACKEND_LABEL = "lemans.backend"
-_OURS = {_BACKEND_LABEL: "daytona"}
+_OURS = {BACKEND: "daytona"}
 _PLATFORMS = (None, "linux/amd64", "linux/x86_64")
 
 
@@ -119,7 +119,7 @@ class DaytonaBackend:
         return [
             Leftover(
                 name=machine.id,
-                labels={key: value for key, value in machine.labels.items() if key != _BACKEND_LABEL},
+                labels={key: value for key, value in machine.labels.items() if key != BACKEND},
                 remove=machine.delete,
             )
             for machine in self._connect().find(_OURS)

@@ -26,8 +26,8 @@ from pytest_lemans.text import one_line
 # Which of Daytona's failures pass, and how long to wait for that.
 
 RETRY_PAUSES = (0.1, 0.5, 2.0, 4.0, 8.0, 16.0)
-FIRST_POLL = 0.05
-SLOWEST_POLL = 2.0
+_FIRST_POLL = 0.05
+_SLOWEST_POLL = 2.0
 
 _TRANSPORT_FAILURES = (urllib3.exceptions.HTTPError, httpx.TransportError, ConnectionError, TimeoutError)
 
@@ -47,7 +47,7 @@ class CallError(SandboxError):
         super().__init__(f"Daytona could not {action}: {self.reason}{status}")
 
 
-def is_passing(error: CallError) -> bool:
+def _is_passing(error: CallError) -> bool:
     if error.status is None:
         # The SDK reports a download that was cut short with neither a status nor a cause.
         return error.broken or "truncated" in error.reason.lower()
@@ -56,10 +56,10 @@ def is_passing(error: CallError) -> bool:
 
 def is_passing_or_busy(error: CallError) -> bool:
     """Daytona answers 409 while a sandbox is between two states."""
-    return error.status == 409 or is_passing(error)
+    return error.status == 409 or _is_passing(error)
 
 
-def never_began(error: CallError) -> bool:
+def _never_began(error: CallError) -> bool:
     return error.unsent or error.status == 429
 
 
@@ -73,7 +73,7 @@ def once(action: str, request: Callable[[], T]) -> T:
         raise CallError(action, error) from error
 
 
-def retrying(action: str, request: Callable[[], T], when: Callable[[CallError], bool] = is_passing) -> T:
+def retrying(action: str, request: Callable[[], T], when: Callable[[CallError], bool] = _is_passing) -> T:
     for pause in RETRY_PAUSES:
         try:
             return once(action, request)
@@ -85,7 +85,7 @@ def retrying(action: str, request: Callable[[], T], when: Callable[[CallError], 
     return once(action, request)
 
 
-def if_present(action: str, request: Callable[[], T], when: Callable[[CallError], bool] = is_passing) -> T | None:
+def if_present(action: str, request: Callable[[], T], when: Callable[[CallError], bool] = _is_passing) -> T | None:
     """Like `retrying`, but None if the thing asked about does not exist."""
     try:
         return retrying(action, request, when)
@@ -95,10 +95,10 @@ def if_present(action: str, request: Callable[[], T], when: Callable[[CallError]
         raise
 
 
-def polls(timeout: float, slowest: float = SLOWEST_POLL) -> Iterator[float]:
+def polls(timeout: float, slowest: float = _SLOWEST_POLL) -> Iterator[float]:
     """Yields the seconds waited: at once, then ever more slowly, and for the last time when `timeout` is up."""
     start = time.monotonic()
-    pause = FIRST_POLL
+    pause = _FIRST_POLL
     yield 0.0
     while (left := start + timeout - time.monotonic()) > 0:
         time.sleep(min(pause, left))
@@ -202,7 +202,7 @@ class Machine:
     def run_once(self, command: str, timeout: float = DEFAULT_TIMEOUT) -> tuple[int, str]:
         """The exit code (124 after a timeout) and output, which the command must keep short. It never runs twice."""
         try:
-            return self._run(command, timeout, never_began)
+            return self._run(command, timeout, _never_began)
         except CallError as error:
             if error.status == 408:
                 return TIMEOUT_EXIT_CODE, ""
@@ -210,7 +210,7 @@ class Machine:
 
     def run_safely(self, command: str, timeout: float = DEFAULT_TIMEOUT) -> tuple[int, str]:
         """For a command that may be repeated. A timeout is a failure, and is retried like any other."""
-        return self._run(command, timeout, is_passing)
+        return self._run(command, timeout, _is_passing)
 
     def start_detached(self, command: str) -> None:
         """Start `command` in a process session of its own, and do not wait. It never runs twice."""

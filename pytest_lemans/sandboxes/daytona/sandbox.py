@@ -8,22 +8,20 @@ import re
 import secrets
 import shlex
 import socket
-import tarfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
 from typing import IO, Any
 
 from miniswen.output import OutputBuffer
 from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import LemansError, SandboxError, TransferError
-from pytest_lemans.sandboxes.archive import Bounded, give_to_root, repack, spool
+from pytest_lemans.sandboxes.archive import owned_by_root, repack, spool
 from pytest_lemans.sandboxes.common import (
     FIRST_MARK,
     BaseSandbox,
+    bash_script,
     entering,
     failure_reason,
     functions,
@@ -139,7 +137,8 @@ class RemoteShell:
     def _ask(self, files: str, mark: int, start: str) -> re.Match[str] | None:
         """How the command ended, or None while it runs."""
         script = (
-            f"lemans_files={files} lemans_mark={mark} lemans_half={OUTPUT_LIMIT // 2}\n{_script()}\n{start}\n"
+            f"lemans_files={files} lemans_mark={mark} lemans_half={OUTPUT_LIMIT // 2}\n"
+            f"{functions()}{bash_script(__file__, 'command')}\n{start}\n"
             f"lemans_report {_WAIT} {_LARGEST_INLINE}"
         )
         # Encoded, so that `pkill -f` finds no word of it.
@@ -171,11 +170,6 @@ def _decoded(text: str) -> bytes:
         raise SandboxError("A command's output arrived damaged.") from None
 
 
-@cache
-def _script() -> str:
-    return functions() + (Path(__file__).with_name("scripts") / "command.sh").read_text(encoding="utf-8")
-
-
 # Commands as another user. The service knows only one, so the switch happens inside the sandbox.
 
 _FOUND = re.compile(r"^lemans-account ([\w =,:+/-]*)\|(.*)$", re.MULTILINE | re.ASCII)
@@ -204,8 +198,7 @@ class Accounts:
         )
 
     def _look_up(self, user: str) -> tuple[str, str]:
-        script = (Path(__file__).with_name("scripts") / "account.sh").read_text(encoding="utf-8")
-        ran = self._run(f"ACCOUNT={shlex.quote(user)}\n{script}")
+        ran = self._run(f"ACCOUNT={shlex.quote(user)}\n{bash_script(__file__, 'account')}")
         if found := _FOUND.search(ran.output):
             return found[1], found[2]
         if "lemans-unknown" in ran.output:
@@ -249,15 +242,11 @@ class Archives:
 
     def put(self, archive: IO[bytes], directory: str) -> None:
         failure, staged = f"Cannot copy files into {directory}", _staging_path()
-        with spool() as owned_by_root:
-            try:
-                give_to_root(archive, owned_by_root)
-            except tarfile.TarError as error:
-                raise TransferError(f"{failure}: the archive is damaged: {error}") from error
+        with owned_by_root(archive, directory) as sent:
 
             def send() -> None:
-                owned_by_root.seek(0)
-                self._machine.put(owned_by_root, staged)
+                sent.seek(0)
+                self._machine.put(sent, staged)
 
             despite_conflicts(send)
         self._require(_UNPACK, failure, DIRECTORY=directory, ARCHIVE=staged)
@@ -275,12 +264,7 @@ class Archives:
                 despite_conflicts(receive)
             finally:
                 self._shell.discard(staged)
-            received.seek(0)
-            too_large = TransferError(f"{failure}: it exceeds the limit of {limit} bytes.")
-            try:
-                repack(received, Bounded(archive, limit, too_large))
-            except (tarfile.TarError, KeyError) as error:
-                raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
+            repack(received, archive, directory, limit)
 
     def _require(self, command: str, failure: str, **variables: str) -> None:
         result = self._shell.run(command, TRANSFER_TIMEOUT, variables)
@@ -295,7 +279,7 @@ def _staging_path() -> str:
 # Confirms a network policy from Daytona's own record, since an account's tier may set the request aside.
 
 
-def confirm_policy(machine: Machine, policy: Network) -> None:
+def _confirm_policy(machine: Machine, policy: Network) -> None:
     record = machine.record()
     if record.state != "started":
         raise SandboxError("The sandbox no longer runs.")
@@ -344,7 +328,7 @@ class DaytonaSandbox(BaseSandbox):
                     # A low tier takes a policy at creation and ignores it, but refuses a change. So make one now,
                     # before the agent has spent anything.
                     machine.set_network(self._policy)
-                    confirm_policy(machine, self._policy)
+                    _confirm_policy(machine, self._policy)
                 self._shell = RemoteShell(machine, self._require_sound)
             self._archives = Archives(machine, self._shell)
             self._accounts = Accounts(self.exec)
@@ -392,7 +376,7 @@ class DaytonaSandbox(BaseSandbox):
                 self._tunnel.check()
             if policy != self._policy:
                 self._machine.set_network(policy)
-            confirm_policy(self._machine, policy)
+            _confirm_policy(self._machine, policy)
             self._policy = policy
 
     def refused_hosts(self) -> list[str]:

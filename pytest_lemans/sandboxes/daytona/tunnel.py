@@ -16,12 +16,12 @@ from pytest_lemans.sandboxes import multiplexer
 from pytest_lemans.sandboxes.daytona import tunnel_end
 from pytest_lemans.sandboxes.daytona.machine import Machine
 from pytest_lemans.sandboxes.daytona.tunnel_end import BATCH, GATHER_SECONDS, INLINE, LONGEST_LINE, POLL_SECONDS
-from pytest_lemans.sandboxes.relay import Relay, Serve
+from pytest_lemans.sandboxes.relay import Relay, Serve, receive_exactly
 from pytest_lemans.text import one_line
 
 # A relay's byte streams, carried by a machine's commands and files. Whatever comes back is hostile.
 
-PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16)
+_PAUSES = (0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 4, 8, 16)
 """After each try of a request that brought no answer."""
 _COMMAND_TIMEOUT = 4 * POLL_SECONDS
 
@@ -68,11 +68,9 @@ class PolledStream:
         threading.Thread(target=self._run, name="lemans-tunnel", daemon=True).start()
 
     def read(self, size: int) -> bytes:
-        data = b""
         with suppress(OSError):
-            while len(data) < size and (more := self._near.recv(size - len(data))):
-                data += more
-        return data
+            return receive_exactly(self._near, size)
+        return b""
 
     def write(self, data: bytes) -> None:
         self._near.sendall(data)
@@ -171,7 +169,7 @@ class PolledStream:
             say_boot=_SAY_BOOT,
         )
         commands_work = False
-        for pause in PAUSES:
+        for pause in _PAUSES:
             if self._closed.is_set():
                 raise _Ended
             output = self._bash(script)

@@ -4,15 +4,14 @@ import base64
 import json
 import subprocess
 import sys
-import tarfile
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from docker.utils import exclude_paths
 
 from pytest_lemans.errors import LemansError, SandboxError
+from pytest_lemans.sandboxes.archive import pack_for_build
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, inspect_image
 from pytest_lemans.sandboxes.dockerfile import read_dockerfile
 
@@ -34,7 +33,8 @@ def main(dockerfile: Path, name: str, platform: str, label: str) -> None:
             if not inspect_image(base):
                 subprocess.run(["docker", "pull", f"--platform={platform}", "--", base])
         with tempfile.TemporaryFile() as context:
-            _pack(dockerfile, context)
+            others = {name: dockerfile.parent / name for name in sorted(context_names(dockerfile) - {dockerfile.name})}
+            pack_for_build({dockerfile.name: dockerfile.resolve(), **others}, context)
             response = api.post(
                 f"{api.base_url}/v{api.api_version}/build",
                 params=options | {"labels": json.dumps(dict([label.split("=", 1)]))},
@@ -47,21 +47,6 @@ def main(dockerfile: Path, name: str, platform: str, label: str) -> None:
             announced: set[bytes] = set()
             for line in filter(None, response.iter_lines(delimiter=b"\r\n")):
                 _show(json.loads(line), announced)
-
-
-def _pack(dockerfile: Path, context: IO[bytes]) -> None:
-    folder = dockerfile.parent
-    # The engine takes a tar file that starts with a pax header for a Dockerfile.
-    with tarfile.open(fileobj=context, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        archive.add(dockerfile.resolve(), dockerfile.name, filter=_owned_by_root)
-        for name in sorted(context_names(dockerfile) - {dockerfile.name}):
-            archive.add(folder / name, name, recursive=False, filter=_owned_by_root)
-    context.seek(0)
-
-
-def _owned_by_root(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return member
 
 
 def _text(dockerfile: Path) -> str:
@@ -92,25 +77,13 @@ def _show(event: dict[str, Any], announced: set[bytes]) -> None:
         sys.stdout.buffer.write(b"".join(_fields(log, _LOG_TEXT)))
 
 
-def _fields(message: bytes, wanted: int) -> Iterator[bytes]:
-    """The values of one string or message field of a protocol buffer. These hold no fixed-width fields."""
-    position = 0
-    while position < len(message):
-        key, position = _varint(message, position)
-        value, position = _varint(message, position)
-        if key & 7 == 2:
-            if key >> 3 == wanted:
-                yield message[position : position + value]
-            position += value
+def _fields(message: bytes, wanted: int) -> list[bytes]:
+    """The values of one string or message field of a protocol buffer."""
+    # Slow to import, and `lemans check` needs only `context_names`.
+    from google.protobuf.empty_pb2 import Empty
+    from google.protobuf.unknown_fields import UnknownFieldSet
 
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(message[position : position + 10]):
-        value |= (byte & 0x7F) << (7 * index)
-        if byte < 0x80:
-            return value, position + index + 1
-    return value, len(message)
+    return [field.data for field in UnknownFieldSet(Empty.FromString(message)) if field.field_number == wanted]
 
 
 if __name__ == "__main__":

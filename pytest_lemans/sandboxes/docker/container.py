@@ -3,11 +3,9 @@
 import math
 import re
 import shlex
-import tarfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import IO, Any
 
 from docker import APIClient
@@ -17,30 +15,22 @@ from requests import Response
 from pytest_lemans.bench.task import Resources
 from pytest_lemans.errors import ConfigError, SandboxError, TransferError
 from pytest_lemans.results.files import Room
-from pytest_lemans.sandboxes.archive import Bounded, give_to_root, repack, spool
-from pytest_lemans.sandboxes.common import CoreLease, asked_for
+from pytest_lemans.sandboxes.archive import MEGABYTE, owned_by_root, repack, spool, too_large
+from pytest_lemans.sandboxes.common import CoreLease, asked_for, bash_script
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.docker.images import INPUTS_LABEL
 from pytest_lemans.sandboxes.docker.network import remove_network
+from pytest_lemans.sandboxes.leftovers import BACKEND
 from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Granted, Leftover, SandboxSpec
 from pytest_lemans.text import printable, tail
-
-# Creates, finds and removes the containers of sandboxes.
 
 PROCESS_LIMIT = 4096
 ROOT = "0"
 OUT_OF_MEMORY = "The container ran out of memory and stopped. Raise environment.resources.memory."
-_MEGABYTE = 2**20
 _CORES_REFUSED = re.compile("cpuset|CPUs are not available", re.IGNORECASE)
-_BACKEND_LABEL = "lemans.backend"
 _EXPIRED = 124
 _FEWEST_CPUS = 0.01
 _REMOVAL_PATIENCE = 60.0
-
-
-@cache
-def script(name: str) -> str:
-    return (Path(__file__).with_name("scripts") / f"{name}.sh").read_text(encoding="utf-8")
 
 
 def check_engine() -> None:
@@ -62,7 +52,7 @@ def engine_facts(api: APIClient) -> Mapping[str, Any]:
 
 
 def labels_for(spec: SandboxSpec) -> dict[str, str]:
-    return {**spec.labels, _BACKEND_LABEL: "docker"}
+    return {**spec.labels, BACKEND: "docker"}
 
 
 def describe_engine() -> str:
@@ -73,7 +63,7 @@ def describe_engine() -> str:
 def grant(resources: Resources) -> Granted:
     facts = engine_facts(connect())
     cpus = min(max(resources.cpus or 0, _FEWEST_CPUS), facts["NCPU"])
-    memory = min(resources.memory or 0, facts["MemTotal"] // _MEGABYTE)
+    memory = min(resources.memory or 0, facts["MemTotal"] // MEGABYTE)
     granted: Granted = {
         "cpus": cpus if facts.get("CpuCfsQuota") or cpus == facts["NCPU"] else NOT_ENFORCED,
         "memory": memory if facts.get("MemoryLimit") else NOT_ENFORCED,
@@ -94,7 +84,7 @@ def run_container(
     resources, facts = spec.environment.resources, engine_facts(api)
     host = {"pids_limit": PROCESS_LIMIT, **network}
     if resources.memory:
-        host["mem_limit"] = host["memswap_limit"] = resources.memory * _MEGABYTE
+        host["mem_limit"] = host["memswap_limit"] = resources.memory * MEGABYTE
     # An engine drops the other limits where it cannot enforce them, but refuses this one.
     if resources.cpus and facts.get("CpuCfsQuota"):
         host["nano_cpus"] = round(min(max(resources.cpus, _FEWEST_CPUS), facts["NCPU"]) * 10**9)
@@ -116,7 +106,7 @@ def _run(api: APIClient, name: str, image_id: str, spec: SandboxSpec, host: Mapp
         # Through a variable, so that `pkill -f` finds no word of the script.
         entrypoint=["bash", "-pc", 'eval "$LEMANS_INIT"'],
         command=["lemans", str(math.ceil(spec.environment.sandbox_ttl)), str(_EXPIRED)],
-        environment={"LEMANS_INIT": script("init")},
+        environment={"LEMANS_INIT": bash_script(__file__, "init")},
         user=ROOT,
         healthcheck={"test": ["NONE"]},
         labels=labels_for(spec),
@@ -166,7 +156,7 @@ def remove_container(api: APIClient, name: str) -> None:
 
 def find_leftovers() -> list[Leftover]:
     """Networks come last, since one cannot be removed while it is in use."""
-    api, ours = connect(), {"label": f"{_BACKEND_LABEL}=docker"}
+    api, ours = connect(), {"label": f"{BACKEND}=docker"}
     with engine_errors("listing containers"):
         containers, networks = api.containers(all=True, filters=ours), api.networks(filters=ours)
     found = [((each["Names"] or [each["Id"]])[0].lstrip("/"), each, remove_container) for each in containers]
@@ -174,7 +164,7 @@ def find_leftovers() -> list[Leftover]:
     return [
         Leftover(
             name=name,
-            labels={key: value for key, value in each["Labels"].items() if key not in (_BACKEND_LABEL, INPUTS_LABEL)},
+            labels={key: value for key, value in each["Labels"].items() if key not in (BACKEND, INPUTS_LABEL)},
             remove=partial(remove, api, each["Id"]),
         )
         for name, each, remove in found
@@ -199,20 +189,14 @@ class Archives:
 
     def put(self, archive: IO[bytes], directory: str) -> None:
         failure = f"Cannot copy files into {directory}"
-        with spool() as owned_by_root:
-            try:
-                give_to_root(archive, owned_by_root)
-            except tarfile.TarError as error:
-                raise TransferError(f"{failure}: the archive is damaged: {error}") from error
-            owned_by_root.seek(0)
-            chunks = self._in_time(iter(lambda: owned_by_root.read(_CHUNK), b""), failure)
+        with owned_by_root(archive, directory) as sent:
+            chunks = self._in_time(iter(lambda: sent.read(_CHUNK), b""), failure)
             with engine_errors(f"copying files into {directory}"):
                 response = self._api.put(self._url, params={"path": directory}, data=chunks, timeout=_TIMEOUT)
                 _require_success(response, failure)
 
     def get(self, directory: str, archive: IO[bytes], limit: int) -> None:
         failure = f"Cannot copy {directory}"
-        too_large = TransferError(f"{failure}: it exceeds the limit of {limit} bytes.")
         query = {"path": f"{directory.rstrip('/')}/."}
         with spool() as received:
             with (
@@ -225,12 +209,8 @@ class Archives:
                 for chunk in self._in_time(response.iter_content(_CHUNK), failure):
                     received.write(chunk)
                     if received.tell() > limit + _ENGINE_OVERHEAD:
-                        raise too_large
-            received.seek(0)
-            try:
-                repack(received, Bounded(archive, limit, too_large))
-            except (tarfile.TarError, KeyError) as error:
-                raise TransferError(f"{failure}: it arrived damaged: {printable(str(error))}") from error
+                        raise too_large(directory, limit)
+            repack(received, archive, directory, limit)
 
     def _in_time(self, chunks: Iterator[bytes], failure: str) -> Iterator[bytes]:
         deadline = time.monotonic() + _TIMEOUT

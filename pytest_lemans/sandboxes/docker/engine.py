@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -15,6 +16,10 @@ from docker.errors import APIError, DockerException, NotFound
 
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.text import one_line
+
+FRAME_HEADER = struct.Struct("!BxxxI")
+"""The engine sends both outputs of a command over one socket, in frames. Each starts with its stream and size."""
+STDOUT = 1
 
 _SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG")
 # The errors of `requests` are OSErrors. Those below it come through as they are while a response is streamed.

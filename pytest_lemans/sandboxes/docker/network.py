@@ -2,18 +2,17 @@
 
 import contextlib
 import hashlib
-import io
 import ipaddress
 import os
 import re
 import secrets
 import socket
-import struct
-import tarfile
 import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from docker import APIClient
@@ -23,22 +22,33 @@ from docker.utils import version_gte
 
 from pytest_lemans.bench.task import Image, Network
 from pytest_lemans.errors import ConfigError, LemansError, SandboxError
-from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, is_podman
+from pytest_lemans.sandboxes.archive import first_file
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, connect, engine_errors, is_podman
 from pytest_lemans.sandboxes.docker.images import ensure_image, image_for
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.egress.rules import Address, Host, Rules, unmapped
 from pytest_lemans.sandboxes.protocol import SandboxSpec
-from pytest_lemans.sandboxes.relay import Relay, Serve, relay_command
+from pytest_lemans.sandboxes.relay import Relay, Serve, receive_exactly, relay_command
 from pytest_lemans.text import one_line
+
+
+@dataclass
+class _Findings:
+    """What it took a container to find out about an engine."""
+
+    images_without_python: set[str] = field(default_factory=set)
+    name_servers: list[str] = field(default_factory=list)
+
+
+@cache
+def _findings(api: APIClient) -> _Findings:
+    return _Findings()
+
 
 # Runs the relay in a container of its own, which shares nothing with the sandbox but its loopback.
 
-IMAGE_VARIABLE = "LEMANS_RELAY_IMAGE"
-DEFAULT_IMAGE = "python:3.13-alpine"
-ENGINE_HEADER = struct.Struct("!BxxxI")
-STDOUT = 1
-
-_images_without_python: set[str] = set()
+_IMAGE_VARIABLE = "LEMANS_RELAY_IMAGE"
+_DEFAULT_IMAGE = "python:3.13-alpine"
 
 
 class Sidecar:
@@ -89,21 +99,21 @@ class Sidecar:
         )
 
 
-def start_sidecar(api: APIClient, sandbox_id: str, spec: SandboxSpec, labels: Mapping[str, str]) -> Sidecar:
+def _start_sidecar(api: APIClient, sandbox_id: str, spec: SandboxSpec, labels: Mapping[str, str]) -> Sidecar:
     with engine_errors("starting the network relay"):
         sandbox = api.inspect_container(sandbox_id)
     if not sandbox["State"]["Running"]:
         raise SandboxError("the sandbox is no longer running")
     first_failure = "it has no python3"
-    if sandbox["Image"] not in _images_without_python:
+    if sandbox["Image"] not in _findings(api).images_without_python:
         try:
             return Sidecar(api, sandbox["Image"], sandbox_id, labels)
         except SandboxError as error:
             if "executable file not found" in str(error):
-                _images_without_python.add(sandbox["Image"])
+                _findings(api).images_without_python.add(sandbox["Image"])
             else:
                 first_failure = str(error)
-    reference = os.environ.get(IMAGE_VARIABLE) or DEFAULT_IMAGE
+    reference = os.environ.get(_IMAGE_VARIABLE) or _DEFAULT_IMAGE
     try:
         image = ensure_image(
             Image(digest=reference, reference=reference),
@@ -115,7 +125,7 @@ def start_sidecar(api: APIClient, sandbox_id: str, spec: SandboxSpec, labels: Ma
     except LemansError as error:
         raise SandboxError(
             f"the network relay runs neither on the task's image ({first_failure}) nor on {reference} ({error}). "
-            f"Set {IMAGE_VARIABLE} to an image that has python3, 3.8 or later."
+            f"Set {_IMAGE_VARIABLE} to an image that has python3, 3.8 or later."
         ) from error
 
 
@@ -132,7 +142,7 @@ def discard(api: APIClient, container: str) -> None:
 
 
 class AttachedStream:
-    """A container's standard streams. The engine sends both outputs over one socket, in frames."""
+    """A container's standard streams."""
 
     def __init__(self, attached: Any) -> None:
         self._attached = attached
@@ -143,12 +153,15 @@ class AttachedStream:
         self._open = threading.Lock()
 
     def read(self, size: int) -> bytes:
-        while len(self._output) < size and len(header := self._receive(ENGINE_HEADER.size)) == ENGINE_HEADER.size:
-            stream, length = ENGINE_HEADER.unpack(header)
+        while len(self._output) < size:
+            if len(header := receive_exactly(self._socket, FRAME_HEADER.size)) < FRAME_HEADER.size:
+                break
+            stream, length = FRAME_HEADER.unpack(header)
+            content = receive_exactly(self._socket, length)
             if stream == STDOUT:
-                self._output += self._receive(length)
+                self._output += content
             else:
-                self._errors = (self._errors + self._receive(length))[-2000:]
+                self._errors = (self._errors + content)[-2000:]
         data = bytes(self._output[:size])
         del self._output[:size]
         return data
@@ -168,29 +181,21 @@ class AttachedStream:
             response.close()
         self._socket.close()
 
-    def _receive(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size and (more := self._socket.recv(size - len(data))):
-            data += more
-        return data
-
 
 # What all sandboxes of an engine share: the networks of `public`, and the name servers.
 
 SHARED_NETWORK = "lemans-public"
-NEIGHBOUR_TRAFFIC = "com.docker.network.bridge.enable_icc"
-BRIDGE_NAME = "com.docker.network.bridge.name"
+_NEIGHBOUR_TRAFFIC = "com.docker.network.bridge.enable_icc"
+_BRIDGE_NAME = "com.docker.network.bridge.name"
 MTU = "com.docker.network.driver.mtu"
 _MARK = "lemans.network"
-API_OF_ENGINE_26 = "1.45"
-RIVAL_TIMEOUT = 30
-
-_name_servers: dict[APIClient, list[str]] = {}
+_API_OF_ENGINE_26 = "1.45"
+_RIVAL_TIMEOUT = 30
 
 
 def shared_network(api: APIClient, name: str = SHARED_NETWORK) -> Mapping[str, Any]:
     """The engine's description of the network, which is made if it is missing."""
-    deadline = time.monotonic() + RIVAL_TIMEOUT
+    deadline = time.monotonic() + _RIVAL_TIMEOUT
     with engine_errors(f"preparing the network {name}"):
         while not (network := _find(api, name)):
             try:
@@ -203,15 +208,15 @@ def shared_network(api: APIClient, name: str = SHARED_NETWORK) -> Mapping[str, A
                         "Fix that in the engine, or use the network mode `allowlist` or `none`."
                     ) from error
                 time.sleep(0.05)
-    if network["Driver"] != "bridge" or (network["Options"] or {}).get(NEIGHBOUR_TRAFFIC) != "false":
+    if network["Driver"] != "bridge" or (network["Options"] or {}).get(_NEIGHBOUR_TRAFFIC) != "false":
         raise ConfigError(
             f"The Docker network {name} would let sandboxes reach each other. Remove it with `docker network rm "
-            f"{name}`. If this comes back, the engine ignores {NEIGHBOUR_TRAFFIC}: use `allowlist` or `none`."
+            f"{name}`. If this comes back, the engine ignores {_NEIGHBOUR_TRAFFIC}: use `allowlist` or `none`."
         )
     return network
 
 
-def create_own_network(api: APIClient, name: str, labels: Mapping[str, str]) -> None:
+def _create_own_network(api: APIClient, name: str, labels: Mapping[str, str]) -> None:
     """Podman can keep networks apart, but not the containers of one network."""
     options = {"isolate": "true"}
     wanted: dict[str, Any] = {"name": name, "options": options, "labels": {**labels, _MARK: "public"}}
@@ -225,7 +230,7 @@ def create_own_network(api: APIClient, name: str, labels: Mapping[str, str]) -> 
 
 
 def remove_network(api: APIClient, name: str) -> None:
-    deadline = time.monotonic() + RIVAL_TIMEOUT
+    deadline = time.monotonic() + _RIVAL_TIMEOUT
     with engine_errors(f"removing the network {name}"), contextlib.suppress(NotFound):
         # Another thread may still be removing its container.
         while api.inspect_network(name)["Containers"] and time.monotonic() < deadline:
@@ -233,7 +238,7 @@ def remove_network(api: APIClient, name: str) -> None:
         api.remove_network(name)
 
 
-def sandbox_pools(api: APIClient) -> list[Mapping[str, Any]]:
+def _sandbox_pools(api: APIClient) -> list[Mapping[str, Any]]:
     with engine_errors("looking at the sandboxes' networks"):
         ours = [each for each in api.networks() if each["Name"] == SHARED_NETWORK or _MARK in (each["Labels"] or ())]
     return [pool for network in ours for pool in network["IPAM"]["Config"] or ()]
@@ -246,7 +251,7 @@ def _find(api: APIClient, name: str) -> Mapping[str, Any] | None:
 
 def _create(api: APIClient, name: str) -> None:
     # An engine before 25 may give two networks one name, but never one bridge: of racing workers, one wins.
-    options = {NEIGHBOUR_TRAFFIC: "false", BRIDGE_NAME: f"br-{hashlib.sha256(name.encode()).hexdigest()[:12]}"}
+    options = {_NEIGHBOUR_TRAFFIC: "false", _BRIDGE_NAME: f"br-{hashlib.sha256(name.encode()).hexdigest()[:12]}"}
     if (default := _find(api, "bridge")) and MTU in (default["Options"] or {}):
         options[MTU] = default["Options"][MTU]
     api.create_network(name, driver="bridge", options=options, check_duplicate=True, labels={_MARK: "public"})
@@ -258,17 +263,18 @@ def name_servers(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -
     The engine's resolver in a container outlives a disconnect. Before 26 it goes on asking a server on the host's
     loopback, from the host. Servers that are set explicitly are asked from the container, which then has no route.
     """
-    if version_gte(api.api_version, API_OF_ENGINE_26) or is_podman(api):
+    if version_gte(api.api_version, _API_OF_ENGINE_26) or is_podman(api):
         return None
-    if api not in _name_servers:
+    known = _findings(api)
+    if not known.name_servers:
         servers = routed_servers(_default_resolv_conf(api, spec, labels))
         if not servers:
             raise SandboxError(
                 "Docker gives containers no IPv4 name server outside loopback, so it cannot end a sandbox's look-ups. "
                 'Set "dns" in its daemon.json, or use Docker 26 or later.'
             )
-        _name_servers[api] = servers
-    return _name_servers[api]
+        known.name_servers = servers
+    return known.name_servers
 
 
 def routed_servers(resolv_conf: str) -> list[str]:
@@ -296,10 +302,7 @@ def _default_resolv_conf(api: APIClient, spec: SandboxSpec, labels: Mapping[str,
             archive = b"".join(api.get_archive(name, "/etc/resolv.conf")[0])
     finally:
         discard(api, name)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        member = tar.getmembers()[0]
-        content = tar.extractfile(member) if member.isfile() else None
-        return content.read().decode(errors="replace") if content else ""
+    return first_file(archive).decode(errors="replace")
 
 
 # Keeps the proxy away from other sandboxes. It dials from the host, which the shared network does not hold back.
@@ -337,8 +340,8 @@ class FencedRules(Rules):
 # Under `public` it is on the shared network, or on Podman on its own, and otherwise on none at all. An allowlist adds a
 # proxy on the host, which the container reaches through a relay on its own loopback.
 
-NO_NETWORK = "none"
-REPLACE_RESOLVER = 'text=$(</etc/resolv.conf) && echo "${text/nameserver 127.0.0.11/$1}" >/etc/resolv.conf'
+_NO_NETWORK = "none"
+_REPLACE_RESOLVER = 'text=$(</etc/resolv.conf) && echo "${text/nameserver 127.0.0.11/$1}" >/etc/resolv.conf'
 
 
 def check_network(spec: SandboxSpec) -> None:
@@ -372,10 +375,10 @@ class ContainerNetwork:
         self._own = f"lemans-net-{secrets.token_hex(6)}" if needs_own else None
 
     def host_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = {"network_mode": NO_NETWORK}
+        config: dict[str, Any] = {"network_mode": _NO_NETWORK}
         if self._own:
             # Podman lets a container that began on no network join none.
-            create_own_network(self._api, self._own, self._labels)
+            _create_own_network(self._api, self._own, self._labels)
             config["network_mode"] = self._own
         elif self._spec.environment.network.mode == "public":
             shared_network(self._api)
@@ -416,7 +419,7 @@ class ContainerNetwork:
         with self._lock:
             self._require_open()
             if not self._sidecar:
-                self._sidecar = start_sidecar(self._api, self._container, self._spec, self._labels)
+                self._sidecar = _start_sidecar(self._api, self._container, self._spec, self._labels)
             if self._closed:
                 self._sidecar.close()
             return self._sidecar.relay.listen(serve)
@@ -439,7 +442,7 @@ class ContainerNetwork:
             raise SandboxError("the sandbox has been stopped")
 
     def _start_proxy(self, policy: Network) -> None:
-        proxy = EgressProxy(policy, rules_of=lambda each: FencedRules(each, lambda: sandbox_pools(self._api)))
+        proxy = EgressProxy(policy, rules_of=lambda each: FencedRules(each, lambda: _sandbox_pools(self._api)))
         with engine_errors("starting the proxy"):
             own_name = self._inspect()["Config"]["Hostname"]
         self._variables = proxy_variables(self.listen(proxy.serve), own_name)
@@ -450,7 +453,7 @@ class ContainerNetwork:
         container = self._inspect()
         joined = _joined(container)
         if not public:
-            joined.discard(NO_NETWORK)
+            joined.discard(_NO_NETWORK)
         if joined == wanted:
             return
         if not public and (servers := container["HostConfig"].get("Dns")):
@@ -460,7 +463,7 @@ class ContainerNetwork:
             self._api.disconnect_container_from_network(self._container, name)
         if wanted - joined:
             self._api.connect_container_to_network(self._container, self._own or shared_network(self._api)["Id"])
-        if (found := _joined(self._inspect()) - {NO_NETWORK}) != wanted:
+        if (found := _joined(self._inspect()) - {_NO_NETWORK}) != wanted:
             raise SandboxError(f"the network switch did not hold: the sandbox is on {', '.join(found) or 'no network'}")
 
     def _ask_directly(self, servers: list[str]) -> None:
@@ -469,7 +472,7 @@ class ContainerNetwork:
         The policy holds without this, so nothing waits for the command, which the sandbox could make hang.
         """
         lines = "\n".join(f"nameserver {server}" for server in servers)
-        command = ["bash", "-c", REPLACE_RESOLVER, "bash", lines]
+        command = ["bash", "-c", _REPLACE_RESOLVER, "bash", lines]
         with contextlib.suppress(APIError):
             created = self._api.exec_create(self._container, command, user="0", workdir="/")
             self._api.exec_start(created["Id"], detach=True)

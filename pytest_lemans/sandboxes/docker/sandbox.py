@@ -4,7 +4,6 @@ import itertools
 import re
 import secrets
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +22,7 @@ from pytest_lemans.results.files import COMPLAINT
 from pytest_lemans.sandboxes.common import (
     FIRST_MARK,
     BaseSandbox,
+    bash_script,
     entering,
     failure_reason,
     functions,
@@ -42,19 +42,18 @@ from pytest_lemans.sandboxes.docker.container import (
     require_room,
     room_probe,
     run_container,
-    script,
 )
-from pytest_lemans.sandboxes.docker.engine import connect, engine_errors, inspect_image
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, connect, engine_errors, inspect_image
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.relay import receive_exactly
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec, WindowSize
 from pytest_lemans.text import printable, tail
 
 # The connection to one shell inside a container.
 
-_FRAME_HEADER = struct.Struct(">BxxxL")
-_STDOUT = 1
+_CHUNK = 65536
 _REPORT_WIDTH, _KILLS_WIDTH = 4, 5
 _SEND_TIMEOUT = 120.0
 
@@ -135,20 +134,20 @@ class Channel:
             raise TimeoutError
         try:
             self._socket.settimeout(remaining)
-            chunk = self._socket.recv(65536)
+            chunk = self._socket.recv(_CHUNK)
         except TimeoutError:
             raise
         except OSError:
             return False
         self._frames += chunk
-        while len(self._frames) >= _FRAME_HEADER.size:
-            stream, size = _FRAME_HEADER.unpack_from(self._frames)
-            end = _FRAME_HEADER.size + size
+        while len(self._frames) >= FRAME_HEADER.size:
+            stream, size = FRAME_HEADER.unpack_from(self._frames)
+            end = FRAME_HEADER.size + size
             if len(self._frames) < end:
                 break
             # The command's two streams are merged; the other one holds the wrapper's remarks, such as "Killed".
-            if stream == _STDOUT:
-                self._unsorted += self._frames[_FRAME_HEADER.size : end]
+            if stream == STDOUT:
+                self._unsorted += self._frames[FRAME_HEADER.size : end]
             del self._frames[:end]
         return bool(chunk)
 
@@ -198,7 +197,8 @@ class ContainerShell:
         """A shell that runs `lines`, once they have made their first report."""
         with engine_errors("running a command"):
             try:
-                channel = Channel(self._api, self._container, f"{functions()}{script('command')}\n{lines}\n", user)
+                script = f"{functions()}{bash_script(__file__, 'command')}\n{lines}\n"
+                channel = Channel(self._api, self._container, script, user)
             except APIError as error:
                 # Newer engines look the user up before they start anything.
                 if _NO_SUCH_USER.search(str(error)):
@@ -257,8 +257,6 @@ def _watcher_has_killed(channel: Channel) -> bool:
 
 # A command in a container that the user talks to. The engine makes its pseudo-terminal.
 
-_FRAME_SIZE = struct.Struct(">4xL")
-_CHUNK = 65536
 _EXIT_PATIENCE = 10.0
 _DEATH_NOTICE_DELAY = 1.0
 # It waits for a line: the SDK loses output that arrives with the engine's answer, and the window has no size yet.
@@ -297,8 +295,8 @@ class DockerTerminal:
         try:
             if not self._framed:
                 return bytes(self._socket.recv(_CHUNK))
-            while len(header := self._exactly(_FRAME_SIZE.size)) == _FRAME_SIZE.size:
-                if data := self._exactly(*_FRAME_SIZE.unpack(header)):
+            while len(header := receive_exactly(self._socket, FRAME_HEADER.size)) == FRAME_HEADER.size:
+                if data := receive_exactly(self._socket, FRAME_HEADER.unpack(header)[1]):
                     return data
         except OSError:
             pass
@@ -334,13 +332,6 @@ class DockerTerminal:
         with suppress(OSError):
             self._stream._response.close()
             self._socket.close()
-
-    def _exactly(self, size: int) -> bytes:
-        """Fewer only at the end of the stream."""
-        data = b""
-        while len(data) < size and (chunk := self._socket.recv(size - len(data))):
-            data += chunk
-        return data
 
 
 # One running Docker sandbox.

@@ -178,7 +178,7 @@ class Reader:
     def line(self, limit: int) -> bytes:
         parts = []
         while True:
-            parts.append(self._take(self.peek().find(b"\n") + 1 or _CHUNK))
+            parts.append(self.take(self.peek().find(b"\n") + 1 or _CHUNK))
             limit -= len(parts[-1])
             if limit < 0:
                 raise ValueError("the headers are too long")
@@ -187,15 +187,18 @@ class Reader:
 
     def exactly(self, size: int) -> Iterator[bytes]:
         while size:
-            chunk = self._take(size)
+            chunk = self.take(size)
             size -= len(chunk)
             yield chunk
 
     def rest(self) -> Iterator[bytes]:
         while self.peek():
-            yield self._take(_CHUNK)
+            yield self.take(_CHUNK)
 
-    def _take(self, most: int) -> bytes:
+    def put_back(self, data: bytes) -> None:
+        self._buffer = data + self._buffer
+
+    def take(self, most: int) -> bytes:
         if not self.peek():
             raise ConnectionAbortedError("the connection ended early")
         taken, self._buffer = self._buffer[:most], self._buffer[most:]
@@ -204,15 +207,15 @@ class Reader:
 
 # As much HTTP/1 as a proxy needs. Whatever two programs might read differently is a ValueError.
 
-HEAD_LIMIT = 65536
-REQUEST_LINE = re.compile(r"([A-Za-z-]+) ([!-~\x80-\xff]+) (HTTP/1\.[01])")
+_HEAD_LIMIT = 65536
+_REQUEST_LINE = re.compile(r"([A-Za-z-]+) ([!-~\x80-\xff]+) (HTTP/1\.[01])")
 
 _TEXT = r"[\t -~\x80-\xff]*"
 _FIELD = re.compile(rf"([\w!#$%&'*+.^`|~-]+):({_TEXT})", re.ASCII)
 _AUTHORITY = re.compile(r"(?:\[([^]]*:[^]]*)\]|([^:]+))(?::([0-9]{0,5}))?")
 _URL = re.compile(r"http://(?:[^/?#]*@)?([^/?#]*)([^#]*).*", re.IGNORECASE)
 _STATUS_LINE = re.compile(rf"HTTP/1\.[01] ([0-9]{{3}}){_TEXT}")
-_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})(?:;[ -~]*)?\r\n")
+_FRAMING_FIELDS = ("content-length", "transfer-encoding")
 _HOP_FIELDS = ("connection", "keep-alive", "proxy-connection", "proxy-authorization", "upgrade")
 
 
@@ -247,7 +250,7 @@ class Target:
 
 
 def read_head(reader: Reader) -> Head:
-    lines, left = [], HEAD_LIMIT
+    lines, left = [], _HEAD_LIMIT
     while (line := reader.line(left)) not in (b"\r\n", b"\n"):
         left -= len(line)
         lines.append(line.decode("latin-1").removesuffix("\n").removesuffix("\r"))
@@ -259,7 +262,7 @@ def read_head(reader: Reader) -> Head:
 
 def split_request(head: Head) -> tuple[str, str, str]:
     """The method, the target and the version."""
-    if not (match := REQUEST_LINE.fullmatch(head.first_line)):
+    if not (match := _REQUEST_LINE.fullmatch(head.first_line)):
         raise ValueError("the request line is malformed")
     return match[1], match[2], match[3]
 
@@ -273,13 +276,13 @@ def status_of(head: Head) -> int:
 def target_of(head: Head) -> Target:
     method, target, _ = split_request(head)
     if method == "CONNECT":
-        return Target(*parse_authority(target, 443))
+        return Target(*_parse_authority(target, 443))
     if not (match := _URL.fullmatch(target)):
         raise ValueError("a proxy takes a full http:// URL, or CONNECT")
-    return Target(*parse_authority(match[1], 80), match[2] if match[2].startswith("/") else f"/{match[2]}")
+    return Target(*_parse_authority(match[1], 80), match[2] if match[2].startswith("/") else f"/{match[2]}")
 
 
-def parse_authority(text: str, default_port: int) -> tuple[Host, int]:
+def _parse_authority(text: str, default_port: int) -> tuple[Host, int]:
     match = _AUTHORITY.fullmatch(text)
     if not match or not 0 < (port := int(match[3] or default_port)) < 65536:
         raise ValueError("the host or port is malformed")
@@ -288,28 +291,39 @@ def parse_authority(text: str, default_port: int) -> tuple[Host, int]:
 
 def request_body(head: Head, reader: Reader) -> Iterator[bytes]:
     """This request's body, and not a byte of what follows it."""
-    encodings, lengths = head.values("transfer-encoding"), head.values("content-length")
-    if [encoding.lower() for encoding in encodings] == ["chunked"] and not lengths:
-        return _chunks(reader)
-    if encodings or len(lengths) > 1 or not all(re.fullmatch(r"[0-9]{1,18}", length) for length in lengths):
+    framing = tuple(field for field in head.fields if field[0].lower() in _FRAMING_FIELDS)
+    if not framing:
+        return iter(())
+    # Slow to import, and most connections are tunnels.
+    import h11
+
+    # h11 would accept a length beside `chunked`, and a length that is repeated.
+    if len(framing) > 1 or "," in framing[0][1]:
         raise ValueError("the body's length is unclear")
-    return reader.exactly(int(lengths[0]) if lengths else 0)
+    # It sees only the framing, since it refuses heads that clients do send: without Host, or with UTF-8 in the URL.
+    parser = h11.Connection(h11.SERVER, _HEAD_LIMIT)
+    parser.receive_data(Head("POST / HTTP/1.0", framing).encode())
+    chunked = bool(head.values("transfer-encoding"))
 
+    def event() -> object:
+        try:
+            while (found := parser.next_event()) is h11.NEED_DATA:
+                parser.receive_data(reader.take(_CHUNK))
+        except h11.RemoteProtocolError:
+            raise ValueError("the body's length is unclear") from None
+        return found
 
-def _chunks(reader: Reader) -> Iterator[bytes]:
-    while match := _CHUNK_SIZE.fullmatch(reader.line(HEAD_LIMIT)):
-        if not (size := int(match[1], 16)):
+    def body() -> Iterator[bytes]:
+        while isinstance(piece := event(), h11.Data):
+            yield b"%x\r\n%b\r\n" % (len(piece.data), piece.data) if chunked else bytes(piece.data)
+        reader.put_back(parser.trailing_data[0])
+        if chunked:
             # Trailers are dropped: a server may take them for headers.
-            while reader.line(HEAD_LIMIT) != b"\r\n":
-                pass
             yield b"0\r\n\r\n"
-            return
-        yield b"%x\r\n" % size
-        yield from reader.exactly(size)
-        if reader.line(2) != b"\r\n":
-            break
-        yield b"\r\n"
-    raise ValueError("a chunk is malformed")
+
+    # The head's own event comes now, so that a bad one is refused before anything is dialled.
+    event()
+    return body()
 
 
 def closing_response(reader: Reader) -> Iterator[bytes]:
@@ -345,7 +359,7 @@ def screened(client: Reader, port: int, admit: Callable[[Host], None]) -> Iterat
         for name in _server_names(hello):
             admit(parse_host(name.decode("latin-1")))
         yield records
-    elif port in _WEB_PORTS or REQUEST_LINE.match(start.decode("latin-1")):
+    elif port in _WEB_PORTS or _REQUEST_LINE.match(start.decode("latin-1")):
         yield from _requests(client, admit)
     yield from client.rest()
 
@@ -356,7 +370,7 @@ def _requests(client: Reader, admit: Callable[[Host], None]) -> Iterator[bytes]:
         if not split_request(head)[1].startswith(("/", "*")):
             admit(target_of(head).host)
         for value in head.values("host"):
-            admit(parse_authority(value, 80)[0])
+            admit(_parse_authority(value, 80)[0])
         body = request_body(head, client)
         yield head.encode()
         yield from body

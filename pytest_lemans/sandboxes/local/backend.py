@@ -1,6 +1,5 @@
 """The local backend: bubblewrap on this machine's own system."""
 
-import functools
 import hashlib
 import json
 import math
@@ -14,12 +13,13 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from pytest_lemans.bench.task import FROM_IMAGE, Resources
 from pytest_lemans.errors import ConfigError, SandboxError, UnsupportedError
 from pytest_lemans.results.files import abandoned_folders
+from pytest_lemans.sandboxes.archive import MEGABYTE
 from pytest_lemans.sandboxes.common import asked_for
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, explain_failure, find_bwrap, package_directories
@@ -32,7 +32,6 @@ from pytest_lemans.text import printable, tail
 
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
-_MEGABYTE = 2**20
 _PACKAGE_RECORDS = (
     *("/var/lib/dpkg/status", "/var/lib/pacman/local", "/lib/apk/db/installed", "/var/lib/rpm/Packages"),
     *("/var/lib/rpm/rpmdb.sqlite", "/usr/lib/sysimage/rpm/rpmdb.sqlite", "/etc/alternatives", "/etc/ld.so.cache"),
@@ -51,7 +50,7 @@ def grant(resources: Resources) -> Granted:
     return asked_for(resources, granted)
 
 
-@functools.cache
+@cache
 def _reports_memory() -> bool:
     """An emulated kernel may not tell a process's own memory from the files that it has mapped."""
     return b"RssAnon:" in Path("/proc/self/status").read_bytes()
@@ -61,7 +60,7 @@ class Installed:
     """Folders are searched once. Whatever is added later changes the time of one that was found."""
 
     def __init__(self) -> None:
-        self._watched = functools.cache(_telling_paths)
+        self._watched = cache(_telling_paths)
 
     def fingerprint(self, host_paths: tuple[Path, ...], hidden_paths: tuple[Path, ...]) -> str:
         hidden = frozenset(str(path.resolve()) for path in hidden_paths)
@@ -116,7 +115,7 @@ def _cpu_setting(name: str) -> Iterator[list[str]]:
 def _memory() -> int:
     limits = [*_limits("", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit())]) // _MEGABYTE
+    return min([physical, *(int(limit) for (limit,) in limits if limit.isdigit())]) // MEGABYTE
 
 
 def _limits(controller: str, name: str) -> Iterator[list[str]]:
@@ -134,7 +133,7 @@ def _limits(controller: str, name: str) -> Iterator[list[str]]:
 # Finds the scratch folders of this user's local sandboxes. Their processes end with the harness.
 
 
-def scratch_folders() -> list[Leftover]:
+def _scratch_folders() -> list[Leftover]:
     found = []
     for folder in sorted(Path(tempfile.gettempdir()).resolve().glob(f"{PREFIX}*")):
         with suppress(OSError, ValueError):
@@ -147,7 +146,7 @@ def scratch_folders() -> list[Leftover]:
 
 def unlabelled_scratch() -> list[Path]:
     """What a process left that was killed while it made or removed a folder."""
-    labelled = {leftover.name for leftover in scratch_folders()}
+    labelled = {leftover.name for leftover in _scratch_folders()}
     return [folder for folder in abandoned_folders("local") if str(folder) not in labelled]
 
 
@@ -162,7 +161,6 @@ def _remove(folder: Path) -> None:
 # Checks that this machine can run local sandboxes, and starts them.
 
 _UNLIMITED = Resources(None, None, None)
-_proven: set[object] = set()
 
 
 class LocalBackend:
@@ -177,9 +175,9 @@ class LocalBackend:
             )
         refuse_startup(spec.environment, "local", "ENTRYPOINT", "HEALTHCHECK")
         setting = (find_bwrap(), spec.environment.workdir, spec.writable, spec.host_paths, spec.hidden_paths)
-        if setting not in _proven:
+        if setting not in self._proven:
             _try_out(spec)
-            _proven.add(setting)
+            self._proven.add(setting)
 
     def start(self, spec: SandboxSpec) -> Sandbox:
         _check_system()
@@ -197,7 +195,12 @@ class LocalBackend:
         return sandbox.open_terminal(spec)
 
     def leftovers(self) -> list[Leftover]:
-        return scratch_folders()
+        return _scratch_folders()
+
+    @cached_property
+    def _proven(self) -> set[object]:
+        """Not set in `__init__`, which a subclass need not call."""
+        return set()
 
     @cached_property
     def _installed(self) -> Installed:

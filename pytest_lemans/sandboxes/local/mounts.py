@@ -65,7 +65,7 @@ _MADE_UP_ETC = {
 
 
 @functools.cache
-def system_paths() -> tuple[Path, ...]:
+def _system_paths() -> tuple[Path, ...]:
     directories = [Path("/", name) for name in _SYSTEM_DIRECTORIES]
     settings = [path for pattern in _ETC_PATTERNS for path in sorted(Path("/etc").glob(pattern))]
     return tuple(path for path in directories + settings if path.exists())
@@ -77,7 +77,7 @@ def python_paths() -> tuple[Path, ...]:
     return (*(path for path in parts if path.exists()), *package_directories(), Path(sys.executable), _interpreter())
 
 
-def private_paths() -> list[Path]:
+def _private_paths() -> list[Path]:
     """The user's home, and the one place in /usr where tools keep their tokens."""
     homes = [os.environ.get("HOME", "")]
     with suppress(KeyError):
@@ -89,7 +89,7 @@ def private_paths() -> list[Path]:
     ]
 
 
-def find_tool(name: str) -> str | None:
+def _find_tool(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(SYSTEM_PATH))
 
 
@@ -107,7 +107,7 @@ def base_environment(host_paths: Iterable[Path]) -> dict[str, str]:
 
 
 @functools.cache
-def made_up_files() -> Mapping[Path, str | bytes]:
+def _made_up_files() -> Mapping[Path, str | bytes]:
     site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(RUNTIME)}))
     return {
         **{Path("/etc", name): text for name, text in _MADE_UP_ETC.items()},
@@ -127,7 +127,7 @@ def _compiled(source: Path) -> bytes:
     return importlib.util.MAGIC_NUMBER.ljust(16, b"\0") + marshal.dumps(code)
 
 
-def made_up_links() -> dict[Path, str]:
+def _made_up_links() -> dict[Path, str]:
     return {RUNTIME / "bin" / name: str(_interpreter()) for name in ("python", "python3")}
 
 
@@ -177,7 +177,7 @@ class Layout:
 
 def plan_layout(spec: SandboxSpec) -> Layout:
     """Raises ConfigError for paths that cannot be had together."""
-    hidden = {path.resolve() for path in (*spec.hidden_paths, *private_paths())}
+    hidden = {path.resolve() for path in (*spec.hidden_paths, *_private_paths())}
     for path in spec.host_paths:
         _check_host_path(path, hidden)
     always_shown, their_links = _resolve_system()
@@ -207,21 +207,21 @@ def plan_layout(spec: SandboxSpec) -> Layout:
 
 
 @functools.lru_cache(maxsize=4096)
-def parents_of(path: Path) -> tuple[Path, ...]:
+def _parents_of(path: Path) -> tuple[Path, ...]:
     """Nearest first. pathlib is slow to make them, and every sandbox asks for the same ones many times."""
     return tuple(path.parents)
 
 
 def _enclosing(path: Path, mounts: dict[Path, Mount]) -> tuple[Path, Mount]:
     """The nearest mount above `path`."""
-    parent = next((parent for parent in parents_of(path) if parent in mounts), ROOT)
+    parent = next((parent for parent in _parents_of(path) if parent in mounts), ROOT)
     return parent, mounts[parent]
 
 
 @functools.cache
 def _resolve_system() -> tuple[frozenset[Path], Mapping[Path, str]]:
     links: dict[Path, str] = {}
-    return frozenset(_resolve(path, links) for path in (*system_paths(), *python_paths())), links
+    return frozenset(_resolve(path, links) for path in (*_system_paths(), *python_paths())), links
 
 
 def _resolve(path: Path, links: dict[Path, str]) -> Path:
@@ -261,7 +261,7 @@ def _pin_parents(path: Path, mounts: dict[Path, Mount]) -> None:
     enclosing, kind = _enclosing(path, mounts)
     if kind is not Mount.WRITABLE:
         return
-    between = [parent for parent in parents_of(path) if enclosing in parents_of(parent)]
+    between = [parent for parent in _parents_of(path) if enclosing in _parents_of(parent)]
     if mounts.get(path) is Mount.WRITABLE:
         mounts.update(dict.fromkeys(between, Mount.WRITABLE))
     elif between:
@@ -322,7 +322,7 @@ def _overlap(path: Path, others: Iterable[Path]) -> Path | None:
 
 # Turns a layout into a bubblewrap command line, using no flag newer than bubblewrap 0.6.
 
-UNPRIVILEGED_ID = 65530
+_UNPRIVILEGED_ID = 65530
 """The real uid and gid of root's sandboxes. Distributions leave it unassigned, and containers still map it."""
 
 _ETC = Path("/etc")
@@ -348,15 +348,15 @@ def find_bwrap() -> str:
 @contextmanager
 def server_command(layout: Layout, scratch: Path, control: int) -> Iterator[tuple[list[str], list[int]]]:
     """Fill `scratch`. Yield the command that runs the server on the socket `control`, and the descriptors it needs."""
-    _make_writable_folders(layout, scratch / "writable", UNPRIVILEGED_ID if os.geteuid() == 0 else -1)
+    _make_writable_folders(layout, scratch / "writable", _UNPRIVILEGED_ID if os.geteuid() == 0 else -1)
     with ExitStack() as stack:
         # Copying a small file in is far cheaper than mounting it.
         files = {
             path: stack.enter_context(open(path, "rb")).fileno()
             for path, kind in layout.mounts.items()
-            if kind is Mount.SHOWN and _ETC in parents_of(path) and path.is_file()
+            if kind is Mount.SHOWN and _ETC in _parents_of(path) and path.is_file()
         }
-        for path, text in made_up_files().items():
+        for path, text in _made_up_files().items():
             file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             file.write(os.fsencode(text))
             file.seek(0)
@@ -381,17 +381,17 @@ def explain_failure(message: str) -> str:
 
 def _command(layout: Layout, scratch: Path, files: Mapping[Path, int], control: int) -> list[str]:
     bwrap = find_bwrap()
-    bash = _require(find_tool("bash"), "bash", "bash")
+    bash = _require(_find_tool("bash"), "bash", "bash")
     server = ["--", str(RUNTIME / "bin/python"), "-I", "-S", str(SERVER), str(control), bash]
     if os.geteuid() != 0:
         return [bwrap, *_CONFINEMENT, *_mount_arguments(layout, scratch, files, ""), *_DEVICES, *server]
     # Root without capabilities still owns /etc/shadow and the kernel's settings, so the real uid must change. That
     # uid cannot reach a Python in root's home, so a first bubblewrap assembles the files while it is still root.
-    setpriv = _require(find_tool("setpriv"), "setpriv when run as root", "util-linux")
+    setpriv = _require(_find_tool("setpriv"), "setpriv when run as root", "util-linux")
     return [
         *(bwrap, *_launcher_mounts(bwrap), "--tmpfs", _STAGE),
         *_mount_arguments(layout, scratch, files, _STAGE),
-        *("--", setpriv, f"--reuid={UNPRIVILEGED_ID}", f"--regid={UNPRIVILEGED_ID}", "--clear-groups"),
+        *("--", setpriv, f"--reuid={_UNPRIVILEGED_ID}", f"--regid={_UNPRIVILEGED_ID}", "--clear-groups"),
         *(bwrap, *_CONFINEMENT, "--bind", _STAGE, "/", *_DEVICES, *server),
     ]
 
@@ -415,12 +415,12 @@ def _launcher_mounts(bwrap: str) -> list[str]:
 def _require(found: str | None, what: str, package: str) -> str:
     if found:
         return found
-    install = next((line for tool, line in _INSTALL_COMMANDS.items() if find_tool(tool)), _INSTALL_COMMANDS["apt-get"])
+    install = next((line for tool, line in _INSTALL_COMMANDS.items() if _find_tool(tool)), _INSTALL_COMMANDS["apt-get"])
     raise ConfigError(f"The local backend needs {what}, which is not installed. Install it with: {install} {package}")
 
 
 def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
-    for path in sorted({part for folder in layout.folders for part in (folder, *parents_of(folder))}):
+    for path in sorted({part for folder in layout.folders for part in (folder, *_parents_of(folder))}):
         folder = f"{base}{path}"
         os.mkdir(folder)
         os.chmod(folder, 0o755)
@@ -435,11 +435,11 @@ def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], s
             Mount.EMPTY: ("--tmpfs",),
             Mount.WRITABLE: ("--bind", f"{scratch}/writable{path}"),
         }[kind]
-    steps.update({path: ("--symlink", target) for path, target in (layout.links | made_up_links()).items()})
+    steps.update({path: ("--symlink", target) for path, target in (layout.links | _made_up_links()).items()})
     for path, descriptor in files.items():
         steps[path] = ("--perms", "0755" if path.parent.name == "bin" else "0644", "--file", str(descriptor))
     # Left to itself, bubblewrap would create these with mode 0700.
-    for parent in {parent for path in steps for parent in parents_of(path)}:
+    for parent in {parent for path in steps for parent in _parents_of(path)}:
         steps.setdefault(parent, ("--perms", "0755", "--dir"))
     del steps[ROOT]
     arguments = [argument for path in sorted(steps) for argument in (*steps[path], f"{stage}{path}")]

@@ -35,7 +35,7 @@ LABELS_FILE = "labels.json"
 _OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-def create_scratch(labels: Mapping[str, str]) -> Path:
+def _create_scratch(labels: Mapping[str, str]) -> Path:
     """The name holds the owner's pid, and the labels lie where the sandbox cannot reach them."""
     scratch = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-")).resolve()
     try:
@@ -193,7 +193,7 @@ class LocalSandbox(BaseSandbox):
         self._server_pid: int | None = None
         try:
             self._connection = Connection()
-            self._scratch = create_scratch(spec.labels)
+            self._scratch = _create_scratch(spec.labels)
         except OSError as error:
             raise SandboxError(f"The sandbox did not start: {error}") from error
         self._disk = DiskWatch(self._scratch.parent)

@@ -175,6 +175,7 @@ def test_a_tunnel_to_a_name_serves_only_allowed_sites(rig):
         (b"", client_hello("a.test")),
         (b"", in_small_records(client_hello("b.test"))),
         (own, get("c.test").encode()),
+        (own[:-2] + b"Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n", get("c.test").encode()),
         (b"", own.replace(b" / ", b" http://d.test/ ")),
     ):
         client = rig.tunnel("localhost", port)
@@ -210,6 +211,9 @@ def test_malformed_requests_go_nowhere(rig):
         post + "Host : c\r\n",
         post + "Content-Length: 1\r\nTransfer-Encoding: chunked\r\n",
         post + "Content-Length: -1\r\n",
+        post + "Content-Length: 1, 1\r\n",
+        post + "Content-Length: 1\r\nContent-Length: 1\r\n",
+        post + "Transfer-Encoding: gzip, chunked\r\n",
         post + "A: b\r\n" * 20_000,
         post + "A: " + "b" * 100_000,
     ):
