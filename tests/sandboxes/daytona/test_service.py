@@ -223,7 +223,7 @@ def test_threads_share_a_service_and_lists_span_pages(daytona, service):
 
 def test_debugging_logs_each_request_and_not_the_key(daytona, monkeypatch):
     monkeypatch.setenv("DEBUG_DAYTONA", "1")
-    script = "from pytest_lemans.sandboxes.daytona.service import Service; Service.connect().find({'a': 'b'})"
+    script = "from pytest_lemans.sandboxes.daytona.account import Service; Service.connect().find({'a': 'b'})"
     log = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
     assert re.search(r"GET \S*/sandbox", log)
     assert os.environ["DAYTONA_API_KEY"] not in log
