@@ -3,7 +3,6 @@ import re
 
 import pytest
 
-from pytest_lemans.authoring import doctor as examination
 from pytest_lemans.authoring.doctor import examine
 from pytest_lemans.cli.main import main
 from pytest_lemans.sandboxes.docker import images
@@ -150,8 +149,8 @@ def test_docker_with_the_benchs_image(doctor, tmp_path, kind, state, words):
 
 def test_docker_borrows_an_image_of_the_engine_that_has_bash(doctor, monkeypatch):
     held = [test_image("no-bash"), test_image("no-git")]
-    assert examination._in_engine()
-    monkeypatch.setattr(examination, "_in_engine", lambda: held)
+    assert DockerBackend().held_images()
+    monkeypatch.setattr(DockerBackend, "held_images", lambda self: {held[0]: 1, held[1]: 2})
     status, _, printed = doctor("--backend", "docker")
     assert status == 0
     assert f"Started a sandbox of {held[1]}" in printed

@@ -7,7 +7,7 @@ import pytest
 
 FARM = """
 from pathlib import Path
-from pytest_lemans.sandboxes.labels import OWNER, sandbox_labels
+from pytest_lemans.sandboxes.leftovers import OWNER, sandbox_labels
 from pytest_lemans.sandboxes.local.backend import LocalBackend
 from pytest_lemans.sandboxes.protocol import Leftover
 
