@@ -21,10 +21,12 @@ PACKAGES = """\
 # a comment
 demo  git       git
 local sandboxer sandboxer-package  brew=  dnf=other-name
-test  browser   browser-package
+test  browser   browser-package  apt-get=browser-package,its-bus
 images bootstrap bootstrap-package
 images /etc/passwd present-package
 """
+APT = "apt-get install -y --no-install-recommends --no-upgrade"
+DNF = "sudo dnf install -y --setopt=install_weak_deps=False"
 
 
 class Checkout:
@@ -128,19 +130,50 @@ def test_root_gets_what_is_missing_and_the_demo_does_not_wait_for_the_tests_need
     lacking.program("machine/id", "echo 0")
     lacking.recorder("machine/apt-get")
     assert lacking.run("bin/setup").returncode == 0
-    assert lacking.calls[:2] == ["apt-get update -qq", "apt-get install -y sandboxer-package"]
+    assert lacking.calls[:2] == ["apt-get update -qq", f"{APT} sandboxer-package"]
     lacking.run("bin/setup", "test")
-    assert lacking.calls[:2] == ["apt-get update -qq", "apt-get install -y sandboxer-package browser-package"]
+    assert lacking.calls[:2] == ["apt-get update -qq", f"{APT} sandboxer-package browser-package its-bus"]
     lacking.program("machine/docker", "")
     lacking.run("bin/setup")
-    assert lacking.calls[-1] == "apt-get install -y sandboxer-package"
+    assert lacking.calls[-1] == f"{APT} sandboxer-package"
     lacking.run("bin/setup", "test")
-    assert lacking.calls[1] == "apt-get install -y sandboxer-package browser-package bootstrap-package"
+    assert lacking.calls[1] == f"{APT} sandboxer-package browser-package its-bus bootstrap-package"
+
+
+@pytest.mark.parametrize(
+    ("system", "manager", "politeness"),
+    [
+        ("Linux", "apt-get", "--no-install-recommends --no-upgrade"),
+        ("Linux", "dnf", "--setopt=install_weak_deps=False"),
+        ("Linux", "zypper", "--no-recommends"),
+        ("Linux", "pacman", "-S --needed"),
+        ("Darwin", "brew", "1 1 install"),
+    ],
+)
+def test_setup_says_what_it_will_install_and_then_asks_for_no_more(lacking, system, manager, politeness):
+    lacking.program("machine/id", "echo 0")
+    lacking.program("machine/uname", f"echo {system}")
+    lacking.program(f"machine/{manager}", "echo $HOMEBREW_NO_INSTALL_UPGRADE $HOMEBREW_NO_INSTALLED_DEPENDENTS_CHECK $*")
+    announcement, *later = lacking.run("bin/setup", "test").stderr.splitlines()
+    assert re.match("setup: about to install .*browser-package", announcement)
+    [install] = [line for line in later if "browser-package" in line]
+    assert politeness in install
+
+
+def test_the_quick_tests_install_no_system_package_and_no_agents_program(lacking):
+    (lacking.path / "requirements.lock").write_text("claude-agent-sdk==1\nuv==1\n")
+    lacking.program("machine/id", "echo 0")
+    lacking.recorder("machine/apt-get")
+    lacking.recorder(".venv/bin/pytest")
+    assert lacking.run("bin/test", "--quick", "-x").returncode == 0
+    assert {call.split()[0] for call in lacking.calls} == {"uv", "pytest"}
+    assert lacking.calls[-1].endswith(" -m quick -x")
+    assert (lacking.path / ".venv/requirements.txt").read_text() == "uv==1\n"
 
 
 @pytest.mark.parametrize("needs_password", [True, False])
 def test_sudo_is_used_only_if_it_needs_no_password(lacking, needs_password):
-    command = "sudo dnf install -y other-name"
+    command = f"{DNF} other-name"
     lacking.recorder("machine/dnf")
     lacking.recorder("machine/sudo", status=int(needs_password))
     done = lacking.run("bin/setup")
@@ -170,7 +203,7 @@ def test_where_docker_works_the_demo_does_not_wait_for_what_only_local_needs(lac
     lacking.program("machine/docker", "")
     done = lacking.run("bin/setup")
     assert (done.returncode, lacking.calls[-1].split()[0]) == (0, "uv")
-    assert "sudo dnf install -y other-name" in done.stderr
+    assert f"{DNF} other-name" in done.stderr
     assert lacking.run("bin/setup", "test").returncode == 1
     (lacking.path / "machine/git").unlink()
     assert lacking.run("bin/setup").returncode == 1
@@ -181,7 +214,7 @@ def test_without_root_the_tests_start_though_a_program_of_some_is_missing_but_no
     lacking.program("machine/sandboxer", "")
     done = lacking.run("bin/setup", "test")
     assert (done.returncode, lacking.calls[-1].split()[0]) == (0, "uv")
-    assert "sudo dnf install -y browser-package" in done.stderr
+    assert f"{DNF} browser-package" in done.stderr
     assert lacking.run("bin/setup", "test", variables={"CI": "true"}).returncode == 1
 
 
