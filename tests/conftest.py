@@ -14,6 +14,49 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support", "tests.session.project", "tests.seal.attempts")
 
+TESTS = Path(__file__).parent
+
+
+def lines_of(file):
+    return [line for line in file.read_text().splitlines() if line and not line.startswith("#")]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "quick: needs only .venv; tests/quick.txt says which tests do")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    rules = lines_of(TESTS / "quick.txt")
+    for item in items:
+        fitting = [rule for rule in rules if item.nodeid.startswith(f"tests/{rule.removeprefix('!')}")]
+        if fitting and not fitting[-1].startswith("!") and not {"daytona", "on_backend"} & set(item.fixturenames):
+            item.add_marker("quick")
+
+
+@pytest.fixture(scope="session")
+def bare_path(made_once):
+    """A folder with the programs of PATH, less Docker and those that bin/setup installs for sandboxes and tests."""
+    needs = [line.split() for line in lines_of(TESTS.parent / "bin/system-packages")]
+    hidden = {"docker", *(program for needed_for, program, *_ in needs if needed_for != "demo")}
+
+    def link(folder):
+        programs = {file.name: file for place in reversed(os.get_exec_path()) for file in Path(place).glob("*")}
+        for name in programs.keys() - hidden:
+            (folder / name).symlink_to(programs[name].absolute())
+
+    return made_once("bare-path", link)
+
+
+@pytest.fixture(autouse=True)
+def quick_tests_meet_a_bare_machine(request):
+    """So that one which comes to need more fails in the whole suite too, and not only for a newcomer."""
+    if request.node.get_closest_marker("quick"):
+        monkeypatch, folder = request.getfixturevalue("monkeypatch"), request.getfixturevalue("bare_path")
+        monkeypatch.setenv("PATH", str(folder))
+        monkeypatch.setenv("DOCKER_HOST", f"unix://{folder.parent}/none")
+        request.node.add_report_section("setup", "note", "tests/quick.txt lists this test: it gets no sandbox or Ruby.")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():

@@ -153,7 +153,9 @@ def test_root_gets_what_is_missing_and_the_demo_does_not_wait_for_the_tests_need
 def test_setup_says_what_it_will_install_and_then_asks_for_no_more(lacking, system, manager, politeness):
     lacking.program("machine/id", "echo 0")
     lacking.program("machine/uname", f"echo {system}")
-    lacking.program(f"machine/{manager}", "echo $HOMEBREW_NO_INSTALL_UPGRADE $HOMEBREW_NO_INSTALLED_DEPENDENTS_CHECK $*")
+    lacking.program(
+        f"machine/{manager}", "echo $HOMEBREW_NO_INSTALL_UPGRADE $HOMEBREW_NO_INSTALLED_DEPENDENTS_CHECK $*"
+    )
     announcement, *later = lacking.run("bin/setup", "test").stderr.splitlines()
     assert re.match("setup: about to install .*browser-package", announcement)
     [install] = [line for line in later if "browser-package" in line]
@@ -231,6 +233,14 @@ def test_uv_takes_pips_index_and_certificates_unless_it_has_its_own(checkout, va
     checkout.program(".venv/bin/python", f'[ "$*" != "-m pip config list" ] || echo "{listed}"')
     checkout.program(".venv/bin/uv", 'echo "$UV_DEFAULT_INDEX $SSL_CERT_FILE"')
     assert checkout.run("bin/setup", variables=variables).stdout.strip() == expected
+
+
+def test_each_line_of_the_quick_list_names_a_test():
+    for line in re.findall(r"(?m)^!?([^#\n]+)", (ROOT / "tests/quick.txt").read_text()):
+        path, _, name = line.partition("::")
+        found = list(ROOT.glob(f"tests/{path}*"))
+        assert found, line
+        assert not name or f"def {name}" in found[0].read_text(), line
 
 
 def test_the_demo_proves_every_example_task(runnable):
