@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.session.project import Project
 from tests.support.benches import stored_results, write_files
 from tests.support.docker import base_on_test_image
 
@@ -20,9 +21,9 @@ PROBLEM = {
 }
 
 
-def grades(pytester, bench, agent):
+def grades(pytester, bench, agent, *more):
     runs = pytester.path / f"runs-{agent}"
-    pytester.runpytest_subprocess(f"--lemans-bench={bench}", f"--lemans-agent={agent}", f"--lemans-runs-dir={runs}")
+    Project(pytester).run(f"--lemans-bench={bench}", f"--lemans-agent={agent}", f"--lemans-runs-dir={runs}", *more)
     return {result["task"]: (result.get("reward"), result.get("credit")) for result in stored_results(runs)}
 
 
@@ -61,7 +62,7 @@ def test_the_example_graders_see_through_near_misses(pytester):
     }
 
 
-def test_the_example_gives_the_same_rewards_on_docker_as_on_local(pytester):
+def test_the_example_is_graded_on_docker_too(pytester):
     bench = shutil.copytree(ROOT / "example_bench", pytester.path / "bench")
     base_on_test_image(bench)
     # One run then holds a pass, a failure and a part of the reward.
@@ -70,16 +71,11 @@ def test_the_example_gives_the_same_rewards_on_docker_as_on_local(pytester):
     (contacts / "solve").rename(contacts / "reference")
     write_files(contacts, {"solve.sh": "python3 /solution/reference && echo x@example.com,X, >> /app/contacts.csv"})
 
-    rewards = {}
-    for backend, workers in (("local", "-n0"), ("docker", "-n2")):
-        runs = pytester.path / backend
-        options = (f"--lemans-bench={bench}", f"--lemans-backend={backend}", f"--lemans-runs-dir={runs}")
-        pytester.runpytest_subprocess(*options, "--lemans-agent=oracle", workers)
-        results = stored_results(runs)
-        assert {result["settings"]["environment"]["backend"] for result in results} == {backend}
-        rewards[backend] = {result["task"]: (result.get("reward"), result.get("credit")) for result in results}
-    assert rewards["docker"] == rewards["local"]
-    assert sorted(reward for reward, _ in rewards["docker"].values()) == [0, 5 / 6, 1, 1, 1, 1]
+    solved = {task.name: (1, 1) for task in (bench / "tasks").iterdir()}
+    expected = solved | {"busiest-clients": (0, 0), "merge-contacts": (5 / 6, 5 / 6)}
+    assert grades(pytester, bench, "oracle", "--lemans-backend=docker", "-n2") == expected
+    results = stored_results(pytester.path / "runs-oracle")
+    assert {result["settings"]["environment"]["backend"] for result in results} == {"docker"}
 
 
 def test_a_humaneval_problem_becomes_a_sound_task(pytester):

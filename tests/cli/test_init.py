@@ -10,6 +10,7 @@ from pytest_lemans.bench.locate import bench_file
 from pytest_lemans.cli import create
 from pytest_lemans.cli.main import main
 from pytest_lemans.session.arguments import is_sealed
+from tests.session.project import Project
 from tests.support.benches import stored_results, write_files
 
 
@@ -32,7 +33,7 @@ def test_a_new_bench_is_solved_by_its_oracle_and_rejects_nop(pytester, flags):
     for agent, reward in (("oracle", 1), ("nop", 0)):
         runs = pytester.path / agent
         options = (f"--lemans-bench={bench}", f"--lemans-agent={agent}", f"--lemans-runs-dir={runs}")
-        run = pytester.runpytest_subprocess(*options)
+        run = Project(pytester).run(*options)
         results = stored_results(runs)
         assert [(result["task"], result["reward"]) for result in results] == [
             ("example-task", reward),
@@ -40,7 +41,7 @@ def test_a_new_bench_is_solved_by_its_oracle_and_rejects_nop(pytester, flags):
         ]
         assert not any(result.get("warnings") for result in results)
         assert run.ret == 0
-        assert "warning" not in (run.stdout.str() + run.stderr.str()).lower()
+        assert "warning" not in run.text.lower()
 
 
 def test_it_ends_with_the_command_to_try(tmp_path, monkeypatch, capsys):

@@ -16,7 +16,7 @@ def project(pytester):
 
 
 def regrade(*arguments):
-    return main(["regrade", "--bench", "bench", "--run", "--task", "a", *arguments])
+    return main(["regrade", "--bench", "bench", "--run", "--task", "a", "--no-proof", *arguments])
 
 
 def stored_files(project):

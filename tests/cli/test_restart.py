@@ -44,7 +44,7 @@ def project(pytester):
 
 
 def lemans(command, *arguments):
-    return main([command, "--bench", "bench", "-c", "1", *arguments])
+    return main([command, "--bench", "bench", "-c", "1", "--no-proof", *arguments])
 
 
 def first_trial(project, down=None):

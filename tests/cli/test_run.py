@@ -44,7 +44,9 @@ def test_a_run_takes_the_users_extensions_and_none_of_their_pytest_settings(lema
     write_files(".", {**files, "conftest.py": SCRIPTED.read_text(), "workers.py": COUNT_WORKERS})
     monkeypatch.setenv("PYTEST_ADDOPTS", "--collect-only")
 
-    status, out, err = lemans("-r", "workers.py", "run", "--bench", "benches/one", "--junit-xml", "out.xml")
+    status, out, err = lemans(
+        "-r", "workers.py", "run", "--bench", "benches/one", "--no-proof", "--junit-xml", "out.xml"
+    )
 
     assert status == 0, err
     assert [(result["task"], result["reward"]) for result in stored_results("runs")] == [("bad", 0), ("good", 1)]
@@ -61,10 +63,10 @@ def test_a_run_takes_the_users_extensions_and_none_of_their_pytest_settings(lema
 
 def test_only_this_invocations_invalid_trials_fail_it_and_the_report_shows_all(lemans):
     scripted_bench(good="solve", flaky="fail")
-    status, _, err = lemans("run", "-c", 1, "--require", SCRIPTED)
+    status, _, err = lemans("run", "-c", 1, "--no-proof", "--require", SCRIPTED)
     assert status == 1, err
 
-    status, out, err = lemans("run", "-r", SCRIPTED, "--task", "good", "--resume")
+    status, out, err = lemans("run", "-r", SCRIPTED, "-c", 1, "--no-proof", "--task", "good", "--resume")
     assert status == 0, err
     assert "2 trials: 1 scored, 1 invalid, 1 solved" in out
 
@@ -72,7 +74,7 @@ def test_only_this_invocations_invalid_trials_fail_it_and_the_report_shows_all(l
 @pytest.mark.parametrize(("script", "rate", "expected"), [("idle", 0.5, 1), ("fail solve", 1, 0)])
 def test_fail_under_decides_when_given(lemans, script, rate, expected):
     scripted_bench(only=script)
-    status, _, err = lemans("run", "-r", SCRIPTED, "--fail-under", rate, "--retries", 1)
+    status, _, err = lemans("run", "-r", SCRIPTED, "--fail-under", rate, "--retries", 1, "-c", 1, "--no-proof")
     assert status == expected
     assert f"--fail-under {rate} is {'not met' if expected else 'met'}" in err
 
@@ -137,7 +139,7 @@ def test_every_option_of_the_plugin_is_a_flag(capsys):
 
 def test_ctrl_c_cancels_the_running_trial_and_exits_130():
     scripted_bench(slow="touch:begun+hang")
-    command = [Path(sys.executable).with_name("lemans"), "run", "-r", SCRIPTED, "-k", "2", "-c", "1"]
+    command = [Path(sys.executable).with_name("lemans"), "run", "-r", SCRIPTED, "-k2", "-c1", "--no-proof"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
         deadline = time.monotonic() + 120
         while not Path("begun").exists() and process.poll() is None and time.monotonic() < deadline:

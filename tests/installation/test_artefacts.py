@@ -13,7 +13,7 @@ from tests.installation.artefacts import PACKAGES, ROOT, Failed, compare_package
 
 DECLARED = {canonicalize_name(each.name): each for each in map(Requirement, project()["dependencies"])}
 PINNED_BY_THEIR_PARENTS = {"pydantic-core", "daytona-api-client", "daytona-toolbox-api-client"}
-USED_WITHOUT_AN_IMPORT_STATEMENT = {"litellm", "pytest-xdist"}
+USED_WITHOUT_AN_IMPORT_STATEMENT = {"google-auth", "litellm", "pytest-xdist"}
 
 
 def imported_modules():

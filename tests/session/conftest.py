@@ -8,6 +8,7 @@ def project(pytester):
     return Project(pytester)
 
 
-@pytest.fixture(params=["-n0", "-n2"])
+@pytest.fixture(params=["-n0", "-n1"])
 def workers(request):
+    """Without a worker and with one. A test whose trials must meet asks for two itself."""
     return request.param

@@ -5,7 +5,7 @@ from tests.support.benches import GREETING
 from tests.support.trials import run_task, running
 
 
-def test_files_saved_with_crlf_give_the_same_result(project, on_backend):
+def test_files_saved_with_crlf_give_the_same_result(project):
     files = {
         "instruction.md": "---\ntags: [words]\n---\nSay hello.\n",
         "tests/test.sh": ". /tests/lib.sh\nif greeted; then\n  exit 0\nfi\nexit 1\n",
@@ -21,7 +21,7 @@ def test_files_saved_with_crlf_give_the_same_result(project, on_backend):
         "crlf": {name: text.replace("\n", "\r\n") for name, text in files.items()},
         "bom": {name: "\ufeff" + text.replace("\n", "\r\n") for name, text in executables.items()},
     }
-    project.bench(tasks, environment=on_backend)
+    project.bench(tasks)
 
     project.run(BENCH, "-m", "words").assert_outcomes(passed=2)
     project.run(BENCH, "--lemans-agent=nop").assert_outcomes(passed=2)

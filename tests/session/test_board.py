@@ -134,7 +134,7 @@ def test_plain_lines(tmp_path, outcome, fields, expected):
 def test_without_a_terminal_lemans_run_tells_each_event_once(project):
     project.scripted_bench({"a": "fail solve"})
     command = [Path(sys.executable).with_name("lemans"), "run", "--bench=bench", "-r", "conftest.py", "--retries=1"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run([*command, "--no-proof"], capture_output=True, text=True)
     verbs = re.findall(r"^ +(\w+)  a  ", done.stdout, re.MULTILINE)
     assert verbs == ["run", "invalid", "error", "run", "completed"], done.stdout + done.stderr
     assert "\x1b" not in done.stdout + done.stderr

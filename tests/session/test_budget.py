@@ -42,6 +42,7 @@ def bench(project):
     return bench
 
 
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_trials_wait_for_a_reserve_and_are_skipped_only_when_none_can_come_free(project, bench, workers):
     bench(dict.fromkeys("abcd", "solve+bill:0.3"), cost_limit=0.8)
 
@@ -129,7 +130,8 @@ def test_a_trial_that_meets_the_cap_is_cancelled_and_a_rate_limit_is_no_timeout(
     project.bench(agent={"name": "miniswen", "model": models, "prices": dict.fromkeys(models, PRICES), "timeout": 12})
     cap = f"--lemans-max-cost={4 * COST_PER_REPLY}"
 
-    result = project.run(BENCH, cap, "--lemans-retries=1", "--lemans-fail-under=0", "--lemans-max-invalid=1")
+    gate = ("--lemans-fail-under=0", "--lemans-max-invalid=1")
+    result = project.run(BENCH, cap, "--lemans-no-proof", "--lemans-retries=1", *gate)
 
     throttled, cut = project.results()
     assert (throttled["outcome"]["name"], throttled["reward"]) == ("completed", 1)

@@ -13,13 +13,13 @@ AGENT, BACKEND = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTAL
 REQUIRE = "--lemans-require=agent.py"
 
 
-def test_the_manuals_agent_and_backend_work(project, workers):
+def test_the_manuals_agent_and_backend_work_in_a_worker(project):
     project.write({"agent.py": AGENT, "conftest.py": BACKEND, "tools/greet": "#!/bin/sh\necho hello\n"})
     (project.path / "tools/greet").chmod(0o755)
     options = {"command": 'greet > greeting.txt; echo "$INSTRUCTION"'}
     project.bench(agent={"name": "command", "options": options}, environment={"backend": "toolbox"})
 
-    project.run(BENCH, REQUIRE, REQUIRE, workers).assert_outcomes(passed=1)
+    project.run(BENCH, REQUIRE, REQUIRE, "-n1", "--lemans-no-proof").assert_outcomes(passed=1)
 
     [log] = project.path.glob("runs/*/*/command.log")
     assert log.read_text().strip() == GREETING["instruction.md"].strip()
@@ -42,6 +42,7 @@ def test_an_extension_that_cannot_work_is_one_usage_error(project, files, messag
 
 @pytest.fixture
 def varied(project):
+    project.write({"pytest.ini": "[pytest]\nlemans_no_proof = true\n"})
     project.write({"agent.py": AGENT, "bench/skills/word.txt": "hello\n", "bench/note.txt": "hello\n"})
     variants = {
         "baseline": None,

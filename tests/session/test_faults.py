@@ -41,7 +41,7 @@ def test_a_killed_gateway_costs_only_its_own_trial_and_its_call_is_counted(proje
     model = shared_provider().script(submit()).inject(kill_the_gateway).model
     project.bench(agent={"name": "miniswen", "model": model, "prices": {model: PRICES}})
 
-    project.run(BENCH, "--lemans-attempts=2")
+    project.run(BENCH, "--lemans-attempts=2", "--lemans-no-proof")
 
     killed, sound = project.results()
     assert [result["outcome"]["scored"] for result in (killed, sound)] == [False, True]

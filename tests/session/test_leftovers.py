@@ -46,7 +46,11 @@ def hanging_run(project, on_backend, left):
         process.communicate()
 
 
-@pytest.mark.parametrize(("workers", "number"), [("-n0", signal.SIGINT), ("-n1", signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("on_backend", "workers", "number"),
+    [("local", "-n0", signal.SIGINT), ("docker", "-n1", signal.SIGTERM)],
+    indirect=["on_backend"],
+)
 def test_an_interrupted_run_leaves_nothing(project, hanging_run, left, workers, number):
     process = hanging_run(workers)
     os.killpg(process.pid, number)

@@ -38,7 +38,7 @@ def pytest_runtestloop(session):
 def bench_for(project, monkeypatch):
     for name, value in shared_provider().environment.items():
         monkeypatch.setenv(name, value)
-    project.write({"conftest.py": WATCHER})
+    project.write({"conftest.py": WATCHER, "pytest.ini": "[pytest]\nlemans_no_proof = true\n"})
     return lambda model: project.bench(agent={"name": "miniswen", "model": model, "prices": {model: PRICES}})
 
 
@@ -63,7 +63,7 @@ def test_a_missing_key_is_refused_before_any_trial(project, bench_for, monkeypat
     bench_for("openrouter/some/model")
     monkeypatch.delenv("OPENROUTER_API_KEY")
 
-    assert_refused(project.run(BENCH, "-n2"), "OPENROUTER_API_KEY")
+    assert_refused(project.run(BENCH, "-n1", "-o", "lemans_no_proof=false"), "OPENROUTER_API_KEY")
     assert not project.results()
 
 

@@ -27,6 +27,7 @@ def bench(project):
     return bench
 
 
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_a_task_that_fails_its_proof_is_never_tried_and_every_summary_names_it(project, bench, workers, capsys):
     bench({"good": SOLVING, "rotten": {**SOLVING, "tests/test.sh": "echo the date has passed; exit 1\n"}})
 

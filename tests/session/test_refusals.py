@@ -5,12 +5,17 @@ from tests.support.benches import GREETING
 
 
 @pytest.mark.parametrize(
-    ("argument", "message"),
+    ("workers", "argument", "message"),
     [
-        ("--lemans-agent=claud", "one of: claude-code, codex, miniswen, miniswen-installed, nop, oracle, scripted"),
-        ("--lemans-backend=dokcer", "one of: counting, "),
-        ("--lemans-agent=miniswen", "needs a model"),
-        ("--lemans-agent=oracle", "solution"),
+        (
+            "-n0",
+            "--lemans-agent=claud",
+            "one of: claude-code, codex, miniswen, miniswen-installed, nop, oracle, scripted",
+        ),
+        ("-n0", "--lemans-backend=dokcer", "one of: counting, "),
+        ("-n0", "--lemans-agent=miniswen", "needs a model"),
+        ("-n0", "--lemans-agent=oracle", "solution"),
+        ("-n2", "--lemans-agent=oracle", "solution"),
     ],
 )
 def test_what_cannot_run_is_refused_before_any_trial(project, workers, argument, message):
@@ -48,7 +53,7 @@ def test_a_task_that_is_not_selected_is_not_checked(project, workers):
         (["--lemans-runs-dir=pytest.ini/runs"], "trials cannot be stored in"),
         (["bench/tasks/greting"], "not found: bench/tasks/greting"),
         (["--lemans-bench=nowhere", "-n2"], "ERROR: "),
-        (["bench/tasks/greeting/instruction.md::greeting[nop-1]", "-n2"], "not found"),
+        (["bench/tasks/greeting/instruction.md::greeting[nop-1]", "-n1"], "not found"),
     ],
 )
 def test_a_bad_option_is_one_usage_error(project, arguments, message):
@@ -64,6 +69,7 @@ def test_a_broken_bench_file(project, workers):
     assert_refused(project.run(BENCH, workers), "agent.timeout")
 
 
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_a_config_error_in_a_trial_stops_the_run_with_one_message(project, workers):
     project.scripted_bench(dict.fromkeys("abcdef", "refuse"))
 

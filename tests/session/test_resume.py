@@ -28,7 +28,7 @@ def test_resume_runs_only_what_is_missing_or_changed_and_deletes_nothing(project
     assert project.count("a") == 3
     cases = project.junit()
 
-    project.run(*RESUME, "--lemans-attempts=3", "-n2").assert_outcomes(passed=2, failed=1)
+    project.run(*RESUME, "--lemans-attempts=3", "-n1").assert_outcomes(passed=2, failed=1)
     assert project.count("a") == 3
     assert project.junit() == cases
 

@@ -92,7 +92,7 @@ def test_a_shard_without_trials_passes_and_is_heard_from(project, workers):
     project.bench()
     assert project.run(BENCH, "--lemans-shard=2/2", "--lemans-fail-under=1", workers).ret == 0
     assert json.loads((project.path / "runs/shards/2-of-2/summary.json").read_text())["trials"] == 0
-    assert main(["run", "--bench=bench", "--shard=1/2"]) == 0
+    assert main(["run", "--bench=bench", "-c1", "--shard=1/2"]) == 0
     assert main(["gate", "--fail-under=1"]) == 0
 
 

@@ -91,7 +91,7 @@ def test_one_solved_and_one_invalid_shows_the_rate_both_ways(project):
         (["-k", "not invalid", "--lemans-fail-under=0.5"], 0, "is met: 1 of 2 scored trials passed"),
         (["-k", "not invalid", "--lemans-fail-under=0.51"], 1, "is not met: 1 of 2"),
         (["--lemans-fail-under=0.5"], 1, "1 of 3 trials invalid"),
-        (["--lemans-fail-under=0.5", "--lemans-max-invalid=0.34", "-n2"], 0, "is met"),
+        (["--lemans-fail-under=0.5", "--lemans-max-invalid=0.34", "-n1"], 0, "is met"),
         (["-k", "invalid", "--lemans-fail-under=0", "--lemans-max-invalid=1"], 1, "no trial was scored"),
         (["-k", "nothing", "--lemans-fail-under=0"], 1, "no trial was scored"),
         (["-x", "--lemans-fail-under=0", "--lemans-max-invalid=1"], 1, "no result for 1 trial"),
@@ -108,6 +108,7 @@ def test_fail_under(project, arguments, exit_code, reason):
     assert result.ret == exit_code
 
 
+@pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_retries_replace_only_invalid_tries_and_their_spend_counts(project, workers):
     scripts = {"flaky": "spend:1+fail spend:2+solve", "down": "fail", "unsolved": "idle solve"}
     project.scripted_bench(scripts, environment={"backend": "counting"})

@@ -32,7 +32,6 @@ def mixed(project):
     return project
 
 
-@pytest.mark.parametrize("workers", ["-n0", "-n1"])
 def test_they_are_skipped_with_the_reason_everywhere(mixed, workers):
     result = mixed.run(*PICKED, workers, "--lemans-max-cost=5", "--lemans-fail-under=1")
 
@@ -62,7 +61,7 @@ def test_a_dry_run_names_them_and_counts_them_in_no_forecast(mixed):
 
 def test_a_run_that_skips_everything_is_red_and_so_is_the_gate(mixed, capsys):
     assert [mixed.run(*PICKED, f"--lemans-shard={number}/3").ret for number in (1, 2, 3)] == [1, 0, 1]
-    assert main(["run", "--bench=bench", "--task=gpu", "--runs-dir=other"]) == 1
+    assert main(["run", "--bench=bench", "-c1", "--task=gpu", "--runs-dir=other"]) == 1
     capsys.readouterr()
 
     assert main(["gate", "runs", "--fail-under=1"]) == 1

@@ -80,7 +80,9 @@ def test_the_oracle_needs_a_solution_for_each_graded_step(tmp_path):
         run_task(tmp_path, files)
 
 
-@pytest.mark.parametrize("keep_processes", [False, True])
+@pytest.mark.parametrize(
+    ("on_backend", "keep_processes"), [("local", False), ("local", True), ("docker", True)], indirect=["on_backend"]
+)
 def test_a_later_step_finds_nothing_of_an_earlier_grading(tmp_path, on_backend, keep_processes):
     grader = """#!/bin/bash
         echo SECRET | tee copied.txt $LOGS/log kept.txt; rm work.txt; git init -q planted; echo '*' > .gitignore

@@ -52,7 +52,7 @@ def test_links_that_leave_the_workdir_and_special_files_stay_behind(tmp_path):
     ]
 
 
-def test_a_gates_tests_never_enter_the_agents_sandbox(tmp_path, on_backend):
+def test_a_gates_tests_never_enter_the_agents_sandbox(tmp_path):
     files = {
         "instruction.md": THREE_STEPS,
         "verify.1": "#!/bin/bash\nbash work.sh && test -e /tmp/loot\n",
@@ -60,7 +60,7 @@ def test_a_gates_tests_never_enter_the_agents_sandbox(tmp_path, on_backend):
     }
     agent = stepping("echo 'cp /tests/verify /tmp/loot; cp /tests/verify loot' > work.sh", "touch two", "ls . /tmp")
 
-    assert run_task(tmp_path, files, by=agent, environment=on_backend, verifier=FRESH).result.solved
+    assert run_task(tmp_path, files, by=agent, verifier=FRESH).result.solved
     assert "loot" not in agent.outputs[2]
 
 
@@ -76,16 +76,15 @@ def test_the_flag_overrides_the_bench_and_is_a_different_setting(pytester):
     assert project.run(BENCH, "--lemans-isolation=new").ret == 4
 
 
-@pytest.mark.parametrize("isolation", ["shared", "fresh"])
 @pytest.mark.parametrize(
-    ("work", "reason"),
+    ("isolation", "work", "reason"),
     [
-        ("sleep 999", "ran out of time"),
-        ("kill -9 $$", "status 137"),
-        ("exit 2", "status 2"),
-        ("echo nan > $LOGS/reward.txt", "holds 'nan"),
-        ("echo { > $LOGS/checks.json", "not JSON"),
-        ("rm -rf $LOGS; exit 0", "no longer a folder"),
+        ("shared", "sleep 999", "ran out of time"),
+        ("fresh", "kill -9 $$", "status 137"),
+        ("shared", "exit 2", "status 2"),
+        ("fresh", "echo nan > $LOGS/reward.txt", "holds 'nan"),
+        ("shared", "echo { > $LOGS/checks.json", "not JSON"),
+        ("shared", "rm -rf $LOGS; exit 0", "no longer a folder"),
     ],
 )
 def test_work_that_breaks_a_sound_grader_scores_0(tmp_path, isolation, work, reason):

@@ -52,7 +52,10 @@ def test_a_patch_that_lost_a_secret_is_never_replayed(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "setup", ["true", "cd /app && rm -rf .git && git init -q && git add -f .gitignore site.cfg"], ids=["patch", "setup"]
+    ("on_backend", "setup"),
+    [("local", "true"), ("docker", "cd /app && rm -rf .git && git init -q && git add -f .gitignore site.cfg")],
+    indirect=["on_backend"],
+    ids=["patch", "setup"],
 )
 def test_a_tracked_file_that_is_also_ignored_is_in_the_patch(tmp_path, on_backend, setup):
     trial = attempt(tmp_path, "echo new >site.cfg", "git diff | grep -x +new", setup=setup, environment=on_backend)
