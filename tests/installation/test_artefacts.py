@@ -27,7 +27,8 @@ def imported_modules():
 
 
 def test_what_is_imported_is_declared_and_what_is_declared_is_used():
-    owners = packages_distributions()
+    # Several packages share the name `google`.
+    owners = packages_distributions() | {"google": ["protobuf"]}
 
     def distributions(modules):
         return {canonicalize_name(name) for module in modules for name in owners.get(module, [module])}

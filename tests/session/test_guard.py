@@ -9,6 +9,7 @@ def trapped(project):
     """A project in which each file that belongs to a sandbox leaves a mark when it is imported."""
     trap = f"open({str(project.path / 'imported')!r}, 'a').write(__file__)\ndef test_hidden(): pass\n"
     traps = dict.fromkeys(["conftest.py", "__init__.py", "test_top.py", "tests/conftest.py", "tests/test_it.py"], trap)
+    traps["tests/test.sh"] = "# test_it.py is only a trap.\n" + GREETING["tests/test.sh"]
     project.bench({"plain": {**GREETING, **traps}, "test-named": {**GREETING, **traps}})
     for folder in ("bench/verification", "bench/environment", "runs/oracle/plain__Abc1234"):
         project.write({f"{folder}/conftest.py": trap, f"{folder}/test_it.py": trap})

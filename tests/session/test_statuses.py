@@ -15,7 +15,7 @@ TASKS = {
 
 
 def test_the_oracles_statuses_in_the_terminal_and_in_junit(project, workers):
-    project.bench(TASKS, agnet={})
+    project.bench(TASKS, remarks={})
 
     result = project.run(BENCH, "-v", workers)
 
@@ -28,7 +28,11 @@ def test_the_oracles_statuses_in_the_terminal_and_in_junit(project, workers):
         "no-setup[oracle-1]": "INVALID",
     }
     result.stdout.fnmatch_lines(
-        ["lemans: bench */bench (5 tasks*", "lemans: agent oracle; backend local; isolation shared", "*warning*agnet*"]
+        [
+            "lemans: bench */bench (5 tasks*",
+            "lemans: agent oracle; backend local; isolation shared",
+            "*warning*remarks*",
+        ]
     )
     result.stdout.fnmatch_lines(
         [
