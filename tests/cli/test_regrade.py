@@ -223,5 +223,9 @@ def test_the_gems_results_lose_no_key_to_a_regrade_or_an_invalidation():
         assert regrade(task=task, mapping={"checks": {"x": "fail (allowed)"}, "grading": {"base_credit": 0.37}}) == 0
     regraded = [path for path in results if read(path).get("credit") == 0.37]
     assert len(regraded) >= 10
+    renamed = {"run": "trial", "bench": "revision", "duration_sec": "duration"}
     for path in regraded:
-        assert key_paths(results[path]) <= key_paths(read(path)), path
+        old, new = {renamed.get(key, key): value for key, value in results[path].items()}, read(path)
+        if isinstance(old.get("phases"), dict):
+            new["phases"] = {phase.pop("name"): phase for phase in new["phases"]}
+        assert key_paths(old) <= key_paths(new), path
