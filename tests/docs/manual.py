@@ -23,6 +23,8 @@ class Block:
 
     @property
     def kind(self):
+        if self.file in ("script.py", "frame.py"):
+            return "script"
         """Which tests take it. None for a block that no test would."""
         if self.language == "yaml" and re.search(r"(?m)^jobs:", self.text):
             return "workflow"
