@@ -3,7 +3,7 @@
 import io
 import tarfile
 
-from pytest_lemans.sandboxes.archive import Bounded, repack
+from pytest_lemans.sandboxes.archive import repack
 
 
 def test_a_download_is_repacked_without_tarinfo_replace(monkeypatch):
@@ -17,7 +17,7 @@ def test_a_download_is_repacked_without_tarinfo_replace(monkeypatch):
         archive.addfile(link)
     source.seek(0)
 
-    repack(source, Bounded(target, 1 << 20, OverflowError()))
+    repack(source, target, "/app", 1 << 20)
 
     with tarfile.open(fileobj=io.BytesIO(target.getvalue())) as archive:
         assert {member.name: archive.extractfile(member).read() for member in archive} == {"a": b"hi", "b": b"hi"}
