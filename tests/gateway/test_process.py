@@ -19,7 +19,7 @@ from tests.support.provider import COST_PER_REPLY, KEY, PRICES, Held, reply, sha
 
 OWNER = """
 import time
-from pytest_lemans.gateway.process import GatewayProcess
+from pytest_lemans.gateway.client import GatewayProcess
 gateway = GatewayProcess.start()
 print(gateway.pid, gateway.address, flush=True)
 time.sleep(600)
