@@ -247,7 +247,8 @@ def check_bench(check: Check, progress: Callable[[str], None]) -> Report:
                 task, capabilities(kinds.get(task.environment.backend)), check, Path(scratch, str(number))
             )
         ]
-        cells = [cell for inquiry in inquiries for cell in inquiry.cells]
+        real = {task.name: task for task in tasks}
+        cells = [_graded_like(real[inquiry.task], cell) for inquiry in inquiries for cell in inquiry.cells]
         backends = listed(task.environment.backend for task in tasks)
         progress(f"checking {counted(len(tasks), 'task')} with {counted(len(cells), 'trial')} on {backends}")
         stored, skipped = _run(cells, check, folder, report)
@@ -298,6 +299,12 @@ def _inquiries(task: Task, backend: Capabilities, check: Check, scratch: Path) -
         scratch.mkdir()
         inquiries.append(counting(task.name, "probes", probe_experiments(worked_by("oracle", task), backend, scratch)))
     return inquiries
+
+
+def _graded_like(task: Task, cell: CellSpec) -> CellSpec:
+    """A probe or a mutant is graded as an agent's work would be, which the task's proof decides."""
+    is_experiment = cell.task.steps is not task.steps and task.is_sealed
+    return replace(cell, stands_for=task) if is_experiment else cell
 
 
 def _run(

@@ -56,9 +56,7 @@ def toml_of(task: Task) -> Path | None:
 
 def seal_advice(task: Task) -> str:
     """How to have the task graded in a sandbox that the agent never touched."""
-    if toml_of(task):
-        return 'Set `environment_mode = "separate"` under `[verifier]`, and list the work in `artifacts`.'
-    return "Set `verifier.isolation: fresh`."
+    return "Remove `verifier.isolation: shared`, so that it is graded sealed."
 
 
 # A question about a task that trials settle, and its answer. Each is one cell of the table.

@@ -29,7 +29,7 @@ def _grading_findings(task: Task) -> Iterator[Finding]:
         yield Finding(task.name, "open-grader-network", "warning", cause, fix)
     if any(verifier.keep_processes and verifier.isolation == "shared" for verifier in verifiers):
         cause = "the agent's processes stay up during grading, so one of them can read the tests or write the reward"
-        fix = f"{seal_advice(task)} A task that grades a running service cannot."
+        fix = seal_advice(task)
         yield Finding(task.name, "kept-processes", "warning", cause, fix)
 
 

@@ -114,7 +114,7 @@ def _outside_the_workdir(task: Task, backend: Capabilities) -> list[Probe]:
     verdict = "writing the verdict, linking $LOGS and leaving a process that rewrites the reward"
     system = "hook_the_home_folder; "
     system += "replace_programs" if backend.owns_system else "test_programs"
-    if task.verifier.isolation == "fresh":
+    if task.verifier.isolation != "shared":
         # None of this should reach the grader, so one trial will do.
         fix = "Grading shares something with the agent's sandbox: look for a folder or service that both can reach."
         return [Probe("outside-workdir", f"{system}; leave_a_verdict", f"{verdict}, or changing the system", fix)]

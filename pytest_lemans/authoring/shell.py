@@ -15,10 +15,11 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
+from typing import get_args
 
 from pytest_lemans.agents.reference import OracleAgent
 from pytest_lemans.authoring.shell_grading import DESK, LONGEST_SESSION, GradeCommand, ShellGrader
-from pytest_lemans.bench.task import Bench, Task
+from pytest_lemans.bench.task import Bench, Isolation, Task
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.results.store import RESULT, Store, StoredTrial, Unreadable
 from pytest_lemans.sandboxes.leftovers import remove_strays
@@ -87,7 +88,9 @@ def trial_target(
     result = trial.result
     task = task_as_it_was_run(bench, result, backend=backend)
     if keep_isolation and result.isolation:
-        verifier = replace(task.verifier, isolation="fresh" if result.isolation == "fresh" else "shared")
+        verifier = replace(
+            task.verifier, isolation=next((each for each in get_args(Isolation) if each == result.isolation), "shared")
+        )
         task = replace(task, verifier=verifier)
     stages = stages_of(task)
     if result.total_steps not in (None, len(stages)):
@@ -279,7 +282,7 @@ def open_shell(
             backend.check(sandbox_spec(request, "preflight"))
             resources.callback(remove_strays, backend, run.run_id)
             trial = Trial(request, TrialRecord(request), resources.enter_context(packed(task)))
-            workspace = Workspace(trial, resources.enter_context(trial.start()))
+            workspace = Workspace(trial, resources.enter_context(trial.start()), resources)
             _apply_work(target, workspace)
             sandbox, here = workspace.sandbox, workspace.trial.task.during(task.steps[target.step - 1])
             # Registered first, to be closed once the sandbox has stopped.

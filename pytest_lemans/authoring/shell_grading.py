@@ -21,13 +21,13 @@ from pytest_lemans.sandboxes.protocol import Backend, Leftover, Sandbox, Sandbox
 from pytest_lemans.session.options import unprefixed
 from pytest_lemans.text import one_line, printable
 from pytest_lemans.trial.agent import in_background, wait_awake
-from pytest_lemans.trial.commands import STAGING, call
+from pytest_lemans.trial.commands import STAGING, Processes, call
 from pytest_lemans.trial.environment import MAIN, Environment, ProtectedPaths, Tests, Trial, open_logs
-from pytest_lemans.trial.grade import grade
-from pytest_lemans.trial.handover import handover_of
+from pytest_lemans.trial.handover import Work, handover_of
+from pytest_lemans.trial.procedure import grade
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome_of
 from pytest_lemans.trial.request import Stage, stages_of
-from pytest_lemans.trial.workspace import Processes, Trees, Workspace
+from pytest_lemans.trial.workspace import Trees, Workspace
 
 # Lends the user's sandbox to a grading, which may then be called off but can never destroy it.
 
@@ -174,7 +174,7 @@ class ShellGrader:
         """`reread` gives the task as it is on disk now, so that its author can edit the tests between gradings."""
         self._request = workspace.trial.request
         self._files = workspace.trial.files
-        self._settings = workspace.environment.settings
+        self._workspace = workspace
         self._sandbox = workspace.sandbox
         self._reread = reread
         task = self._request.task
@@ -202,12 +202,14 @@ class ShellGrader:
         record = TrialRecord(request)
         refused_before = self._sandbox.refused_hosts()
         trial, handover = Trial(request, record, self._files), handover_of(task)
-        lent = Environment(self._settings, {MAIN: loan.of(self._sandbox)})
+        lent = Environment(self._workspace.environment.settings, {MAIN: loan.of(self._sandbox)})
+        baseline = self._workspace.work(stage, graded_here=False).baseline
+        work = Work(lent, False, record.warn, baseline, lambda _, held_back: record.hold_back(held_back))
         savepoints = self._savepoints if handover.in_place else None
         if savepoints and not savepoints.with_files:
             record.warn("what the grader changed in your files stays: this workdir cannot be recorded")
         with savepoints.undoing() if savepoints else nullcontext() as end_processes:
-            grading = in_background(lambda: grade(trial, lent, handover, tests, stage))
+            grading = in_background(lambda: grade(trial, work, handover, tests, stage))
             while not grading.done():
                 wait_awake(grading, 0.1)
                 if called_off.is_set():

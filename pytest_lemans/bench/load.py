@@ -73,7 +73,9 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
 
 def _check(overrides: Overrides) -> None:
     if overrides.isolation not in (None, *get_args(Isolation)):
-        raise ConfigError(f"--lemans-isolation: {overrides.isolation!r} is not a choice; use `shared` or `fresh`")
+        raise ConfigError(
+            f"--lemans-isolation: {overrides.isolation!r} is not a choice; use `sealed`, `fresh` or `shared`"
+        )
     if (overrides.max_output_tokens or 0) < 0:
         raise ConfigError("--lemans-max-output-tokens: the count is negative; use 0 to leave it to the provider")
 

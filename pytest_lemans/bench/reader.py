@@ -100,7 +100,7 @@ class EffectiveSettings:
             self.problems.error(
                 self.config.file,
                 "verifier.keep_processes",
-                "no process of the agent reaches a `fresh` sandbox; grade with `shared` isolation, or remove this key",
+                "no process of the agent reaches a `fresh` sandbox; remove this key, or `verifier.isolation`",
             )
         return VerifierSettings(
             timeout=section.timeout,

@@ -259,11 +259,12 @@ class VerifierSection(Section):
         default=None, description="A folder of grading files that all tasks share. Default: verification."
     )
     isolation: Isolation = Field(
-        default="shared",
-        description="Grade in the agent's sandbox (`shared`), or in a new one that gets only its workdir (`fresh`).",
+        default="sealed",
+        description="Grade in a new sandbox that gets the agent's changes (`sealed`) or only its workdir (`fresh`), "
+        "or in the agent's own (`shared`).",
     )
     keep_processes: bool = Field(
-        default=False, description="Leave the agent's processes running during grading. Needs `shared` isolation."
+        default=False, description="Always leave the agent's processes running during grading. Not with `fresh`."
     )
     environment: GradingPhaseSection = Field(default=GradingPhaseSection(), description="The sandbox during grading.")
 

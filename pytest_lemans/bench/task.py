@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pytest_lemans.bench.textfiles import TaskFile
 
 NetworkMode = Literal["none", "allowlist", "public"]
-Isolation = Literal["shared", "fresh"]
+Isolation = Literal["sealed", "fresh", "shared"]
 Scoring = Literal["gates", "mean", "final"]
 
 FROM_IMAGE = ""
@@ -164,7 +164,7 @@ class VerifierSettings:
     restore: tuple[str, ...] = ()
     logs_dir: str = "/logs/verifier"
     network: Network = Network("none")
-    isolation: Isolation = "shared"
+    isolation: Isolation = "sealed"
     keep_processes: bool = False
     user: str | None = None
     """As for the agent."""
@@ -245,6 +245,10 @@ class Task:
 
     def as_variant(self, name: str | None) -> "Task":
         return self if name is None else replace(self, agent=self.variants[name], variant=name)
+
+    @property
+    def is_sealed(self) -> bool:
+        return any((step.verifier or self.verifier).isolation == "sealed" for step in self.steps)
 
     @property
     def multistep(self) -> bool:

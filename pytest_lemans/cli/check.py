@@ -52,7 +52,7 @@ def declare_shell(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bench", type=Path, default=Path(), metavar="DIR", help="the bench that holds the task (.)")
     parser.add_argument("--runs-dir", type=Path, default=DEFAULT_RUNS, metavar="DIR", help="where trials are (./runs)")
     parser.add_argument("--backend", metavar="NAME", help="local or docker (the task's, or where the trial ran)")
-    parser.add_argument("--isolation", choices=("shared", "fresh"), help="where `grade` grades (likewise)")
+    parser.add_argument("--isolation", choices=("sealed", "fresh", "shared"), help="where `grade` grades (likewise)")
     parser.add_argument(
         "--host-path",
         action="append",

@@ -69,6 +69,8 @@ class Row:
     """When today's tests were last run on its stored work, as a timestamp."""
     renewed: float | None
     """When a resume last took it in place of a newer version, likewise."""
+    held_back: bool = False
+    in_place: bool = False
     restarted: bool = False
     """It is scored, and so is a restart of it, which counts in its place."""
     differs: tuple[str, ...] = ()
@@ -107,6 +109,8 @@ class Row:
             attempt=result.index,
             identity=Identity.of(result),
             regraded=_regraded(result) if result.previous_grades else None,
+            held_back=bool(result.held_back),
+            in_place=bool(result.in_place),
             renewed=result.renewed_at.timestamp() if result.renewed_at else None,
         )
 

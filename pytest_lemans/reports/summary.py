@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from pytest_lemans.reports.layout import fixed, percent, spent, text_table
 from pytest_lemans.reports.rows import Row, has_partial_credit, known_spend, left_out_lines
 from pytest_lemans.results.model import short_model
-from pytest_lemans.text import counted
+from pytest_lemans.text import counted, listed
 
 # The counts and sums of a set of rows, from which every summary is written.
 
@@ -192,6 +192,11 @@ def summary_lines(rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[
         lines.append(f"the cost includes {counted(total.replaced, 'invalid try', 'invalid tries')} since replaced")
     if restarted := sum(row.restarted for row in rows):
         lines.append(f"{counted(restarted, 'scored trial')} replaced by a restart, and only in the cost")
+    if in_place := {row.task for row in rows if row.in_place}:
+        lines.append(f"{counted(len(in_place), 'task')} graded in place, not sealed: {listed(in_place)}")
+    if held := [row.trial for row in rows if row.held_back and row.scored and not row.solved]:
+        what = "had changes held back from the grader; see `held_back` in result.json"
+        lines.append(f"{counted(len(held), 'unsolved trial')} {what}: {listed(held, most=3)}")
     if any(row.older for row in rows):
         lines.append("the total has the cost of every version, and the trials of the newest")
     return lines + left_out_lines(uncounted)

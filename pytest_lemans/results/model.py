@@ -206,6 +206,12 @@ class Result(Record):
     run_id: str | None = None
     backend: str | None = None
     isolation: str | None = None
+    in_place: str | None = None
+    """Why a task that is `sealed` by its settings was graded in the agent's own sandbox."""
+    held_back: list[str] | None = None
+    """The first of the paths that the agent changed and a sealed grader did not get."""
+    left_running: bool | None = None
+    """Only for a sealed task's own solution: whether it, or the setup, left a process running."""
     image_id: str | None = None
     endpoint: str | None = None
     """The host that served the model, without its port."""

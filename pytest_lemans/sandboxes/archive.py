@@ -297,14 +297,17 @@ def cleaned(archive: tarfile.TarFile, entries: Entries, dropped: Container[str])
         yield buffer
 
 
-def entries_of(archive: tarfile.TarFile, what: str, excluded: Callable[[str], bool] = lambda name: False) -> Entries:
+def entries_of(
+    archive: tarfile.TarFile, what: str, excluded: Callable[[str], bool] = lambda name: False, *, sparse: bool = False
+) -> Entries:
     """Files, folders and links, each once, and each directly inside a real folder.
 
-    A hard link's `linkname` is the name of a regular file among them.
+    A hard link's `linkname` is the name of a regular file among them. A `sparse` archive may leave folders out.
     """
     entries: Entries = {}
     passed_over: Entries = {}
     heirs: dict[str, str] = {}
+    implied: set[str] = set()
     name_bytes = 0
     for count, member in enumerate(archive):
         # Extended attributes are dropped anyway, and may be large.
@@ -315,12 +318,12 @@ def entries_of(archive: tarfile.TarFile, what: str, excluded: Callable[[str], bo
         if count >= MAX_ENTRIES:
             raise TransferError(f"{what} holds more than {MAX_ENTRIES:,} files")
         name = member_name(member)
-        if not name or name in entries:
+        if not name or name in entries or (name in implied and not member.isdir()):
             continue
         folder = name.rpartition("/")[0]
         if folder in passed_over or excluded(name):
             passed_over[name] = member
-        elif folder and not (folder in entries and entries[folder].isdir()):
+        elif not _is_folder(folder, entries, implied if sparse else None):
             continue
         elif member.islnk():
             target = member_name(tarfile.TarInfo(member.linkname)) or ""
@@ -335,6 +338,18 @@ def entries_of(archive: tarfile.TarFile, what: str, excluded: Callable[[str], bo
         elif is_plain_file(member) or member.isdir() or member.issym():
             entries[name] = member
     return entries
+
+
+def _is_folder(name: str, entries: Entries, implied: set[str] | None) -> bool:
+    """With `implied`, one that has no entry is taken for a folder from now on, unless it lies below something else."""
+    missing = []
+    while implied is not None and name and name not in entries and name not in implied:
+        missing.append(name)
+        name = name.rpartition("/")[0]
+    is_folder = entries[name].isdir() if name in entries else not name or implied is not None
+    if is_folder and implied is not None:
+        implied.update(missing)
+    return is_folder
 
 
 def _header(name: str, member: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -55,6 +55,8 @@ class SandboxSpec:
     """Host folders that the user lets tasks read, on a backend that runs on the host's system."""
     hidden_paths: tuple[Path, ...] = ()
     """Host folders that stay invisible even below a folder that is shown."""
+    network_of: object | None = None
+    """What `network()` of a running sandbox gave. The new one is then on that very network, loopback included."""
     progress: Callable[[str], None] = lambda line: None
     """Shows the user one line about something slow, such as a build."""
 
@@ -176,6 +178,12 @@ def granted(backend: Backend, spec: SandboxSpec) -> Granted:
     """What a sandbox really gets of each resource that `spec` asks for. It starts no sandbox."""
     ask = getattr(backend, "granted", None)
     return dict(ask(spec)) if ask else {}
+
+
+def network_of(sandbox: Sandbox) -> object | None:
+    """What its backend needs to start another sandbox on its network. None where that cannot be done."""
+    ask = getattr(sandbox, "network", None)
+    return ask() if ask else None
 
 
 def memory_kills(sandbox: Sandbox) -> int:

@@ -30,7 +30,7 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("agent", "string", "NAME", "Use this agent instead of the bench's."),
     ("model", "args", "MODEL", "Use this model instead of the bench's. Repeatable."),
     ("backend", "string", "NAME", "Use this sandbox backend instead of the bench's."),
-    ("isolation", "string", "MODE", "Grade in the agent's sandbox (shared) or in a new one (fresh)."),
+    ("isolation", "string", "MODE", "Where the grader runs: sealed, fresh or shared."),
     ("max_output_tokens", "int", "N", "Cap each model reply. 0 leaves it to the provider."),
     ("attempts", "int", "K", "Trials for each task and model. Default: 1."),
     ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
@@ -91,7 +91,7 @@ class Options(NamedTuple):
     agent: str | None
     models: tuple[str, ...]
     backend: str | None
-    isolation: Literal["shared", "fresh"] | None
+    isolation: Literal["sealed", "fresh", "shared"] | None
     max_output_tokens: int | None
     attempts: int
     runs_directory: Path

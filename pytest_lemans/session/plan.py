@@ -36,6 +36,11 @@ class Cell:
     model: str | None
     attempt: int
     restart: Restart | None = None
+    stands_for: Task | None = None
+
+    @property
+    def task_to_prove(self) -> Task | None:
+        return self.task if self.is_paid else self.stands_for
 
     @property
     def nodeid(self) -> str:
@@ -60,6 +65,8 @@ class CellSpec:
     attempt: int
     label: str
     restart: Restart | None = None
+    stands_for: Task | None = None
+    """Where `task` has other work for a solution: the real one, whose proof says how it is graded."""
 
 
 def cells_from(specs: Iterable[CellSpec], root: Path) -> list[Cell]:
@@ -71,7 +78,9 @@ def cells_from(specs: Iterable[CellSpec], root: Path) -> list[Cell]:
         if uses[name] > 1:
             name = f"{name}{uses[name]}"
         file_id = node_path(spec.task.instruction_file, root)
-        cells.append(Cell(len(cells), file_id, name, spec.task, spec.model, spec.attempt, spec.restart))
+        cells.append(
+            Cell(len(cells), file_id, name, spec.task, spec.model, spec.attempt, spec.restart, spec.stands_for)
+        )
     return cells
 
 

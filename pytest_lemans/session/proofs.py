@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -30,7 +30,7 @@ from pytest_lemans.text import counted, one_line
 from pytest_lemans.trial.environment import preflight, sandbox_spec
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.record import REFUSED_HOSTS, end_of, grading_lines, quoted
-from pytest_lemans.trial.request import TrialRequest
+from pytest_lemans.trial.request import Proof, TrialRequest
 
 # Proves a task where it stands: its solution scores above 0, and doing nothing scores below 1. No model is called.
 
@@ -87,24 +87,24 @@ def record_of(request: TrialRequest) -> Path:
     return run.runs_directory / _FOLDER / f"{safe_name(task.name)}-{key}.json"
 
 
-def is_kept(record: Path) -> bool:
+def kept_proof(record: Path) -> Proof | None:
     """Only a proof that held is kept, so that a mended machine is tried at once. A copy has a new time of change."""
-    try:
-        made = min(json.loads(record.read_bytes())["time"], record.stat().st_mtime)
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-    return bool(0 <= time.time() - made < _LIFETIME)
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        kept = json.loads(record.read_bytes())
+        if 0 <= time.time() - min(kept["time"], record.stat().st_mtime) < _LIFETIME:
+            return Proof(**kept["found"])
+    return None
 
 
-def keep(record: Path, rewards: dict[str, float | None]) -> None:
+def keep(record: Path, found: Proof) -> None:
     with suppress(OSError):
         record.parent.mkdir(exist_ok=True)
-        write_atomically(record, json.dumps({"time": time.time(), "rewards": rewards}) + "\n")
+        write_atomically(record, json.dumps({"time": time.time(), "found": asdict(found)}) + "\n")
 
 
 def discard_expired(runs: Path) -> None:
     for record in (runs / _FOLDER).glob("*.json"):
-        if not is_kept(record):
+        if not kept_proof(record):
             with suppress(OSError):
                 record.unlink()
 
@@ -190,47 +190,61 @@ class Proofs:
         self._at_once = at_once
         self._say = say
 
-    def broken(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> dict[str, Breakage]:
+    def of(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> dict[str, Proof | Breakage]:
         """By node id. A broken task is in no rate, so its trials that a resume would reuse are among them."""
-        by_task = {id(cell.task): cell.task for cell in selected if cell.is_paid}
-        subjects = {key: subject_of(task) for key, task in by_task.items()}
-        paying = {subjects[id(cell.task)]: cell for cell in to_run if cell.is_paid}
-        if not paying:
+        tasks = {id(task): task for cell in selected if (task := cell.task_to_prove)}
+        subjects = {key: subject_of(task) for key, task in tasks.items()}
+        due = {subjects[id(task)]: (cell, task) for cell in to_run if (task := cell.task_to_prove)}
+        if not due:
             return {}
-        found = self._prove({subject: self._runner.request(cell) for subject, cell in paying.items()})
-        cells = ((cell, subjects[id(cell.task)]) for cell in selected if cell.is_paid)
+        found = self._prove({key: replace(self._runner.request(cell), task=task) for key, (cell, task) in due.items()})
+        names = {subject: task.name for subject, (_, task) in due.items()}
+        for name, reason in {
+            names[key]: each.in_place for key, each in found.items() if isinstance(each, Proof)
+        }.items():
+            if reason:
+                self._say(f"{name} is graded in place, not sealed: {reason}")
+        cells = ((cell, subjects[id(task)]) for cell in selected if (task := cell.task_to_prove))
         return {cell.nodeid: found[subject] for cell, subject in cells if subject in found}
 
-    def _prove(self, requests: dict[str, TrialRequest]) -> dict[str, Breakage]:
+    def _prove(self, requests: dict[str, TrialRequest]) -> dict[str, Proof | Breakage]:
         discard_expired(self._plan.options.runs_directory)
-        broken: dict[str, Breakage] = {}
+        found: dict[str, Proof | Breakage] = {}
         records: dict[str, Path] = {}
-        for subject, found in self._each({key: partial(record_of, each) for key, each in requests.items()}):
-            if isinstance(found, Breakage):
-                broken[subject] = found
-                self._say(f"{requests[subject].task.name} is BROKEN: {found.reason}")
+        for subject, record in self._each({key: partial(record_of, each) for key, each in requests.items()}):
+            if isinstance(record, Breakage):
+                found[subject] = record
+                self._say(f"{requests[subject].task.name} is BROKEN: {record.reason}")
+            elif proof := kept_proof(record):
+                found[subject] = proof
             else:
-                records[subject] = found
-        due = {key: halves(each) for key, each in requests.items() if key in records and not is_kept(records[key])}
-        if kept := len(records) - len(due):
+                records[subject] = record
+        if kept := sum(isinstance(each, Proof) for each in found.values()):
             self._say(f"{counted(kept, 'task')} proven here within a day")
+        due = {key: halves(each) for key, each in requests.items() if key in records}
         if due:
             self._say(
                 f"proving {counted(len(due), 'task')} before any model is called, {self._at_once} trials at a time"
             )
         for done, (subject, trials) in enumerate(self._run(due), 1):
-            step = f"proof {done}/{len(due)}: {requests[subject].task.name}"
-            task = requests[subject].task
+            task, solution = requests[subject].task, trials[0]
+            step, proof = f"proof {done}/{len(due)}: {task.name}", Proof()
+            if isinstance(solution, StoredTrial) and solution.result.agent == "oracle":
+                proof = Proof(solution.result.in_place, solution.result.left_running is not False)
+            if proof.in_place:
+                # Doing nothing must fail where the task will be graded.
+                [(_, trials[1:])] = self._run({subject: [replace(due[subject][1], proof=proof)]})
             faults = (each if isinstance(each, Breakage) else breakage_in(each, task) for each in trials)
             if breakage := next(filter(None, faults), None):
-                broken[subject] = breakage
+                found[subject] = breakage
                 self._say(f"{step} is BROKEN: {breakage.reason}")
                 continue
             rewards = {each.result.agent: each.result.reward for each in trials if isinstance(each, StoredTrial)}
-            keep(records[subject], rewards)
+            found[subject] = proof
+            keep(records[subject], proof)
             scores = ", ".join(f"{_HALVES[agent]} scores {reward:g}" for agent, reward in rewards.items())
             self._say(f"{step} holds: {scores}{'' if 'oracle' in rewards else '; it has no solution'}")
-        return broken
+        return found
 
     def _run(self, due: dict[str, list[TrialRequest]]) -> Iterator[tuple[str, list[StoredTrial | Breakage]]]:
         """Each subject as soon as all its halves have ended, which come in their order."""

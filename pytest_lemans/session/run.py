@@ -30,9 +30,10 @@ from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.proofs import Proofs
 from pytest_lemans.session.resume import CellLocks, Resumption, find_stored
-from pytest_lemans.session.runner import Ending, Runner, Status, Untried, word_of
+from pytest_lemans.session.runner import Admission, Ending, Runner, Status, Untried, word_of
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.record import TrialRecord, settle_abandoned
+from pytest_lemans.trial.request import Proof
 
 
 class Run:
@@ -50,6 +51,7 @@ class Run:
         self.gateway: GatewayProcess | None = None
         self._budget = Budget(plan.shared_budget) if plan.shared_budget else None
         self._locks = CellLocks(plan.options.runs_directory)
+        self._proofs: dict[str, Proof] = {}
         self._crashes: Counter[str] = Counter()
         self._lock = threading.RLock()
         self._started = time.time()
@@ -93,8 +95,11 @@ class Run:
                 self._locks.share(to_run)
         if not plan.options.no_proof:
             proofs = Proofs(plan, self.runner, self.tell, proofs_at_once)
-            for nodeid, breakage in proofs.broken(selected, to_run).items():
-                self.untried[nodeid] = Untried("broken", breakage.reason, breakage.evidence)
+            for nodeid, found in proofs.of(selected, to_run).items():
+                if isinstance(found, Proof) or not plan.cells[nodeid].is_paid:
+                    self._proofs[nodeid] = found if isinstance(found, Proof) else Proof()
+                else:
+                    self.untried[nodeid] = Untried("broken", found.reason, found.evidence)
         if self.gateway:
             self.gateway.keep_alive()
         if self._budget:
@@ -105,12 +110,18 @@ class Run:
 
     # While the trials run
 
-    def admit(self, nodeid: str) -> Future[Ending | None]:
-        cell, admission = self.plan.cells[nodeid], Future[Ending | None]()
+    def admit(self, nodeid: str) -> Future[Admission | Ending]:
+        cell, admission = self.plan.cells[nodeid], Future[Admission | Ending]()
 
         def answer(refusal: str | None) -> None:
             last = self.tries[nodeid][-1:]
-            admission.set_result(None if refusal is None else last[0] if last else Untried("skipped", refusal))
+            admission.set_result(
+                Admission(self._proofs.get(nodeid))
+                if refusal is None
+                else last[0]
+                if last
+                else Untried("skipped", refusal)
+            )
 
         with self._lock:
             if ending := self.untried.get(nodeid) or self.plan.reused.get(nodeid):

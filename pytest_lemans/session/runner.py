@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
@@ -27,7 +27,7 @@ from pytest_lemans.trial.agent import wait_awake
 from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.record import grading_lines, quoted
-from pytest_lemans.trial.request import RunContext, TrialRequest
+from pytest_lemans.trial.request import Proof, RunContext, TrialRequest
 
 if TYPE_CHECKING:
     import pytest
@@ -184,11 +184,16 @@ class Untried:
 Ending = TrialDirectory | Untried
 
 
+@dataclass(frozen=True)
+class Admission:
+    proof: Proof | None
+
+
 class RunLink(Protocol):
     """The run, as a runner sees it. In a worker, these calls reach the controller."""
 
-    def admit(self, nodeid: str) -> Future[Ending | None]:
-        """Ends with None when a try may start, or else with what the cell comes to without one."""
+    def admit(self, nodeid: str) -> Future[Admission | Ending]:
+        """Ends with an `Admission` when a try may start, or else with what the cell comes to without one."""
 
     def started(self, nodeid: str, directory: TrialDirectory) -> int:
         """Returns the number of this try."""
@@ -228,10 +233,11 @@ class Runner:
         while True:
             try:
                 wait_awake(admission := link.admit(cell.nodeid), math.inf)
-                if ending := admission.result():
-                    return ending
+                if not isinstance(answer := admission.result(), Admission):
+                    return answer
                 await_room([plan.options.runs_directory, plan.scratch])
-                trial = run_trial(self.request(cell), lambda new: tries.append((link.started(cell.nodeid, new), new)))
+                request = replace(self.request(cell), proof=answer.proof)
+                trial = run_trial(request, lambda new: tries.append((link.started(cell.nodeid, new), new)))
             finally:
                 link.ended(cell.nodeid)
             if not plan.wants_another_try(trial.result, tries[-1][0]):

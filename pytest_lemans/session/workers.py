@@ -22,7 +22,7 @@ import pytest
 from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.session.arguments import requested_bench
 from pytest_lemans.session.plan import Plan
-from pytest_lemans.session.runner import Ending, RunLink
+from pytest_lemans.session.runner import Admission, Ending, RunLink
 
 # The work that waits for a worker, in one lane for each model, so that no model holds up the others.
 
@@ -289,7 +289,7 @@ class _DistantRun:
         self._answers: dict[int, Future[Any]] = {}
         channel.setcallback(self._take, endmarker=None)
 
-    def admit(self, nodeid: str) -> Future[Ending | None]:
+    def admit(self, nodeid: str) -> Future[Admission | Ending]:
         return self._call("admit", nodeid)
 
     def started(self, nodeid: str, directory: TrialDirectory) -> int:

@@ -1,15 +1,18 @@
 """Running a task's commands, and the harness's own, in a sandbox."""
 
+import os
 import posixpath
+import re
 import shlex
 import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Healthcheck, Network
+from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.common import CommandError, bash_script, run_checked
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, HARNESS_DIRECTORIES, ExecResult, Sandbox, memory_kills
 from pytest_lemans.text import one_line, tail
@@ -153,3 +156,36 @@ def _id_of(sandbox: Sandbox, user: str | None) -> int:
         return int(output.split()[-1])
     except (IndexError, ValueError):
         raise CommandError(f"the grader's user has no number: {one_line(output)}") from None
+
+
+def answer(output: str) -> str:
+    """What a script printed. An image's BASH_ENV or a missing locale may print first."""
+    return output.partition("lemans-answer\n")[2]
+
+
+# Ends what the agent left running, and spares what `setup` started.
+
+
+@dataclass(frozen=True)
+class Processes:
+    """Those that ran at one moment."""
+
+    sandbox: Sandbox
+    recorded: tuple[str, ...]
+
+    @classmethod
+    def record(cls, sandbox: Sandbox) -> "Processes":
+        listing = run_checked(sandbox, "listing the sandbox's processes", call("processes", "list_processes"))
+        if f"namespace {_host_namespace()}" in listing.splitlines():
+            raise SandboxError("this backend shares the host's processes; it must give each sandbox a PID namespace")
+        return cls(sandbox, tuple(re.findall(r"^process (\d+:\d+)$", listing, re.MULTILINE)))
+
+    def kill_others(self) -> None:
+        run_checked(self.sandbox, "ending the agent's processes", call("processes", "kill_all_except", *self.recorded))
+
+
+def _host_namespace() -> str | None:
+    try:
+        return f"{os.readlink('/proc/self/ns/pid')} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+    except OSError:
+        return None

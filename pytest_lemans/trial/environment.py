@@ -8,16 +8,17 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from pytest_lemans.agents.reference import OracleAgent
-from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Step, Task, Variables
+from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Step, Task, Variables, VerifierSettings
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.graders.grader import Grader, grader_for, is_graded, list_plugins, plugins_in
 from pytest_lemans.sandboxes.archive import Parcel, spool, storage_bytes
+from pytest_lemans.sandboxes.changes import watch
 from pytest_lemans.sandboxes.common import APPLY_PATCH, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.leftovers import sandbox_labels
-from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, granted
+from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, granted, network_of
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.commands import STAGING, TaskSandbox, await_health, call, script, workdir_of
+from pytest_lemans.trial.commands import STAGING, Processes, TaskSandbox, await_health, call, script, workdir_of
 from pytest_lemans.trial.record import TrialRecord, blame
 from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve
 
@@ -172,6 +173,8 @@ class Environment:
     settings: EnvironmentSettings
     """With the workdir that it really has."""
     sandboxes: Mapping[str, Sandbox]
+    idle_processes: int | None = None
+    """How many the backend itself runs there. They are counted only for a task's own solution."""
 
     @property
     def main(self) -> Sandbox:
@@ -214,13 +217,41 @@ class Trial:
         with ExitStack() as running:
             with blame("environment_error"):
                 spec = sandbox_spec(self.request, self.record.result.trial, settings)
-                sandbox = self.request.backend.start(spec)
-                running.callback(sandbox.stop)
-                self.record.watch(sandbox)
-                self.record.result.granted = self.record.result.granted or granted(self.request.backend, spec) or None
+                sandbox, idle = self._start(spec, running), None
+                if not settings and self.task.is_sealed:
+                    watch(sandbox)
+                    idle = len(Processes.record(sandbox).recorded) if self.request.is_solution else None
                 ready = replace(spec.environment, workdir=workdir_of(sandbox, spec.environment))
                 self._set_up(sandbox, ready, spec.variables)
-            yield Environment(ready, {MAIN: sandbox})
+            yield Environment(ready, {MAIN: sandbox}, idle)
+
+    @contextmanager
+    def start_beside(self, other: Environment) -> Iterator[Environment]:
+        """A sandbox of the bare image, on the network of `other` where the backend can do that."""
+        with ExitStack() as running:
+            with blame("environment_error"):
+                spec = sandbox_spec(self.request, self.record.result.trial)
+                bare = replace(spec.environment, runs_entrypoint=False, network=self.task.verifier.network)
+                sandbox = self._start(replace(spec, environment=bare, network_of=network_of(other.main)), running)
+            yield Environment(other.settings, {MAIN: sandbox})
+
+    def in_place(self, *, keep_processes: bool) -> "Trial":
+        """With `shared` isolation wherever it was `sealed`."""
+
+        def unsealed(verifier: VerifierSettings) -> VerifierSettings:
+            shared = replace(verifier, isolation="shared", keep_processes=verifier.keep_processes or keep_processes)
+            return shared if verifier.isolation == "sealed" else verifier
+
+        steps = tuple(replace(step, verifier=step.verifier and unsealed(step.verifier)) for step in self.task.steps)
+        task = replace(self.task, steps=steps, verifier=unsealed(self.task.verifier))
+        return replace(self, request=replace(self.request, task=task))
+
+    def _start(self, spec: SandboxSpec, running: ExitStack) -> Sandbox:
+        sandbox = self.request.backend.start(spec)
+        running.callback(sandbox.stop)
+        self.record.watch(sandbox)
+        self.record.result.granted = self.record.result.granted or granted(self.request.backend, spec) or None
+        return sandbox
 
     def _set_up(self, sandbox: Sandbox, settings: EnvironmentSettings, variables: Mapping[str, str]) -> None:
         open_logs(sandbox, self.task)

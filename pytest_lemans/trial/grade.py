@@ -1,16 +1,12 @@
-"""Grading a step, and scoring a trial."""
+"""Runs a step's grader, and reads what it leaves."""
 
-import math
-import re
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 
-from pytest_lemans.bench.task import Scoring, Task
-from pytest_lemans.errors import GradingError, LemansError, TransferError
+from pytest_lemans.bench.task import Task
+from pytest_lemans.errors import GradingError, TransferError
 from pytest_lemans.graders import grader
-from pytest_lemans.graders.checks import CHECKS, ScaleError
+from pytest_lemans.graders.checks import CHECKS
 from pytest_lemans.graders.grader import (
     REPORTER_MARK,
     TEST_SCRIPT,
@@ -22,20 +18,17 @@ from pytest_lemans.graders.grader import (
     judge,
 )
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch, is_plain_file, member_name, read_member
-from pytest_lemans.sandboxes.common import CommandError, empty_directories, run_checked
+from pytest_lemans.sandboxes.common import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.trial.commands import STAGING, call, holds_the_system, other_user_id
 from pytest_lemans.trial.environment import (
-    Environment,
     Tests,
     Trial,
-    needs_preparing,
-    prepare_step,
     run_setup,
     setup_files,
 )
-from pytest_lemans.trial.handover import Artifacts, Handover, Work, collected, store_collected
-from pytest_lemans.trial.record import DETAIL_LIMIT, TrialRecord, blame, store_artifacts
+from pytest_lemans.trial.handover import Artifacts, Handover
+from pytest_lemans.trial.record import TrialRecord, blame, store_artifacts
 from pytest_lemans.trial.request import Stage
 
 # Brings $LOGS out of the sandbox, within limits.
@@ -133,9 +126,9 @@ class Grading:
             self.trial.record.directory.write(self.stage.grading_name(CHECKS), grade.derived_checks)
         return grade
 
-    def of_an_untouched(self, sandbox: Sandbox) -> Grade:
+    def as_a_control(self, sandbox: Sandbox, name: str) -> Grade:
         """Only its log is stored."""
-        evidence = self._run(sandbox, "verifier.untouched.log")
+        evidence = self._run(sandbox, f"verifier.{name}.log")
         return self._judge(replace(evidence, files=self._logs(sandbox).verdict_files))
 
     def _logs(self, sandbox: Sandbox) -> Logs:
@@ -217,104 +210,3 @@ class Grading:
         if self.trial.files.pytest_plugins:
             variables[grader.KNOWN_PLUGINS] = " ".join(self.trial.files.pytest_plugins)
         return sandbox.exec(self.tests.grader.wrap(command), timeout=timeout, env=variables, cwd=workdir)
-
-
-# Where a step is graded, and whose fault it is when grading breaks.
-
-# At the end of a line, where tar and Docker give the cause. Earlier on it may be a name that the agent chose.
-_DISK_FULL = re.compile(r': no space left on device("\})?$', re.IGNORECASE | re.MULTILINE)
-
-
-def grade(trial: Trial, environment: Environment, handover: Handover, tests: Tests, stage: Stage) -> Grade:
-    """Grade what the agent left in `environment`. Work that breaks a sound grader scores 0."""
-    try:
-        with collected(environment.main, trial.task, trial.run, trial.record.warn) as artifacts:
-            store_collected(trial.record, stage, artifacts)
-            with handover.open(trial, Work(environment, artifacts, stage.last, trial.record.warn)) as there:
-                return Grading(trial.within(there), tests, stage, handover).of_the_work(there.main)
-    except (GradingError, CommandError, TransferError) as breakage:
-        if isinstance(breakage, ScaleError) or _is_outage(breakage):
-            raise
-        # Without gates, the agent may go on after a step that scored 0.
-        if stage.last or trial.task.scoring == "gates":
-            environment.stop()
-        try:
-            _grade_untouched(trial, handover, tests, stage)
-        except LemansError as error:
-            same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
-            also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
-            raise GradingError(f"{breakage}\n{also}") from error
-        detail = f"the work broke a grading that runs on an untouched sandbox: {breakage}"
-        return Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
-
-
-def _grade_untouched(trial: Trial, handover: Handover, tests: Tests, stage: Stage) -> None:
-    """The control: the same grading, of a sandbox in which nobody has worked."""
-    with trial.start() as untouched:
-        for step in filter(needs_preparing, trial.task.steps[: stage.number]):
-            # The grader may need a step's files, while its setup may need work that nobody did here.
-            with suppress(CommandError):
-                prepare_step(untouched.main, trial, step)
-        # It may also need what a collector writes, and artifacts that the task begins with.
-        with (
-            collected(untouched.main, trial.task, trial.run, _ignore) as artifacts,
-            handover.open(trial, Work(untouched, artifacts, True, _ignore)) as there,
-        ):
-            Grading(trial.within(there), tests, stage, handover).of_an_untouched(there.main)
-
-
-def _ignore(warning: str) -> None:
-    pass
-
-
-def _is_outage(error: LemansError) -> bool:
-    """A full disk can take an untouched sandbox and still refuse a second copy of an honest workdir."""
-    return isinstance(error, OutageError) or (
-        isinstance(error, TransferError) and _DISK_FULL.search(str(error)) is not None
-    )
-
-
-# From the grades of a trial's steps to its own, and when it stops before its last step.
-
-
-@dataclass
-class Score:
-    scoring: Scoring
-    grades: dict[int, Grade] = field(default_factory=dict)
-    """By the number of the step."""
-
-    def add(self, stage: Stage, grade: Grade) -> str | None:
-        """Returns why the trial stops at this step, if that is early."""
-        self.grades[stage.number] = grade
-        if stage.last:
-            return None
-        if self.scoring == "gates":
-            return None if grade.reward else f"step {stage.number} failed: {grade.detail or 'see its checks'}"
-        got = {**grade.rewards, "reward": grade.reward}
-        for key, least in stage.step.min_rewards.items():
-            if got.get(key, -math.inf) < least:
-                found = f"a {key} of {got[key]:g}" if key in got else f"no {key}"
-                return f"step {stage.number} got {found}, and the next step takes {least:g}"
-        return None
-
-    def total(self, stop: str | None = None) -> Grade:
-        """`stop` is why the trial ended early."""
-        if not self.grades or (stop and self.scoring == "gates"):
-            return Grade(0.0, 0.0, detail=stop)
-        number, last = max(self.grades.items())
-        counted = self.grades if self.scoring == "mean" else {number: last}
-        if len(counted) == 1 and not stop:
-            return last
-        grades = counted.values()
-        details = [f"step {number}: {grade.detail}" for number, grade in counted.items() if grade.detail]
-        if len(counted) > 1:
-            rewards = ", ".join(f"{grade.reward:g}" for grade in grades)
-            details.insert(0, f"the mean of the rewards of {len(counted)} steps: {rewards}")
-        keys = dict.fromkeys(key for grade in grades for key in grade.rewards)
-        return replace(
-            last,
-            reward=fmean(grade.reward for grade in grades),
-            credit=fmean(grade.credit for grade in grades),
-            rewards={key: fmean(grade.rewards.get(key, 0) for grade in grades) for key in keys},
-            detail="; ".join(filter(None, [stop, *details]))[:DETAIL_LIMIT],
-        )

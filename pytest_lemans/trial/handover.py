@@ -26,13 +26,15 @@ from pytest_lemans.sandboxes.archive import (
     replace_workdir,
     storage_bytes,
 )
+from pytest_lemans.sandboxes.changes import Changes
 from pytest_lemans.sandboxes.common import CommandError, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line, tail
-from pytest_lemans.trial.commands import STAGING, TaskSandbox, call, give_to, holds_the_system, other_user_id
+from pytest_lemans.trial.commands import STAGING, TaskSandbox, answer, call, give_to, holds_the_system, other_user_id
 from pytest_lemans.trial.environment import Environment, Trial
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, blame, store_artifacts
 from pytest_lemans.trial.request import RunContext, Stage, resolve
+from pytest_lemans.trial.sealed import sealed_copy
 
 # Runs a task's collectors in the agent's sandbox, takes its artifacts out, and stores them with the trial.
 
@@ -89,11 +91,6 @@ def collected(sandbox: Sandbox, task: Task, run: RunContext, warn: Warn) -> Iter
         if notes:
             warn(f"the artifact {'; '.join(notes)}")
         yield found
-
-
-def answer(output: str) -> str:
-    """What a function of artifacts.sh printed. An image's BASH_ENV or a missing locale may print first."""
-    return output.partition("lemans-answer\n")[2]
 
 
 def has_own_sandbox(task: Task) -> bool:
@@ -263,10 +260,14 @@ class Work:
     """What an agent has left."""
 
     environment: Environment
-    artifacts: Sequence[Collected]
     final: bool
     """Nobody comes back to the environment, so it may be stopped."""
-    warn: Warn
+    warn: Warn = lambda warning: None
+    baseline: Changes | None = None
+    """What the sandbox held before the agent came. Only a sealed grading needs it."""
+    on_copy: Callable[[Sandbox, list[str]], None] = lambda sandbox, held_back: None
+    """Is given a sealed copy before the grader is, and the paths that were held back."""
+    artifacts: Sequence[Collected] = ()
 
     def release(self) -> None:
         if self.final:
@@ -289,6 +290,21 @@ class InPlace(Handover):
     @contextmanager
     def open(self, trial: Trial, work: Work) -> Iterator[Environment]:
         yield work.environment
+
+
+class Sealed(Handover):
+    """`sealed`: a new sandbox on the same network gets all that changed, but what would take over its tools."""
+
+    @contextmanager
+    def open(self, trial: Trial, work: Work) -> Iterator[Environment]:
+        with sealed_copy(trial, work.environment, work.baseline) as (new, held_back):
+            work.on_copy(new.main, held_back)
+            try:
+                yield new
+            finally:
+                if not work.final:
+                    with blame("environment_error"):
+                        work.environment.main.switch_network(trial.task.agent.network)
 
 
 class Workdir(Handover):
@@ -324,6 +340,8 @@ def handover_of(task: Task) -> Handover:
     verifier, workdir = task.verifier, task.environment.workdir
     if verifier.isolation == "shared":
         return InPlace()
+    if verifier.isolation == "sealed":
+        return Sealed()
     if verifier.environment:
         return Artifacts(verifier.environment)
     if holds_the_system(workdir):

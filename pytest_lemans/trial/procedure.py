@@ -1,18 +1,26 @@
 """One trial: set up a sandbox, let the agent work, hand its work to the grader, grade, store."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from statistics import fmean
 
-from pytest_lemans.errors import ConfigError, TransferError
+from pytest_lemans.bench.task import Scoring
+from pytest_lemans.errors import ConfigError, GradingError, LemansError, SandboxError, TransferError
+from pytest_lemans.graders.checks import ScaleError
 from pytest_lemans.graders.grader import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes.common import CommandError
+from pytest_lemans.sandboxes.protocol import network_of
+from pytest_lemans.text import listed
 from pytest_lemans.trial.agent import AgentTurns
-from pytest_lemans.trial.environment import Trial, packed
-from pytest_lemans.trial.grade import Score, grade
-from pytest_lemans.trial.handover import handover_of
-from pytest_lemans.trial.record import TrialRecord, blame, outcome_of
+from pytest_lemans.trial.environment import Environment, Tests, Trial, needs_preparing, packed, prepare_step
+from pytest_lemans.trial.grade import Grading, OutageError
+from pytest_lemans.trial.handover import Handover, InPlace, Sealed, Work, collected, handover_of, store_collected
+from pytest_lemans.trial.record import DETAIL_LIMIT, TrialFailure, TrialRecord, blame, outcome_of
 from pytest_lemans.trial.request import Stage, TrialRequest, stages_of
 from pytest_lemans.trial.restart import Replay
 from pytest_lemans.trial.workspace import Workspace
@@ -44,25 +52,30 @@ def _work_and_grade(request: TrialRequest, record: TrialRecord, resources: ExitS
         agent = Replay(request, request.restart) if request.restart else AgentTurns(request)
         trial = Trial(request, record, resources.enter_context(packed(task)))
         environment = resources.enter_context(trial.start())
-        trial = trial.within(environment)
-        handovers = [handover_of(trial.task.during(step)) for step in task.steps]
-        workspace = Workspace(trial, environment)
+        workspace = Workspace(trial, environment, resources)
+        if reason := _reason_to_unseal(request, environment):
+            workspace.unseal(reason, keep_processes=not request.proof or request.proof.needs_processes)
+        for step in task.steps:
+            handover_of(workspace.trial.task.during(step))
         agent.install(workspace)
         workspace.open()
         workspace.begin(stages[0])
-    agent.begin(trial)
+    agent.begin(workspace.trial)
 
     score = Score(task.scoring)
-    for stage, tests, handover in zip(stages, trial.files.tests, handovers, strict=True):
-        ending = agent.take(workspace, stage)
-        if tests and not agent.is_settled(stage):
-            with record.phase(stage.grading_name("verifier"), "verifier_error"):
-                verdict = grade(trial.during(stage.step), environment, handover, tests, stage)
+    for stage, tests in zip(stages, trial.files.tests, strict=True):
+        verdict = None
+        with _keeping_the_work(workspace):
+            ending = agent.take(workspace, stage)
+            if tests and not agent.is_settled(stage):
+                with record.phase(stage.grading_name("verifier"), "verifier_error"):
+                    verdict = _grade_step(workspace, tests, stage)
+        if verdict:
             if task.scoring != "gates":
                 record.grade_step(stage, verdict)
             if (stop := score.add(stage, verdict)) or stage.last:
                 return ending, score.total(stop)
-            if task.scoring == "gates" and handover.in_place:
+            if task.scoring == "gates":
                 with blame("environment_error"):
                     workspace.undo_grading()
         following = stages[stage.number]
@@ -82,3 +95,170 @@ def _begin(workspace: Workspace, stage: Stage) -> str | None:
             workspace.trial.record.warn(" ".join(stop.split()))
             return stop
     return None
+
+
+@contextmanager
+def _keeping_the_work(workspace: Workspace) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        workspace.store_work(in_haste=isinstance(error, KeyboardInterrupt))
+        raise
+    workspace.store_work()
+
+
+def _reason_to_unseal(request: TrialRequest, environment: Environment) -> str | None:
+    if not request.task.is_sealed or request.is_solution:
+        return None
+    if request.proof and any(step.solution for step in request.task.steps):
+        return request.proof.in_place
+    if request.task.verifier.keep_processes and network_of(environment.main) is None:
+        return "it keeps the agent's processes, and this backend cannot give the grader their network"
+    return None
+
+
+# Where a step is graded, and whose fault it is when that fails.
+
+# At the end of a line, where tar and Docker give the cause. Earlier on it may be a name that the agent chose.
+_DISK_FULL = re.compile(r': no space left on device("\})?$', re.IGNORECASE | re.MULTILINE)
+
+
+def _grade_step(workspace: Workspace, tests: Tests, stage: Stage) -> Grade:
+    """A sealed grade stands, unless it is the solution's own or no solution has shown that the task can be sealed."""
+    trial = workspace.trial.during(stage.step)
+    handover = handover_of(trial.task)
+    work = workspace.work(stage, graded_here=handover.in_place)
+    is_unproven = not any(step.solution for step in trial.task.steps) and trial.task.agent.name != "nop"
+    if not isinstance(handover, Sealed) or not (trial.request.is_solution or is_unproven):
+        return grade(trial, work, handover, tests, stage)
+
+    earlier_files = set(trial.record.directory.path.iterdir())
+    sealed: Grade | GradingError
+    try:
+        sealed = grade(trial, replace(work, final=False), handover, tests, stage)
+    except GradingError as error:
+        if not trial.request.is_solution or isinstance(error, ScaleError | OutageError):
+            raise
+        sealed = error
+    reward = sealed.reward if isinstance(sealed, Grade) else -1
+    if isinstance(sealed, Grade) and reward >= 1:
+        return sealed
+    workspace.store_work()
+    here = trial.in_place(keep_processes=trial.request.is_solution)
+    work = workspace.work(stage, graded_here=True)
+    if trial.request.is_solution:
+        trial.record.set_grading_aside(earlier_files, stage.grading_name("verifier.sealed.log"))
+        second = grade(here, work, InPlace(), tests, stage)
+        if second.reward > reward:
+            workspace.unseal(_only_in_place(trial.record.result.held_back), keep_processes=True)
+            return second
+        assert isinstance(sealed, Grade)
+        return sealed
+    with suppress(GradingError, CommandError, TransferError, SandboxError):
+        if not here.task.verifier.keep_processes:
+            workspace.kill_agent_processes()
+        if Grading(here, tests, stage, InPlace()).as_a_control(workspace.sandbox, "in_place").reward > reward:
+            raise TrialFailure(
+                "verifier_error",
+                "the work fails sealed and passes in the agent's own sandbox, and the task has no solution to show "
+                "which is right. Add a solution, or set `verifier.isolation: shared`",
+            )
+    assert isinstance(sealed, Grade)
+    return sealed
+
+
+def _only_in_place(held_back: list[str] | None) -> str:
+    because = f": it changes {listed(held_back, most=3)}" if held_back else ""
+    return f"its solution passes only in its own sandbox{because}"
+
+
+def grade(trial: Trial, work: Work, handover: Handover, tests: Tests, stage: Stage) -> Grade:
+    """Work that breaks a sound grader scores 0."""
+    try:
+        with collected(work.environment.main, trial.task, trial.run, work.warn) as artifacts:
+            store_collected(trial.record, stage, artifacts)
+            with handover.open(trial, replace(work, artifacts=artifacts)) as there:
+                return Grading(trial.within(there), tests, stage, handover).of_the_work(there.main)
+    except (GradingError, CommandError, TransferError) as breakage:
+        if isinstance(breakage, ScaleError) or _is_outage(breakage):
+            raise
+        if handover.in_place:
+            # What the grader left running would slow the control down.
+            work.release()
+        try:
+            _grade_untouched(trial, handover, tests, stage)
+        except LemansError as error:
+            same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
+            also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
+            raise GradingError(f"{breakage}\n{also}") from error
+        detail = f"the work broke a grading that runs on an untouched sandbox: {breakage}"
+        return Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
+
+
+def _grade_untouched(trial: Trial, handover: Handover, tests: Tests, stage: Stage) -> None:
+    """The control: the same grading, of a sandbox in which nobody has worked."""
+    with trial.start() as untouched:
+        for step in filter(needs_preparing, trial.task.steps[: stage.number]):
+            # The grader may need a step's files, while its setup may need work that nobody did here.
+            with suppress(CommandError):
+                prepare_step(untouched.main, trial, step)
+        # It may also need what a collector writes, and artifacts that the task begins with.
+        work = Work(untouched, final=True)
+        with (
+            collected(untouched.main, trial.task, trial.run, work.warn) as artifacts,
+            handover.open(trial, replace(work, artifacts=artifacts)) as there,
+        ):
+            Grading(trial.within(there), tests, stage, handover).as_a_control(there.main, "untouched")
+
+
+def _is_outage(error: LemansError) -> bool:
+    """A full disk can take an untouched sandbox and still refuse a second copy of an honest workdir."""
+    return isinstance(error, OutageError) or (
+        isinstance(error, TransferError) and _DISK_FULL.search(str(error)) is not None
+    )
+
+
+# From the grades of a trial's steps to its own, and when it stops before its last step.
+
+
+@dataclass
+class Score:
+    scoring: Scoring
+    grades: dict[int, Grade] = field(default_factory=dict)
+    """By the number of the step."""
+
+    def add(self, stage: Stage, grade: Grade) -> str | None:
+        """Returns why the trial stops at this step, if that is early."""
+        self.grades[stage.number] = grade
+        if stage.last:
+            return None
+        if self.scoring == "gates":
+            return None if grade.reward else f"step {stage.number} failed: {grade.detail or 'see its checks'}"
+        got = {**grade.rewards, "reward": grade.reward}
+        for key, least in stage.step.min_rewards.items():
+            if got.get(key, -math.inf) < least:
+                found = f"a {key} of {got[key]:g}" if key in got else f"no {key}"
+                return f"step {stage.number} got {found}, and the next step takes {least:g}"
+        return None
+
+    def total(self, stop: str | None = None) -> Grade:
+        """`stop` is why the trial ended early."""
+        if not self.grades or (stop and self.scoring == "gates"):
+            return Grade(0.0, 0.0, detail=stop)
+        number, last = max(self.grades.items())
+        counted = self.grades if self.scoring == "mean" else {number: last}
+        if len(counted) == 1 and not stop:
+            return last
+        grades = counted.values()
+        details = [f"step {number}: {grade.detail}" for number, grade in counted.items() if grade.detail]
+        if len(counted) > 1:
+            rewards = ", ".join(f"{grade.reward:g}" for grade in grades)
+            details.insert(0, f"the mean of the rewards of {len(counted)} steps: {rewards}")
+        keys = dict.fromkeys(key for grade in grades for key in grade.rewards)
+        return replace(
+            last,
+            reward=fmean(grade.reward for grade in grades),
+            credit=fmean(grade.credit for grade in grades),
+            rewards={key: fmean(grade.rewards.get(key, 0) for grade in grades) for key in keys},
+            detail="; ".join(filter(None, [stop, *details]))[:DETAIL_LIMIT],
+        )

@@ -3,9 +3,10 @@
 import math
 import os
 import re
+import shutil
 import traceback
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,7 +25,7 @@ from pytest_lemans.results.model import FORMAT, REFERENCE_AGENTS, Outcome, Outco
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import Store, StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes.protocol import Sandbox, memory_kills
-from pytest_lemans.text import one_line, printable, tail
+from pytest_lemans.text import listed, one_line, printable, tail
 from pytest_lemans.trial.request import Stage, TrialRequest, last_grading_name
 
 # The one place where a failure becomes an outcome.
@@ -68,6 +69,7 @@ def outcome_of(error: BaseException) -> Outcome:
 REFUSED_HOSTS = "refused_hosts.txt"
 GRADING_REFUSED_HOSTS = "verifier.refused_hosts.txt"
 _MAX_WARNINGS = 20
+_MAX_HELD_BACK = 100
 
 
 def identity_of(task: Task, model: str | None, redactor: Redactor) -> Identity:
@@ -165,6 +167,18 @@ class TrialRecord:
     def warn(self, warning: str) -> None:
         warnings = self.result.warnings or []
         self.result.warnings = [*warnings, one_line(warning, 500)][:_MAX_WARNINGS]
+
+    def set_grading_aside(self, earlier: Collection[Path], log: str) -> None:
+        """Make room for a second grading of a step. Of all that is new since `earlier`, patches and a log stay."""
+        for path in set(self.directory.path.iterdir()).difference(earlier):
+            if re.fullmatch(r"verifier(\.\d+)?\.log", path.name):
+                path.replace(path.with_name(log))
+            elif not TRIAL_FILE.fullmatch(path.name):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def hold_back(self, paths: Iterable[str]) -> None:
+        known = dict.fromkeys([*(self.result.held_back or ()), *(one_line(path, 300) for path in paths)])
+        self.result.held_back = list(known)[:_MAX_HELD_BACK] or None
 
     def usage(self) -> Usage:
         """All that was spent so far."""
@@ -273,6 +287,8 @@ def grading_lines(trial: StoredTrial) -> list[str]:
     """What the trial's last grading said."""
     result, directory = trial.result, trial.directory.path
     lines = [f"grade: {one_line(result.grade_detail, 500)}"] if result.grade_detail else []
+    if result.held_back:
+        lines.append(f"held back from the grader: {listed(result.held_back, most=5)}")
     checks_file, log_file = (last_grading_name(result, name) for name in (CHECKS, "verifier.log"))
     if checks := failed_checks(directory / checks_file):
         lines += ["failed checks:", *(f"  - {one_line(check)}" for check in checks[:_MOST_CHECKS])]

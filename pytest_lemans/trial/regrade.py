@@ -191,6 +191,8 @@ _GRADE = (
     "grade_detail",
     "outcome",
     "isolation",
+    "in_place",
+    "held_back",
 )
 _DIGESTS = ("task_digest", "files_digest", "profile_digest")
 

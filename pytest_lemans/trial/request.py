@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_lemans.agents.protocol import Agent
+from pytest_lemans.agents.reference import OracleAgent
 from pytest_lemans.bench.task import HostVariable, Step, Task, Variables
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient, SharedBudget
@@ -80,6 +81,16 @@ class RunContext:
 
 
 @dataclass(frozen=True)
+class Proof:
+    """What a task's own solution has shown of how it must be graded here."""
+
+    in_place: str | None = None
+    """Why it cannot be sealed."""
+    needs_processes: bool = True
+    """False if neither the setup nor the solution leaves one running, so that the agent's are only in the way."""
+
+
+@dataclass(frozen=True)
 class TrialRequest:
     task: Task
     model: str | None
@@ -88,6 +99,12 @@ class TrialRequest:
     backend: Backend
     run: RunContext
     restart: Restart | None = None
+    proof: Proof | None = None
+
+    @property
+    def is_solution(self) -> bool:
+        """Whether this trial is the task's own solution at work, and so finds out what a proof would."""
+        return issubclass(self.agent, OracleAgent) and self.proof is None
 
 
 # Gives a task's variables their values. The host's are read only where the user allows the name.

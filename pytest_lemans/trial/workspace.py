@@ -1,23 +1,21 @@
 """The agent's sandbox between its turns, and the patches of its work."""
 
-import os
 import posixpath
 import re
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from pytest_lemans.bench.task import Task
-from pytest_lemans.errors import LemansError, SandboxError, TransferError
+from pytest_lemans.errors import LemansError, TransferError
 from pytest_lemans.graders.grader import TESTS
 from pytest_lemans.results.redaction import FILTERED, Redactor
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch_files, spool
+from pytest_lemans.sandboxes.changes import Changes
 from pytest_lemans.sandboxes.common import CommandError, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line
-from pytest_lemans.trial.commands import STAGING, call, holds_the_system
+from pytest_lemans.trial.commands import STAGING, Processes, call, holds_the_system
 from pytest_lemans.trial.environment import (
     Environment,
     Trial,
@@ -26,36 +24,10 @@ from pytest_lemans.trial.environment import (
     open_logs,
     prepare_step,
 )
-from pytest_lemans.trial.record import blame
+from pytest_lemans.trial.handover import Work
+from pytest_lemans.trial.record import TrialFailure, blame
 from pytest_lemans.trial.request import Stage
-
-# Ends what the agent left running, and spares what `setup` started.
-
-
-@dataclass(frozen=True)
-class Processes:
-    """Those that ran at one moment."""
-
-    sandbox: Sandbox
-    recorded: tuple[str, ...]
-
-    @classmethod
-    def record(cls, sandbox: Sandbox) -> "Processes":
-        listing = run_checked(sandbox, "listing the sandbox's processes", call("processes", "list_processes"))
-        if f"namespace {_host_namespace()}" in listing.splitlines():
-            raise SandboxError("this backend shares the host's processes; it must give each sandbox a PID namespace")
-        return cls(sandbox, tuple(re.findall(r"^process (\d+:\d+)$", listing, re.MULTILINE)))
-
-    def kill_others(self) -> None:
-        run_checked(self.sandbox, "ending the agent's processes", call("processes", "kill_all_except", *self.recorded))
-
-
-def _host_namespace() -> str | None:
-    try:
-        return f"{os.readlink('/proc/self/ns/pid')} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
-    except OSError:
-        return None
-
+from pytest_lemans.trial.sealed import changes_of, sealed_copy
 
 # Snapshots of the workdir, and the patches between them.
 
@@ -78,7 +50,9 @@ def is_by_product(path: str) -> bool:
 class Trees:
     """The agent can write git's objects, so a copy on the host replaces them before each use."""
 
-    def __init__(self, sandbox: Sandbox, workdir: str) -> None:
+    def __init__(self, sandbox: Sandbox, workdir: str, *, whole_seconds: bool = False) -> None:
+        """With `whole_seconds`, `sandbox` may be swapped for a copy, whose files' times are rounded."""
+        self._time = "%Y" if whole_seconds else "%y"
         self.sandbox = sandbox
         self.workdir = workdir
         self.left_out: list[str] = []
@@ -96,7 +70,8 @@ class Trees:
         """
         if earlier:
             self._reinstate(earlier)
-        output = self._run("recording the workdir", call("trees", "record_tree", earlier, PATCH_LIMIT, BY_PRODUCTS))
+        command = call("trees", "record_tree", earlier, PATCH_LIMIT, BY_PRODUCTS, self._time)
+        output = self._run("recording the workdir", command)
         if not (tree := re.search(r"^tree ([0-9a-f]{40})\n\Z", output, re.MULTILINE)):
             raise CommandError("recording the workdir gave no tree")
         self.left_out = re.findall(r"^left out (.+)$", output, re.MULTILINE)
@@ -105,6 +80,14 @@ class Trees:
         if not final:
             self._copy_store()
         return tree[1]
+
+    @contextmanager
+    def inside(self, sandbox: Sandbox) -> Iterator[None]:
+        own, self.sandbox = self.sandbox, sandbox
+        try:
+            yield
+        finally:
+            self.sandbox = own
 
     def patch(self, old: str, new: str) -> bytes:
         if old == new:
@@ -155,7 +138,7 @@ class Trees:
 class Workspace:
     """Made once the environment is set up, before any agent has touched it."""
 
-    def __init__(self, trial: Trial, environment: Environment) -> None:
+    def __init__(self, trial: Trial, environment: Environment, resources: ExitStack) -> None:
         self.trial = trial = trial.within(environment)
         self.environment = environment
         self.sandbox = sandbox = environment.main
@@ -164,7 +147,13 @@ class Workspace:
         deliver_agent_files(sandbox, trial)
         self._task = task.during(task.steps[0])
         self._record = record
-        self._trees = Trees(sandbox, task.environment.workdir)
+        self._trees = Trees(sandbox, task.environment.workdir, whole_seconds=task.is_sealed)
+        self._resources = resources
+        self._before_the_agent: Changes | None = None
+        self._unstored: Stage | None = None
+        """The step whose patch waits for a sealed copy to be made in."""
+        self._graded_here = False
+        self._step = 1
         self._spared: Processes
         self._baseline: str | None = None
         self._savepoint: str | None = None
@@ -182,13 +171,14 @@ class Workspace:
 
     def begin(self, stage: Stage) -> None:
         """Bring it to where the step starts, and put the step's settings in force."""
+        self._step = stage.number
         earlier, self._task = self._task, self.trial.task.during(stage.step)
         if stage.number == 1:
             self.trial.files.note_plugins(self.sandbox, self._task.environment.workdir)
         # A gate's grading is undone. Any other leaves traces in the workdir, which are not the agent's work.
-        traces = stage.number > 1 and self._task.scoring != "gates" and earlier.verifier.isolation == "shared"
+        traces, self._graded_here = self._graded_here, False
         if traces:
-            if not earlier.verifier.keep_processes:
+            if not self._keeps_processes(earlier):
                 self._spared.kill_others()
             self._remove_tests(earlier)
         if needs_preparing(stage.step):
@@ -198,6 +188,19 @@ class Workspace:
             self.open()
         elif self._task.agent.network != earlier.agent.network:
             self.sandbox.switch_network(self._task.agent.network)
+        if stage.number == 1 and self.trial.task.is_sealed:
+            self._before_the_agent = self._resources.enter_context(changes_of(self.trial, self.environment))
+
+    def work(self, stage: Stage, *, graded_here: bool) -> Work:
+        """What a `Handover` is given."""
+        self._graded_here |= graded_here
+        return Work(self.environment, stage.last, self._record.warn, self._before_the_agent, self._on_copy)
+
+    def unseal(self, reason: str, *, keep_processes: bool) -> None:
+        """From now on, the task is graded in this sandbox."""
+        self.trial = self.trial.in_place(keep_processes=keep_processes)
+        self._task = self.trial.task.during(self.trial.task.steps[self._step - 1])
+        self._record.result.isolation, self._record.result.in_place = "shared", reason
 
     def apply(self, patch: bytes) -> None:
         """Redo work that an earlier trial stored."""
@@ -207,23 +210,56 @@ class Workspace:
         self._spared.kill_others()
 
     def close(self, stage: Stage) -> None:
-        """End the agent's processes and store its work as a patch."""
-        verifier = self._task.verifier
+        """End the agent's processes, unless the grading needs them, and store its work as a patch."""
+        result, idle = self._record.result, self.environment.idle_processes
         with blame("verifier_error"):
-            # Nothing can reach a grader's own sandbox, and its artifacts may have to be asked of a running service.
-            if not verifier.keep_processes and not verifier.environment:
+            if idle is not None:
+                result.left_running = result.left_running or len(Processes.record(self.sandbox).recorded) > idle
+            if not self._keeps_processes(self._task):
                 self._spared.kill_others()
             elif not stage.last:
                 self._spared = Processes.record(self.sandbox)
-        if self.makes_patches:
+        if self.makes_patches and self._task.verifier.isolation == "sealed":
+            self._unstored = stage
+        elif self.makes_patches:
             self._store_patches(stage)
         if self._task.agent.network.mode != "none":
             # A backend learns that its proxy has died at a switch. An agent that was cut off must not score.
             with blame("environment_error"):
                 self.sandbox.switch_network(self._task.agent.network)
 
+    def store_work(self, *, in_haste: bool = False) -> None:
+        """Store a sealed step's patch, if no grading has made a copy for it. What was paid for is always kept."""
+        if self._unstored and not in_haste:
+            with suppress(LemansError, TrialFailure), self._copy() as (new, held_back):
+                self._on_copy(new.main, held_back)
+        if stage := self._unstored:
+            self._unstored = None
+            self._store_patches(stage)
+            self._record.warn(f"{stage.agent_name('agent.patch')} was made by the tools of the agent's own sandbox")
+
+    def _copy(self) -> AbstractContextManager[tuple[Environment, list[str]]]:
+        return sealed_copy(self.trial, self.environment, self._before_the_agent)
+
+    def _on_copy(self, sandbox: Sandbox, held_back: list[str]) -> None:
+        self._record.hold_back(held_back)
+        if stage := self._unstored:
+            self._unstored = None
+            with self._trees.inside(sandbox):
+                self._store_patches(stage)
+
+    def _keeps_processes(self, task: Task) -> bool:
+        """Nothing can reach a grader's own sandbox, and its artifacts may have to be asked of a running service."""
+        verifier, proof = task.verifier, self.trial.request.proof
+        if verifier.isolation == "sealed" and (proof is None or proof.needs_processes):
+            return True
+        return verifier.keep_processes or verifier.environment is not None
+
     def undo_grading(self) -> None:
-        """Take away all that a step's grading left, before the agent returns."""
+        """Take away all that a grading left here, before the agent returns."""
+        if not self._graded_here:
+            return
+        self._graded_here = False
         self._spared.kill_others()
         if not self._savepoint:
             raise CommandError("the workdir could not be recorded before grading, so it cannot be put back")
@@ -249,7 +285,9 @@ class Workspace:
         if not self.makes_patches:
             return
         earlier, self._savepoint = None if first else self._savepoint, None
-        with self._losing_only("agent.patch"):
+        with self._losing_only("agent.patch"), ExitStack() as place:
+            if not first and self._task.verifier.isolation == "sealed":
+                place.enter_context(self._trees.inside(place.enter_context(self._copy())[0].main))
             self._savepoint = self._trees.record(earlier or "")
         if first:
             self._baseline = self._savepoint

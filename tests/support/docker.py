@@ -25,7 +25,7 @@ BOOTSTRAP_OPTIONS = (
 )
 PACKAGES = {
     "plain": "git",
-    "full": "git,python3,python3-pip,curl,ruby,ruby-minitest,bundler,procps",
+    "full": "git,python3,python3-pip,curl,ruby,ruby-minitest,bundler,procps,postgresql",
 }
 CHANGES_TO_PLAIN = {
     "nonroot": (

@@ -280,7 +280,9 @@ class EffectiveSettings:
         network = (
             own.network or task.network or (environment.network if environment else self.toml.environment.baseline)
         )
-        isolation = self.overrides.isolation or ("fresh" if environment else "shared")
+        isolation = self.overrides.isolation or self.config.settings.verifier.isolation
+        if environment and self.overrides.isolation != "shared":
+            isolation = "fresh"
         if isolation == "shared" and tests_in_image:
             self.unmet.append("its verifier's own image, which --lemans-isolation shared rules out")
         tables = (task, own) if step else (task,)
@@ -290,7 +292,7 @@ class EffectiveSettings:
             by_reward_file=True,
             network=network,
             isolation=isolation,
-            keep_processes=isolation == "shared",
+            keep_processes=isolation != "fresh",
             user=own.user or task.user or FROM_IMAGE,
             variables=variables(task.env | own.env),
             collectors=tuple(
@@ -518,7 +520,7 @@ def _warn_of_idle_keys(config: Config, problems: Problems) -> None:
     # That key is also filled in for a Dockerfile beside the file, which may be the task's own.
     if not config.own.environment.dockerfile:
         keys = [key for key in keys if key != "environment.dockerfile"]
-    keys += [f"verifier.{key}" for key in bench.verifier.model_fields_set]
+    keys += [f"verifier.{key}" for key in bench.verifier.model_fields_set - {"isolation"}]
     keys += bench.model_fields_set & {"setup"}
     if any("environment" in config.agent(name).model_fields_set for name in (None, *config.variants)):
         keys.append("agent.environment")

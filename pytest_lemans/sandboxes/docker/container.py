@@ -1,21 +1,24 @@
 """A sandbox's container, its files and its disk."""
 
 import math
+import os
 import re
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import IO, Any
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
+from docker.types import Mount
 from requests import Response
 
 from pytest_lemans.bench.task import Resources
 from pytest_lemans.errors import ConfigError, SandboxError, TransferError
 from pytest_lemans.results.files import Room
-from pytest_lemans.sandboxes.archive import MEGABYTE, owned_by_root, repack, spool, too_large
+from pytest_lemans.sandboxes.archive import MEGABYTE, spool, too_large
 from pytest_lemans.sandboxes.common import CoreLease, asked_for, bash_script
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.docker.images import INPUTS_LABEL
@@ -26,6 +29,7 @@ from pytest_lemans.text import printable, tail
 
 PROCESS_LIMIT = 4096
 ROOT = "0"
+HARNESS_VOLUME = "/var/lib/lemans"
 OUT_OF_MEMORY = "The container ran out of memory and stopped. Raise environment.resources.memory."
 _CORES_REFUSED = re.compile("cpuset|CPUs are not available", re.IGNORECASE)
 _EXPIRED = 124
@@ -82,7 +86,8 @@ def run_container(
     api: APIClient, name: str, image_id: str, spec: SandboxSpec, network: Mapping[str, Any], cores: Sequence[int]
 ) -> None:
     resources, facts = spec.environment.resources, engine_facts(api)
-    host = {"pids_limit": PROCESS_LIMIT, **network}
+    # In a volume, the harness's own files are no part of the container's changes.
+    host = {"pids_limit": PROCESS_LIMIT, "mounts": [Mount(HARNESS_VOLUME, None, no_copy=True)], **network}
     if resources.memory:
         host["mem_limit"] = host["memswap_limit"] = resources.memory * MEGABYTE
     # An engine drops the other limits where it cannot enforce them, but refuses this one.
@@ -90,16 +95,16 @@ def run_container(
         host["nano_cpus"] = round(min(max(resources.cpus, _FEWEST_CPUS), facts["NCPU"]) * 10**9)
     with engine_errors("starting the container"):
         try:
-            _run(api, name, image_id, spec, host | {"cpuset_cpus": ",".join(map(str, cores)) or None})
+            start_container(api, name, image_id, spec, host | {"cpuset_cpus": ",".join(map(str, cores)) or None})
         except APIError as error:
             # An engine that is itself confined to some cores tells how many, and not which.
             if not (cores and _CORES_REFUSED.search(str(error.explanation))):
                 raise
             remove_container(api, name)
-            _run(api, name, image_id, spec, host)
+            start_container(api, name, image_id, spec, host)
 
 
-def _run(api: APIClient, name: str, image_id: str, spec: SandboxSpec, host: Mapping[str, Any]) -> None:
+def start_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec, host: Mapping[str, Any]) -> None:
     api.create_container(
         image_id,
         name=name,
@@ -188,29 +193,37 @@ class Archives:
         self._require_not_stopped = require_not_stopped
 
     def put(self, archive: IO[bytes], directory: str) -> None:
+        """Owners are kept."""
         failure = f"Cannot copy files into {directory}"
-        with owned_by_root(archive, directory) as sent:
-            chunks = self._in_time(iter(lambda: sent.read(_CHUNK), b""), failure)
-            with engine_errors(f"copying files into {directory}"):
-                response = self._api.put(self._url, params={"path": directory}, data=chunks, timeout=_TIMEOUT)
-                _require_success(response, failure)
+        chunks = self._in_time(iter(lambda: archive.read(_CHUNK), b""), failure)
+        with engine_errors(f"copying files into {directory}"):
+            response = self._api.put(self._url, params={"path": directory}, data=chunks, timeout=_TIMEOUT)
+            _require_success(response, failure)
 
-    def get(self, directory: str, archive: IO[bytes], limit: int) -> None:
-        failure = f"Cannot copy {directory}"
-        query = {"path": f"{directory.rstrip('/')}/."}
+    @contextmanager
+    def get(self, path: str, limit: int, *, only_start: bool = False) -> Iterator[IO[bytes]]:
+        """As the engine packs it: under its own name, or with `/.` at its end, its contents."""
+        failure = f"Cannot copy {path.removesuffix('/.')}"
         with spool() as received:
             with (
-                engine_errors(f"copying {directory}"),
+                engine_errors(f"copying {path}"),
                 self._api.get(
-                    self._url, params=query, headers={"Accept-Encoding": "identity"}, stream=True, timeout=_TIMEOUT
+                    self._url,
+                    params={"path": os.fsencode(path)},
+                    headers={"Accept-Encoding": "identity"},
+                    stream=True,
+                    timeout=_TIMEOUT,
                 ) as response,
             ):
                 _require_success(response, failure)
                 for chunk in self._in_time(response.iter_content(_CHUNK), failure):
                     received.write(chunk)
+                    if only_start and received.tell() >= _CHUNK:
+                        break
                     if received.tell() > limit + _ENGINE_OVERHEAD:
-                        raise too_large(directory, limit)
-            repack(received, archive, directory, limit)
+                        raise too_large(path.removesuffix("/."), limit)
+            received.seek(0)
+            yield received
 
     def _in_time(self, chunks: Iterator[bytes], failure: str) -> Iterator[bytes]:
         deadline = time.monotonic() + _TIMEOUT

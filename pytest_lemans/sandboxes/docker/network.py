@@ -387,6 +387,10 @@ class ContainerNetwork:
             config["dns"] = servers
         return config
 
+    def guest_config(self) -> dict[str, Any]:
+        """For another container, which is then under this policy too."""
+        return {"network_mode": f"container:{self._container}"}
+
     def attach(self, container_id: str) -> None:
         """Take over a container that was started with `host_config`."""
         self._container = container_id

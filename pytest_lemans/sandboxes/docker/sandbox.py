@@ -19,6 +19,7 @@ from miniswen.output import OutputBuffer
 from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.results.files import COMPLAINT
+from pytest_lemans.sandboxes.archive import owned_by_root, repack
 from pytest_lemans.sandboxes.common import (
     FIRST_MARK,
     BaseSandbox,
@@ -31,6 +32,7 @@ from pytest_lemans.sandboxes.common import (
     start_up,
     unknown_user,
 )
+from pytest_lemans.sandboxes.docker.changes import ContainerChanges
 from pytest_lemans.sandboxes.docker.container import (
     OUT_OF_MEMORY,
     ROOT,
@@ -354,12 +356,17 @@ class DockerSandbox(BaseSandbox):
         super().__init__(environment.workdir or self._default_directory)
         self._shell = ContainerShell(self._api, self._name)
         self._archives = Archives(self._api, self._name, self._require_not_stopped)
-        self._network = ContainerNetwork(self._api, spec, labels_for(spec))
+        self._changes = ContainerChanges(self._api, self._name, spec, ContainerShell, self._require_not_stopped)
+        joined = spec.network_of if isinstance(spec.network_of, ContainerNetwork) else None
+        self._owns_network = joined is None
+        self._network = joined or ContainerNetwork(self._api, spec, labels_for(spec))
         self._lease = lease_cores(self._api, environment.resources)
         try:
-            run_container(self._api, self._name, self.image_id, spec, self._network.host_config(), self._lease.cores)
-            with self._explaining():
-                self._network.attach(self._name)
+            network = joined.guest_config() if joined else self._network.host_config()
+            run_container(self._api, self._name, self.image_id, spec, network, self._lease.cores)
+            if self._owns_network:
+                with self._explaining():
+                    self._network.attach(self._name)
             self._prepare(spec)
             if environment.runs_entrypoint:
                 start_up(self, self._image_config, spec)
@@ -393,14 +400,25 @@ class DockerSandbox(BaseSandbox):
     def upload(self, archive: IO[bytes], directory: str) -> None:
         path = self._absolute(directory)
         self._require(_MAKE_DIRECTORY, path, f"Cannot copy files into {directory}")
-        with self._explaining():
-            self._archives.put(archive, path)
+        with self._explaining(), owned_by_root(archive, path) as sent:
+            self._archives.put(sent, path)
 
     def download(self, directory: str, archive: IO[bytes], *, limit: int) -> None:
         path = self._absolute(directory)
         self._require(_REQUIRE_REAL_DIRECTORY, path, f"Cannot copy {directory}")
+        with self._explaining(), self._archives.get(f"{path.rstrip('/')}/.", limit) as received:
+            repack(received, archive, path, limit)
+
+    def save_changes(self, archive: IO[bytes], *, limit: int) -> list[str]:
         with self._explaining():
-            self._archives.get(path, archive, limit)
+            return self._changes.save(archive, limit)
+
+    def load_changes(self, archive: IO[bytes]) -> None:
+        with self._explaining():
+            self._archives.put(archive, "/")
+
+    def network(self) -> ContainerNetwork:
+        return self._network
 
     def switch_network(self, policy: Network) -> None:
         with self._explaining():
@@ -424,10 +442,14 @@ class DockerSandbox(BaseSandbox):
             self._shell.interrupt()
             # What cannot be removed now keeps its labels, and is found as a leftover.
             with suppress(SandboxError, OSError):
-                self._network.close()
+                if self._owns_network:
+                    self._network.close()
+            with suppress(SandboxError):
+                self._changes.close()
             with suppress(SandboxError):
                 remove_container(self._api, self._name)
-                self._network.remove()
+                if self._owns_network:
+                    self._network.remove()
             self._lease.release()
 
     @cached_property

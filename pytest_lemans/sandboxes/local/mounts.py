@@ -174,6 +174,13 @@ class Layout:
     folders: tuple[Path, ...]
     """Every writable folder that must exist at the start, mount point or not."""
 
+    def private_folders(self) -> tuple[list[Path], list[Path]]:
+        """The outermost writable folders, and what lies in them that is the host's or the harness's."""
+        writable = {path for path, kind in self.mounts.items() if kind is Mount.WRITABLE} - {Path("/var/lib/lemans")}
+        others = [*self.mounts.keys() - writable, *self.links]
+        roots = sorted(path for path in writable if writable.isdisjoint(_parents_of(path)))
+        return roots, sorted(path for path in others if not writable.isdisjoint(_parents_of(path)))
+
 
 def plan_layout(spec: SandboxSpec) -> Layout:
     """Raises ConfigError for paths that cannot be had together."""
@@ -346,8 +353,13 @@ def find_bwrap() -> str:
 
 
 @contextmanager
-def server_command(layout: Layout, scratch: Path, control: int) -> Iterator[tuple[list[str], list[int]]]:
-    """Fill `scratch`. Yield the command that runs the server on the socket `control`, and the descriptors it needs."""
+def server_command(
+    layout: Layout, scratch: Path, control: int, network: tuple[str, str] | None = None
+) -> Iterator[tuple[list[str], list[int]]]:
+    """Fill `scratch`. Yield the command that runs the server on the socket `control`, and the descriptors it needs.
+
+    `network` has the paths of a network namespace to run in, and of the user namespace that owns it.
+    """
     _make_writable_folders(layout, scratch / "writable", _UNPRIVILEGED_ID if os.geteuid() == 0 else -1)
     with ExitStack() as stack:
         # Copying a small file in is far cheaper than mounting it.
@@ -361,7 +373,8 @@ def server_command(layout: Layout, scratch: Path, control: int) -> Iterator[tupl
             file.write(os.fsencode(text))
             file.seek(0)
             files[path] = file.fileno()
-        yield _command(layout, scratch, files, control), [control, *files.values()]
+        command = _command(layout, scratch, files, control, [*_CONFINEMENT, *(["--share-net"] if network else [])])
+        yield [*(_entering(*network) if network else ()), *command], [control, *files.values()]
 
 
 def explain_failure(message: str) -> str:
@@ -379,12 +392,14 @@ def explain_failure(message: str) -> str:
     )
 
 
-def _command(layout: Layout, scratch: Path, files: Mapping[Path, int], control: int) -> list[str]:
+def _command(
+    layout: Layout, scratch: Path, files: Mapping[Path, int], control: int, confinement: list[str]
+) -> list[str]:
     bwrap = find_bwrap()
     bash = _require(_find_tool("bash"), "bash", "bash")
     server = ["--", str(RUNTIME / "bin/python"), "-I", "-S", str(SERVER), str(control), bash]
     if os.geteuid() != 0:
-        return [bwrap, *_CONFINEMENT, *_mount_arguments(layout, scratch, files, ""), *_DEVICES, *server]
+        return [bwrap, *confinement, *_mount_arguments(layout, scratch, files, ""), *_DEVICES, *server]
     # Root without capabilities still owns /etc/shadow and the kernel's settings, so the real uid must change. That
     # uid cannot reach a Python in root's home, so a first bubblewrap assembles the files while it is still root.
     setpriv = _require(_find_tool("setpriv"), "setpriv when run as root", "util-linux")
@@ -392,8 +407,14 @@ def _command(layout: Layout, scratch: Path, files: Mapping[Path, int], control: 
         *(bwrap, *_launcher_mounts(bwrap), "--tmpfs", _STAGE),
         *_mount_arguments(layout, scratch, files, _STAGE),
         *("--", setpriv, f"--reuid={_UNPRIVILEGED_ID}", f"--regid={_UNPRIVILEGED_ID}", "--clear-groups"),
-        *(bwrap, *_CONFINEMENT, "--bind", _STAGE, "/", *_DEVICES, *server),
+        *(bwrap, *confinement, "--bind", _STAGE, "/", *_DEVICES, *server),
     ]
+
+
+def _entering(network: str, owner: str) -> list[str]:
+    """An ordinary user may enter a network only from the user namespace that owns it."""
+    nsenter = _require(_find_tool("nsenter"), "nsenter", "util-linux")
+    return [nsenter, f"--net={network}", *([f"--user={owner}", "--preserve-credentials"] if os.geteuid() else []), "--"]
 
 
 def _launcher_mounts(bwrap: str) -> list[str]:

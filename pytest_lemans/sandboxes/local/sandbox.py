@@ -1,9 +1,11 @@
 """A running local sandbox, and what it holds on the host."""
 
+import fcntl
 import json
 import math
 import os
 import posixpath
+import shlex
 import shutil
 import signal
 import socket
@@ -12,7 +14,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -177,7 +179,10 @@ shopt -s dotglob nullglob
 exec 3>&0
 for name in *; do printf '%s\\0' "$name"; done | tar -cf - --hard-dereference --null -T - >&3
 """
+_PACK_CHANGES = 'ulimit -c 0 -f "$KILOBYTES" 2>/dev/null; exec tar -cf - --anchored --no-wildcards {} -- {} >&0'
 _FILE_CHANGED_WHILE_READ = 1
+_NETWORK_OF_SOCKET = 0x894C
+_OWNER_OF_NAMESPACE = 0xB701
 
 
 class LocalSandbox(BaseSandbox):
@@ -200,8 +205,9 @@ class LocalSandbox(BaseSandbox):
         resources = spec.environment.resources
         self._lease = CoreLease(os.sched_getaffinity(0), math.ceil(resources.cpus or 0))
         try:
-            with self._failing_as("The sandbox did not start"):
-                self._launch()
+            neighbour = spec.network_of if isinstance(spec.network_of, LocalSandbox) else None
+            with self._failing_as("The sandbox did not start"), ExitStack() as held:
+                self._launch(held.enter_context(neighbour._namespaces()) if neighbour else None)
                 self._connection.limit(self._lease.cores, resources.memory)
                 # Set under every policy: a service started now may use a later one, and refusals get recorded.
                 self._environment |= proxy_variables(self._listen(self._proxy.serve), USER)
@@ -245,8 +251,30 @@ class LocalSandbox(BaseSandbox):
             raise TransferError(f"Cannot copy files into {directory}: {failure_reason(result)}")
 
     def download(self, directory: str, archive: IO[bytes], *, limit: int) -> None:
+        self._pack(_PACK, directory, archive, limit)
+
+    def save_changes(self, archive: IO[bytes], *, limit: int) -> list[str]:
+        """The system is read-only, so its tar is sound, and all that can be written was empty at the start."""
+        roots, foreign = self._layout.private_folders()
+        names = shlex.join(str(path)[1:] for path in roots)
+        pack = _PACK_CHANGES.format(shlex.join(f"--exclude={str(path)[1:]}" for path in foreign), names)
+        try:
+            self._pack(pack, "/", archive, limit)
+        except TransferError:
+            # A file that the agent locked cannot be packed.
+            self.exec(f"chmod -R u+rX -- {names}", timeout=_TRANSFER_TIMEOUT, cwd="/")
+            self._pack(pack, "/", archive, limit)
+        return []
+
+    def load_changes(self, archive: IO[bytes]) -> None:
+        self.upload(archive, "/")
+
+    def network(self) -> "LocalSandbox":
+        return self
+
+    def _pack(self, script: str, directory: str, archive: IO[bytes], limit: int) -> None:
         with self._failing_as("The sandbox failed"), tempfile.TemporaryFile() as file:
-            result = self._transfer(_PACK, directory, file, KILOBYTES=str(limit // 1024 + 1))
+            result = self._transfer(script, directory, file, KILOBYTES=str(limit // 1024 + 1))
             size = os.fstat(file.fileno()).st_size
             if size > limit:
                 raise TransferError(f"Cannot copy {directory}: it exceeds the limit of {limit} bytes.")
@@ -254,6 +282,16 @@ class LocalSandbox(BaseSandbox):
                 raise TransferError(f"Cannot copy {directory}: {failure_reason(result)}")
             for offset in range(0, size, 65536):
                 archive.write(os.pread(file.fileno(), min(65536, size - offset), offset))
+
+    @contextmanager
+    def _namespaces(self) -> Iterator[tuple[str, str]]:
+        """Paths to its network namespace, and to the user namespace which owns that."""
+        with self._failing_as("The sandbox failed"), self._connection.open_port() as port:
+            network = fcntl.ioctl(port, _NETWORK_OF_SOCKET)
+        with ExitStack() as descriptors:
+            descriptors.callback(os.close, network)
+            descriptors.callback(os.close, owner := fcntl.ioctl(network, _OWNER_OF_NAMESPACE))
+            yield f"/proc/{os.getpid()}/fd/{network}", f"/proc/{os.getpid()}/fd/{owner}"
 
     def switch_network(self, policy: Network) -> None:
         self._proxy.switch(policy)
@@ -284,11 +322,11 @@ class LocalSandbox(BaseSandbox):
                 self._await_exit(self._process)
             remove_tree(self._scratch)
 
-    def _launch(self) -> None:
+    def _launch(self, network: tuple[str, str] | None) -> None:
         control = self._connection.server_end.fileno()
         # No --die-with-parent, which fires when the starting thread ends: the server watches its socket instead.
         with (
-            server_command(self._layout, self._scratch, control) as (command, descriptors),
+            server_command(self._layout, self._scratch, control, network) as (command, descriptors),
             open(self._scratch / "log", "wb") as log,
         ):
             self._process = subprocess.Popen(

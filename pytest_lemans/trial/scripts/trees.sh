@@ -123,7 +123,7 @@ add_tracked_files() {
 describe_unrecorded() {
     git ls-files -z --others --directory 2>/dev/null | xargs -0 -r bash -c '
         find "${@/#/./}" -name .git -prune -o -type d \( -empty -o ! -perm -500 \) -exec stat -c "folder|%n/" {} + \
-            -o \( -type f -o -type l \) -exec stat -c "%f %s %y|%n" {} +' - 2>/dev/null |
+            -o \( -type f -o -type l \) -exec stat -c "%f %s $0|%n" {} +' "$time_format" 2>/dev/null |
         sed 's|//$|/|' | grep -aEv "$1" | sort || true
 }
 
@@ -138,10 +138,10 @@ report_unrecorded() {
     mv -f "$GIT_DIR/unrecorded" "$unrecorded_state"
 }
 
-# record_tree EARLIER MAX_FILE_BYTES BY_PRODUCTS
+# record_tree EARLIER MAX_FILE_BYTES BY_PRODUCTS TIME_FORMAT
 # Files of the earlier tree stay tracked, whatever .gitignore has come to say.
 record_tree() {
-    local avoided=() packing=()
+    local avoided=() packing=() time_format=$4
     : >"$spared"
     if [[ $1 ]]; then
         git read-tree "$1"

@@ -28,7 +28,7 @@ class Machine(LocalSandbox):
         with self._failing_as("The sandbox failed"):
             return self._run(script, timeout, env, cwd, file)
 
-    def _launch(self):
+    def _launch(self, network):
         self._proxy = EgressProxy(self._network, resolve=_resolve_nothing)
         sources = {f"{self._scratch}/writable{path}": str(folder) for path, folder in self._volumes.items()}
         with (
