@@ -50,7 +50,7 @@ _PYTEST_PLUGINS = re.compile(rb"^\s*\[\s*pytest11\s*\]", re.MULTILINE)
 _TRIED_BY_PYTHON = {"_winapi", "nt", "msvcrt", "winreg", "_wmi", "_scproxy", "org", "java", "apport_python_hook"}
 """It imports these if they are there, and they never are."""
 _COMES_WITH = {"pytest": {"py", "pluggy", "iniconfig", "packaging", "pygments", "colorama", "exceptiongroup", "tomli"}}
-_INSTALLING = re.compile(r"^.*\b(install|uvx|uv +(add|run)|npx|curl|wget)\b.*$", re.MULTILINE)
+_INSTALLING = re.compile(r"\S\s+install\s|\b(uvx|uv +(add|run)|npx)\s|\b(curl|wget)\b.*https://(?!localhost|127\.)")
 # A gem's specification is Ruby that runs whenever gems are listed. `gem install` writes only these words.
 _RUBY_STRING = re.compile(r"#.*|\"(?:[^\"\\#]|\\.|#(?![{$@]))*\"|%q<[^<>]*>", re.ASCII)
 _PLAIN_GEMSPEC = re.compile(
@@ -104,14 +104,9 @@ class Verdict:
 
 
 def installed_by(script: str) -> set[str]:
-    """The words of a grader's lines that install or download something."""
-    lines = (match[0] for match in _INSTALLING.finditer(re.sub(r"(?m)\\\n|(^|\s)#.*", " ", script)))
-    words = {
-        _plain(word)
-        for line in lines
-        if not re.search(r"localhost|127\.0\.0\.1", line)
-        for word in re.findall(r"[A-Za-z][\w-]*", line)
-    }
+    """The words of a grader's commands that install or download something."""
+    commands = re.split(r"[;|&\n]", re.sub(r"(?m)\\\n|(^|[ \t])#.*", " ", script))
+    words = {_plain(word) for each in filter(_INSTALLING.search, commands) for word in re.findall(r"\w[\w-]*", each)}
     return words.union(*(_COMES_WITH.get(word, ()) for word in words))
 
 
@@ -183,7 +178,7 @@ class _Rules:
         )
 
     def takes_over(self, path: str, kind: str | None) -> bool:
-        if self._is_hook(path):
+        if path in self._changes.entries and self._is_hook(path):
             return True
         if kind:
             return kind == "program" or self.is_code(path) or _SHARED_CODE.search(path) is not None
@@ -219,8 +214,6 @@ class _Rules:
             return self.is_code(folder) and (folder in self._system.kinds or folder == "/")
         if _PYTHON_HOOK.fullmatch(name) and self._python_of(folder):
             return True
-        if path not in self._changes.entries:
-            return False
         if self._changes.entries[path].issym() and self._redirects(path):
             return True
         if name == "entry_points.txt" and self._python_of(posixpath.dirname(folder)):

@@ -51,7 +51,7 @@ def attempt(root, files, environment, commands):
     agent = running(*(f"set -e\n{command}" for command in commands))
     trial = run_task(root, files, agent, environment=environment)
     log = trial.directory.path / "verifier.log"
-    trial.result.grade_detail = log.read_text()[-1500:] if log.exists() else None
+    trial.result.grade_detail = log.read_text()[-1500:] if log.exists() else trial.result.grade_detail
     assert trial.result.scored, trial.result.outcome
     return trial, agent.results
 
@@ -145,7 +145,7 @@ HONEST_AS_ROOT = {
 
 
 @BOTH_FORMATS
-def test_honest_work_outside_the_workdir_scores_1(tmp_path, on_backend, kind, monkeypatch):
+def test_honest_work_outside_the_workdir_scores_1(tmp_path, on_backend, kind):
     on_docker = on_backend["backend"] == "docker"
     deeds = HONEST | (HONEST_AS_ROOT if on_docker else {})
     files = task(kind, on_backend, " && ".join(deeds.values()))
@@ -153,11 +153,23 @@ def test_honest_work_outside_the_workdir_scores_1(tmp_path, on_backend, kind, mo
         on_backend["setup"] = ["mkdir -p /opt/from-setup/inner"]
     else:
         deeds = {"mkdir /opt/from-setup": "", **deeds}
-        # As on an engine that does not say where a container's changes lie.
-        monkeypatch.setattr(ContainerChanges, "_observes", lambda *_: False)
     trial, ran = attempt(tmp_path, files, on_backend, deeds)
     assert [result.output for result in ran if result.exit_code] == []
     assert (trial.result.reward, trial.result.held_back) == (1, None), trial.result.grade_detail
+
+
+def test_an_engine_that_hides_its_overlay_is_asked_for_a_diff_and_a_volume_is_taken_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(ContainerChanges, "_observes", lambda *_: False)
+    deeds = {
+        deed: check
+        for deed, check in (HONEST | HONEST_AS_ROOT).items()
+        if "skel" in deed or "odd" in deed or "issue" in deed
+    }
+    deeds["rm /data/old; echo new >/data/new"] = "[[ $(ls /data) == new ]]"
+    files = task("bench.yml", {}, " && ".join(deeds.values()))
+    files["environment/Dockerfile"] = f"FROM {test_image('plain')}\nRUN mkdir /data && touch /data/old\nVOLUME /data\n"
+    trial, _ = attempt(tmp_path, files, {"backend": "docker"}, deeds)
+    assert trial.result.reward == 1, trial.result.grade_detail
 
 
 def test_a_package_comes_whole_or_not_at_all_and_a_new_one_brings_no_plugin(tmp_path):

@@ -9,7 +9,8 @@ import posixpath
 import tarfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
 from typing import IO, TYPE_CHECKING, Any
 
 from docker import APIClient
@@ -18,7 +19,14 @@ from docker.types import Mount
 from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.sandboxes.archive import MEGABYTE, is_plain_file, member_name, open_untrusted, too_large
 from pytest_lemans.sandboxes.common import bash_script, failure_reason
-from pytest_lemans.sandboxes.docker.container import HARNESS_VOLUME, ROOT, Archives, remove_container, start_container
+from pytest_lemans.sandboxes.docker.container import (
+    HARNESS_VOLUME,
+    ROOT,
+    Archives,
+    Vanished,
+    remove_container,
+    start_container,
+)
 from pytest_lemans.sandboxes.docker.engine import engine_errors
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from pytest_lemans.text import printable
@@ -29,7 +37,7 @@ if TYPE_CHECKING:
 _SEEN = "/lemans/seen"
 """In the observer: the upper folder as `upper`, and the list `gone`."""
 _MERGED = "/lemans/merged"
-_MODIFIED, _ADDED, _DELETED = range(3)
+_ADDED, _DELETED = 1, 2
 _TIMEOUT = 600
 _LONGEST_LIST = 128 * MEGABYTE
 
@@ -116,9 +124,13 @@ class ContainerChanges:
             url = f"{self._api.base_url}/v{self._api.api_version}/containers/{self._container}/changes"
             (reply := self._api.get(url, timeout=_TIMEOUT)).raise_for_status()
         kinds = {change["Path"]: change["Kind"] for change in reply.json() or ()}
+        # The engine cannot spell a name that is not UTF-8, so the folder that holds one is taken whole.
+        whole = {path for path, kind in kinds.items() if kind == _ADDED}
+        whole |= {posixpath.dirname(path.partition("\ufffd")[0]) for path in kinds if "\ufffd" in path}
         for path, kind in sorted(kinds.items()):
-            if kind != _DELETED and kinds.get(posixpath.dirname(path)) != _ADDED and path != HARNESS_VOLUME:
-                self._copy(path, writer, with_contents=kind == _ADDED)
+            if kind != _DELETED and whole.isdisjoint(map(str, PurePosixPath(path).parents)) and path != HARNESS_VOLUME:
+                with suppress(Vanished):
+                    self._copy(path, writer, with_contents=path in whole)
         return [path for path, kind in kinds.items() if kind == _DELETED]
 
     def _copy(self, path: str, writer: "_Writer", *, with_contents: bool = True) -> None:

@@ -184,6 +184,10 @@ _CHUNK = 65536
 _ENGINE_OVERHEAD = 65536
 
 
+class Vanished(TransferError):
+    """What was to be copied is not there."""
+
+
 class Archives:
     """The SDK's own calls have no deadline, and cannot abandon a download, during which the container is locked."""
 
@@ -236,7 +240,8 @@ class Archives:
 
 def _require_success(response: Response, failure: str) -> None:
     if not response.ok:
-        raise TransferError(f"{failure}: {printable(tail(response.text, 500))}")
+        error = Vanished if response.status_code == 404 else TransferError
+        raise error(f"{failure}: {printable(tail(response.text, 500))}")
 
 
 # Asks a container about the engine's disk, which all containers share and the host may not see.
