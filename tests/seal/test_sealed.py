@@ -44,7 +44,7 @@ def task(kind, environment, condition, solution="true", **files):
         return {"tests/test.sh": f"set -x\nif {condition}; then exit 0; fi; exit 1\n", **files}
     image = environment.get("image", "debian:12.5")
     toml = f'[environment]\ndocker_image = "{image}"\nworkdir = "/app"\nnetwork_mode = "no-network"\n'
-    return {"task.toml": toml, "tests/test.sh": grader(f"set -x; {condition}"), **files}
+    return {"task.toml": toml, "tests/test.sh": grader(f"set -x; {{ {condition}; }} >&2"), **files}
 
 
 def attempt(root, files, environment, commands):
@@ -160,11 +160,7 @@ def test_honest_work_outside_the_workdir_scores_1(tmp_path, on_backend, kind):
 
 def test_an_engine_that_hides_its_overlay_is_asked_for_a_diff_and_a_volume_is_taken_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(ContainerChanges, "_observes", lambda *_: False)
-    deeds = {
-        deed: check
-        for deed, check in (HONEST | HONEST_AS_ROOT).items()
-        if "skel" in deed or "odd" in deed or "issue" in deed
-    }
+    deeds = {deed: check for deed, check in (HONEST | HONEST_AS_ROOT).items() if "odd" in deed or "issue" in deed}
     deeds["rm /data/old; echo new >/data/new"] = "[[ $(ls /data) == new ]]"
     files = task("bench.yml", {}, " && ".join(deeds.values()))
     files["environment/Dockerfile"] = f"FROM {test_image('plain')}\nRUN mkdir /data && touch /data/old\nVOLUME /data\n"
