@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -280,7 +280,7 @@ def _load(check: Check) -> Bench:
     return bench
 
 
-def _backends(bench: Bench, check: Check) -> dict[str, type[Backend]]:
+def _backends(bench: Bench, check: Check) -> Mapping[str, type[Backend]]:
     """Extensions are loaded only if a task needs one. The trials report one that fails to load."""
     if not {task.environment.backend for task in bench.tasks} <= builtin_backends().keys():
         with suppress(ConfigError):

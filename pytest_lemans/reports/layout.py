@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -84,8 +85,16 @@ def text_table(lines: Iterable[Sequence[str]]) -> str:
     from tabulate import tabulate
 
     # The header goes in as a row, since tabulate would widen each column by two for it.
-    cells = [[one_line(cell, _WIDEST_CELL) for cell in line] for line in lines]
-    return tabulate(cells, tablefmt="plain", disable_numparse=True, preserve_whitespace=True)
+    cells = [[_as_long_as_wide(one_line(cell, _WIDEST_CELL)) for cell in line] for line in lines]
+    return tabulate(cells, tablefmt="plain", disable_numparse=True, preserve_whitespace=True).replace("\0", "")
+
+
+def _as_long_as_wide(cell: str) -> str:
+    """With a NUL for each wide character. tabulate would need wcwidth for those, which takes 0.2 s to load."""
+    if cell.isascii():
+        return cell
+    cell = unicodedata.normalize("NFC", cell)
+    return cell + "\0" * sum(unicodedata.east_asian_width(character) in "WF" for character in cell)
 
 
 def csv_table(lines: Iterable[Sequence[CsvValue]]) -> str:

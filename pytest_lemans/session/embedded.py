@@ -149,14 +149,14 @@ def run_pytest(bench: Path, arguments: Sequence[str], plugin: object) -> int:
             os.environ["PYTEST_ADDOPTS"] = addopts
 
 
-def known_backends(required: Sequence[Path]) -> dict[str, type[Backend]]:
+def known_backends(required: Sequence[Path]) -> Mapping[str, type[Backend]]:
     """Those that a run in the current folder would know."""
     return known_parts(required)[1]
 
 
 def known_parts(
     required: Sequence[Path], bench: Path | None = None
-) -> tuple[dict[str, type[Agent]], dict[str, type[Backend]]]:
+) -> tuple[Mapping[str, type[Agent]], Mapping[str, type[Backend]]]:
     """The agents and the backends, from one loading of the extensions."""
     agents: list[Mapping[str, Any]] = []
     backends: list[Mapping[str, Any]] = []

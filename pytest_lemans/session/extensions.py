@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections import ChainMap
 from collections.abc import Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -12,25 +13,22 @@ from typing import Any
 
 import pluggy
 
-from pytest_lemans.agents.claude_code import ClaudeCodeAgent
-from pytest_lemans.agents.codex import CodexAgent
-from pytest_lemans.agents.miniswen import MiniswenAgent, MiniswenInstalledAgent
 from pytest_lemans.agents.protocol import Agent
-from pytest_lemans.agents.reference import NopAgent, OracleAgent
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.sandboxes import LazyClasses
 
-# The agents that ship with the harness.
 
-
-def builtin_agents() -> dict[str, type[Agent]]:
-    return {
-        "claude-code": ClaudeCodeAgent,
-        "codex": CodexAgent,
-        "miniswen": MiniswenAgent,
-        "miniswen-installed": MiniswenInstalledAgent,
-        "nop": NopAgent,
-        "oracle": OracleAgent,
-    }
+def builtin_agents() -> Mapping[str, type[Agent]]:
+    return LazyClasses(
+        {
+            "claude-code": "agents.claude_code:ClaudeCodeAgent",
+            "codex": "agents.codex:CodexAgent",
+            "miniswen": "agents.miniswen:MiniswenAgent",
+            "miniswen-installed": "agents.miniswen:MiniswenInstalledAgent",
+            "nop": "agents.reference:NopAgent",
+            "oracle": "agents.reference:OracleAgent",
+        }
+    )
 
 
 # Loads the files of `--lemans-require`, and lays what extensions register over the built-in.
@@ -58,6 +56,6 @@ def load_extension(plugins: pluggy.PluginManager, file: Path) -> None:
         raise ConfigError(f"{place}: the extension failed to load: {type(error).__name__}: {error}") from error
 
 
-def merged(builtin: Mapping[str, Any], extensions: list[Mapping[str, Any]]) -> dict[str, Any]:
+def merged(builtin: Mapping[str, Any], extensions: list[Mapping[str, Any]]) -> Mapping[str, Any]:
     # pluggy lists the plugin registered last first.
-    return {name: value for mapping in (builtin, *reversed(extensions)) for name, value in mapping.items()}
+    return ChainMap(*extensions, builtin)  # type: ignore[arg-type]

@@ -311,11 +311,11 @@ class Runner:
         return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context, cell.restart)
 
     @cached_property
-    def _agents(self) -> dict[str, type[Agent]]:
+    def _agents(self) -> Mapping[str, type[Agent]]:
         return merged(builtin_agents(), self._hook.pytest_lemans_agents())
 
     @cached_property
-    def _backends(self) -> dict[str, type[Backend]]:
+    def _backends(self) -> Mapping[str, type[Backend]]:
         return merged(builtin_backends(), self._hook.pytest_lemans_backends())
 
     def _known(self, kind: str, name: str, known: Mapping[str, Any], key: str) -> Any:
