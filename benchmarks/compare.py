@@ -80,9 +80,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--isolation",
         nargs="+",
-        choices=("fresh", "shared"),
-        default=["fresh", "shared"],
-        help="of our grading; the first is held to the targets (default: fresh shared)",
+        choices=("sealed", "fresh", "shared"),
+        default=["sealed"],
+        help="of our grading; the first is held to the targets (default: sealed)",
     )
     parser.add_argument(
         "--docker-trials",

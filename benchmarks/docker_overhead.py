@@ -27,6 +27,7 @@ BENCH = {
     "bench.yml": (
         "environment: {backend: docker, image: 'IMAGE', network: {mode: none}}\n"
         "agent: {name: oracle, environment: {network: {mode: none}}}\n"
+        "verifier: {isolation: shared}\n"
     ),
     "tasks/greet/instruction.md": "Write hello into greeting.txt.\n",
     "tasks/greet/solution/solve.sh": "echo hello >greeting.txt\n",
