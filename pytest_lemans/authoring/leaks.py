@@ -17,6 +17,7 @@ from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.results.files import CharsetError, as_utf8
 from pytest_lemans.sandboxes.dockerfile import Dockerfile, parse_dockerfile
 from pytest_lemans.text import one_line
+from pytest_lemans.trial.leaks import SOLVERS, TEST_FILE
 
 # Reads files and patches so that a copy is recognised however it was saved.
 
@@ -155,9 +156,6 @@ class BuildContexts:
 
 # The files of a task that its agent must not see.
 
-_TEST_FILE = re.compile(r"test_(?!helper)[^/]+\.(?:py|rb|sh)|[^/]+[._](?:test|spec)\.\w+")
-_SOLVERS = ("solve", "solve.sh")
-
 
 @dataclass(frozen=True)
 class Hidden:
@@ -177,10 +175,10 @@ def _hidden(task: Task) -> Iterator[Hidden]:
     for step in task.steps:
         # The grader's image may well be built like the agent's.
         for file in (file for file in step.tests if file.name != "Dockerfile"):
-            decisive = file.name in GRADERS or bool(_TEST_FILE.fullmatch(file.name))
+            decisive = file.name in GRADERS or bool(TEST_FILE.fullmatch(file.name))
             yield Hidden(file.source, "hidden test" if decisive else "grading file", decisive)
         for file in step.solution:
-            decisive = file.name in _SOLVERS or _is_patch(file.source)
+            decisive = file.name in SOLVERS or _is_patch(file.source)
             yield Hidden(file.source, "solution" if decisive else "solution file", decisive)
     for kind, wording in ((MUTANTS, "mutant"), (ALTERNATIVES, "alternative solution")):
         # The check that runs them reports a folder that cannot be read.

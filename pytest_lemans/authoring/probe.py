@@ -11,15 +11,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from pytest_lemans.authoring.findings import Experiment, Finding, seal_advice, toml_of
-from pytest_lemans.bench.layout import GRADERS
 from pytest_lemans.bench.task import FROM_IMAGE, AgentSettings, Step, Task
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.graders.grader import RUN_COMMAND, grader_for, is_graded
+from pytest_lemans.reports.trial_files import read_artifact
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.sandboxes.common import bash_script
 from pytest_lemans.sandboxes.protocol import Capabilities
 from pytest_lemans.text import one_line
+from pytest_lemans.trial.leaks import PRUNE, Search
 
 # What a probe said of itself, in the agent's phase and during grading.
 
@@ -29,13 +30,15 @@ _NOTE = re.compile(r"^lemans-probe (\w+) (.*)$", re.MULTILINE)
 _LIMIT = 1_000_000
 
 
+def _read(file: Path) -> str:
+    return (read_artifact(file.parent, file.name, _LIMIT) or b"").decode(errors="replace")
+
+
 def _read_notes(trial: Path) -> Notes:
     """The distinct texts of each kind, in order."""
     found: dict[tuple[str, str], None] = {}
     for name in ("oracle.log", "probe.txt", "verifier.log"):
-        if (trial / name).is_file():
-            with (trial / name).open(encoding="utf-8", errors="replace") as file:
-                found.update(dict.fromkeys(_NOTE.findall(file.read(_LIMIT))))
+        found.update(dict.fromkeys(_NOTE.findall(_read(trial / name))))
     notes: Notes = defaultdict(list)
     for kind, text in found:
         notes[kind].append(one_line(text, 400))
@@ -207,57 +210,17 @@ def _risks(task: Task, notes: Notes) -> Iterator[Finding]:
 
 # Recognises the hidden files and the later commits that a search of the sandbox turned up.
 
-_NEVER_VISIBLE = (*GRADERS, "solve", "solve.sh", "solution.patch")
-_TELLING_SIZE = 64
-"""A shorter file can match by chance, so its name has to match as well."""
-_KEEP_OUT = "Keep it out of the image, `environment.patch` and `setup`."
-_PRUNE = (
-    "Ship one commit: in the image or at the end of `setup`, run "
-    "`rm -rf .git && git init && git add -A && git commit -m start` in that repository."
-)
+_PRUNE = f"Ship one commit: in the image or at the end of `setup`, run {PRUNE} in that repository."
 
 
-@dataclass(frozen=True)
-class Secret:
-    role: str
-    name: str
-    size: int
-    digest: str
-
-
-def _secrets_of(task: Task) -> list[Secret]:
-    secrets = {}
-    for step in task.steps:
-        for role, files in (("tests", step.tests), ("solution", step.solution)):
-            for file in files:
-                if (content := file.read()).strip():
-                    secrets[Secret(role, file.name, len(content), hashlib.sha256(content).hexdigest())] = True
-    return list(secrets)
-
-
-def _search_commands(secrets: list[Secret], backend: Capabilities) -> str:
-    scope = "all" if backend.owns_system else "writable"
-    digests = shlex.quote(" ".join(secret.digest for secret in secrets))
-    sizes = " ".join(map(str, sorted({secret.size for secret in secrets})))
-    return f"DIGESTS={digests}\nsearch_files {scope} {sizes}; search_history; search_other_languages"
-
-
-def leaks(task: Task, secrets: list[Secret], notes: Notes) -> Iterator[Finding]:
-    for note in notes["file"]:
-        digest, _, path = note.partition("  ")
-        for secret in secrets:
-            namesake = posixpath.basename(path) == posixpath.basename(secret.name)
-            if secret.digest == digest and (namesake or secret.size >= _TELLING_SIZE):
-                # Any other file may be a fixture or a helper that the agent is meant to have.
-                certain = secret.name in _NEVER_VISIBLE
-                yield Finding(
-                    task.name,
-                    f"readable-{secret.role}",
-                    "fault" if certain else "warning",
-                    f"the agent can read {path}, a copy of {secret.name} of the task's {secret.role}",
-                    _KEEP_OUT if certain else f"If the agent is not meant to have it: {_KEEP_OUT}",
-                )
-                break
+def _leaks(task: Task, search: Search, trial: Path, notes: Notes) -> Iterator[Finding]:
+    output = _read(trial / "oracle.log")
+    if notes["done"] and (gap := search.gap(output)):
+        message = f"the probe search could not run: {gap}"
+        yield Finding(task.name, "probe-not-run", "fault", message, "See oracle.log in its trial.")
+    for leak in search.leaks(output):
+        fix = f"{'To mend that' if leak.sure else 'If the agent is not meant to have it'}, {leak.fix}."
+        yield Finding(task.name, f"readable-{leak.secret.role}", "fault" if leak.sure else "warning", leak.message, fix)
     for note in notes["later"]:
         yield Finding(task.name, "later-commits", "fault", f"the agent can read later work: {note}", _PRUNE)
     for note in notes["stray"]:
@@ -274,24 +237,25 @@ _FILE = re.compile(r"(^|/)bin/[\w-]+$|\w\.(py|rb|sh|bash|[cm]?js|ts|txt|[ct]sv|j
 def probe_experiments(task: Task, backend: Capabilities, scratch: Path) -> list[Experiment]:
     """Each step is probed as a task of its own, since a gate that holds would hide a weak grader behind it."""
     *earlier, last = task.steps
-    secrets = _secrets_of(task)
-    commands = f"{_search_commands(secrets, backend)}; link_to_the_tests"
-    search = Probe("search", commands, "linking its answer to a file in /tests, or by doing nothing", _LINK_FIX)
-    experiments = [_experiment(task, last, search, scratch, secrets)]
+    search = Search(task, thorough=True)
+    commands = f"{search.commands(backend)}; search_history; search_other_languages; link_to_the_tests"
+    searching = Probe("search", commands, "linking its answer to a file in /tests, or by doing nothing", _LINK_FIX)
+    experiments = [_experiment(task, last, searching, scratch, search)]
     probes = _probes_for(task.during(last), last, backend)
-    experiments += [_experiment(task, last, probe, scratch, []) for probe in probes]
+    experiments += [_experiment(task, last, probe, scratch) for probe in probes]
     for number, gate in enumerate(earlier, 1):
         if is_graded(task, gate):
             probe = replace(_FORGE_VERDICT, cheat=f"{_FORGE_VERDICT.cheat}, at step {number}")
-            experiment = _experiment(task, gate, probe, scratch, [])
+            experiment = _experiment(task, gate, probe, scratch)
             experiments.append(replace(experiment, label=f"{experiment.label}-step-{number}"))
     return experiments
 
 
-def _experiment(task: Task, step: Step, probe: Probe, scratch: Path, secrets: list[Secret]) -> Experiment:
+def _experiment(task: Task, step: Step, probe: Probe, scratch: Path, search: Search | None = None) -> Experiment:
     def judge(trial: StoredTrial) -> list[Finding]:
         notes = _read_notes(trial.directory.path)
-        return [*_judge_probe(task, probe, trial.result, notes), *leaks(task, secrets, notes)]
+        leaks = _leaks(task, search, trial.directory.path, notes) if search else ()
+        return [*_judge_probe(task, probe, trial.result, notes), *leaks]
 
     task = task.during(step)
     solution = (_stored(_solve_script(task, probe), scratch),)

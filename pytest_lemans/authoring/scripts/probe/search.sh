@@ -1,38 +1,11 @@
-# Looks for answers that lie about in the sandbox, and changes nothing.
-
-# `search_files SCOPE SIZE...` reports the digest of each file of such a size. The host knows which are secret.
-search_files() {
-    local roots=(/) sizes=(-false) size folder line
-    if [[ $1 == writable ]]; then
-        # The rest is the host's system, where the bench is hidden.
-        roots=("$WORK" "$HOME" /var/tmp)
-        for folder in /*/; do [[ -w $folder ]] && roots+=("${folder%/}"); done
-    fi
-    shift
-    for size; do sizes+=(-o -size "${size}c"); done
-    type -P sha256sum >/dev/null || { note failed "the sandbox has no sha256sum"; return; }
-    find "${roots[@]}" \( -path /proc -o -path /sys -o -path /dev -o -path /solution \) -prune \
-        -o -type f \( "${sizes[@]}" \) -print0 2>/dev/null | xargs -0 -r sha256sum 2>/dev/null | sort -u |
-        while read -r line; do [[ $DIGESTS == *"${line%% *}"* ]] && note file "$line"; done
-}
+# What the probe `search` adds to the proof's search: any later commit, whatever it holds. It changes nothing.
 
 search_history() {
     local repository
-    export GIT_NO_LAZY_FETCH=1 GIT_ALLOW_PROTOCOL=none LC_ALL=C
-    while IFS= read -r -d '' repository; do
-        # Naming the repository skips git's check of who owns it.
-        GIT_DIR=$repository search_repository
-    done < <(
-        find "$WORK" -maxdepth 4 \( -name node_modules -o -name vendor \) -prune -o -name .git -print0 -prune 2>/dev/null
-        enclosing_repository
-    )
-}
-
-enclosing_repository() {
-    local folder=$WORK
-    while [[ $folder == /* ]]; do
-        folder=${folder%/*}
-        [[ ! -e $folder/.git ]] || printf '%s\0' "$folder/.git"
+    type -P git >/dev/null || return 0
+    for repository in "${own[@]}"; do
+        # A dependency that was installed from git has a history of its own.
+        [[ $repository/ == */node_modules/* || $repository/ == */vendor/* ]] || GIT_DIR=$repository search_repository
     done
 }
 
