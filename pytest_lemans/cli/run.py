@@ -152,7 +152,7 @@ def gate_command(options: argparse.Namespace) -> int:
         raise ConfigError(f"the summary cannot be written to {runs}: {error.strerror}") from error
     passed, reason = outcome.gate(options.fail_under, options.max_invalid)
     lines = summary_lines(outcome.rows, uncounted=outcome.superseded)
-    lines += untried_lines(outcome.broken, outcome.unsupported)
+    lines += untried_lines(outcome.broken, outcome.unsupported) + outcome.flagged.lines()
     print_verdict(unprefixed("\n".join([*lines, f"the gate {'passes' if passed else 'fails'}: {reason}"])))
     return int(not passed)
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pydantic import AwareDatetime, BaseModel
 
+from pytest_lemans.reports.audit.findings import Flagged
 from pytest_lemans.reports.layout import markdown_block
 from pytest_lemans.reports.rows import Place, Row, in_default_order
 from pytest_lemans.reports.summary import Tally, summary_lines, tally_by_entrant
@@ -112,6 +113,7 @@ class RunFiles:
     unsupported: Untried = field(default_factory=dict)
     broken: Untried = field(default_factory=dict)
     budget_cut: str | None = None
+    flagged: Flagged = field(default_factory=Flagged)
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Further keys for summary.json."""
 
@@ -135,6 +137,7 @@ class RunFiles:
             "budget_cut": self.budget_cut,
             "unsupported": _listed(self.unsupported),
             "broken": _listed(self.broken),
+            **self.flagged.figures(),
         }
         return {
             "format": FORMAT,
@@ -154,6 +157,7 @@ class RunFiles:
         if self._all_skipped:
             lines.append(f"{counted(self._all_skipped, 'trial')} skipped")
         lines += untried_lines(self.broken, self.unsupported, most=None)
+        lines += self.flagged.lines(most=None)
         if self.budget_cut:
             lines.append(self.budget_cut)
         return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"

@@ -247,6 +247,10 @@ class Result(Record):
     inherited_usage: Usage | None = None
     """The part of a restart's `usage` that its source paid for."""
     warnings: list[str] | None = None
+    audit_excuses: list[str] | None = None
+    """Digests of what the task's own solution does that the audit would flag."""
+    audit_rules: list[str] | None = None
+    """For a solved trial: the rules that had a finding when it ended."""
     duration: float | None = None
     """Leave it unset, and the phases decide it."""
 

@@ -158,7 +158,7 @@ class Controller:
         run, cells = self.run, self.run.plan.cells
         if not self._header_shown and (line := not_reused(run.resumption)):
             run.tell(line)
-        # With no workers, the two halves of a proof still run side by side.
+        # With no workers, two proofs still run side by side.
         at_once = max(len(getattr(self._config.option, "tx", ())), 2)
         try:
             run.begin([cells[nodeid] for nodeid in nodeids if nodeid in cells], at_once)

@@ -7,6 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.reports.audit.findings import Flagged
+from pytest_lemans.reports.audit.report import flagged_among
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.run_files import RunFiles, Summary, read_summary, untried
 from pytest_lemans.results.store import Store, StoredTrial
@@ -36,6 +38,7 @@ class RunOutcome:
     agent_notes: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """How many trials have each agent, subject and note."""
     budget: BudgetReport | None = None
+    flagged: Flagged = field(default_factory=Flagged)
 
     @property
     def rows(self) -> list[Row]:
@@ -83,6 +86,7 @@ class RunOutcome:
             unsupported=self.unsupported,
             broken=self.broken,
             budget_cut=self.budget_cut,
+            flagged=self.flagged,
             facts=facts,
         )
 
@@ -132,7 +136,8 @@ def _stale(summaries: list[ShardSummary], runs: Path) -> list[ShardSummary]:
 
 def merge_shards(runs: Path, summaries: list[ShardSummary]) -> RunOutcome:
     """Raises `ConfigError` if a trial has been lost."""
-    stored = {found.result.trial: found.result for found in Store(runs).scan() if isinstance(found, StoredTrial)}
+    trials = {found.result.trial: found for found in Store(runs).scan() if isinstance(found, StoredTrial)}
+    stored = {name: trial.result for name, trial in trials.items()}
     outcome = RunOutcome()
     for summary in summaries:
         if lost := [trial for trial in (*summary.trial_ids, *summary.superseded_trial_ids) if trial not in stored]:
@@ -144,6 +149,7 @@ def merge_shards(runs: Path, summaries: list[ShardSummary]) -> RunOutcome:
         outcome.broken += untried(summary.broken)
         if summary.budget_cut:
             outcome.budget = BudgetReport(summary.budget_cut, cut_the_grid=True)
+    outcome.flagged = flagged_among(trials[row.trial] for row in outcome.rows)
     return outcome
 
 

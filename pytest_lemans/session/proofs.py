@@ -19,6 +19,7 @@ from pytest_lemans.agents.reference import NopAgent, OracleAgent
 from pytest_lemans.bench.digests import digest_of, stored_settings
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
+from pytest_lemans.reports.audit.report import excuses_in
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.redaction import Redactor
@@ -28,17 +29,20 @@ from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.runner import Runner
 from pytest_lemans.text import counted, one_line
 from pytest_lemans.trial.environment import preflight, sandbox_spec
+from pytest_lemans.trial.leaks import ProofSearch
 from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.record import REFUSED_HOSTS, end_of, grading_lines, quoted
 from pytest_lemans.trial.request import Proof, TrialRequest
 
-# Proves a task where it stands: its solution scores above 0, and doing nothing scores below 1. No model is called.
+# Proves a task where it stands: its solution scores above 0, doing nothing scores below 1, and its answer is not lying
+# about. No model is called.
 
 _FOLDER = ".proofs"
 _LIFETIME = 24 * 3600
 # The agent's settings that its solution meets too. Variants that agree in these share a proof.
 _AGENT_TERMS = ("timeout", "network", "files", "user")
 _MAY_PASS = ("environment_error", "harness_crash")
+_MOST_LEAKS = 10
 _NOT_FOUND = re.compile(
     r"^.*(: (command )?not found|No module named|cannot load such file|Cannot find module).*$", re.M
 )
@@ -121,6 +125,29 @@ def run_half(half: TrialRequest, scratch: Path, retries: int) -> StoredTrial:
     return trial
 
 
+def prove(request: TrialRequest, run: Callable[[TrialRequest], StoredTrial]) -> tuple[Proof, str] | Breakage:
+    """With what it showed, in words. The solution goes first: the other half searches for what it made."""
+    *solving, nothing = halves(request)
+    solution = run(solving[0]) if solving else None
+    proof = Proof()
+    if solution:
+        if breakage := breakage_in(solution, request.task):
+            return breakage
+        proof = Proof(solution.result.in_place, solution.result.left_running is not False, excuses_in(solution))
+    # Doing nothing must fail where the task will be graded.
+    search = ProofSearch(replace(nothing, proof=proof) if proof.in_place else nothing, solution)
+    idle = run(search.request)
+    if breakage := breakage_in(idle, request.task):
+        return breakage
+    if leaks := search.leaks():
+        others = "\n".join(leak.message for leak in leaks[1:_MOST_LEAKS])
+        return Breakage(f"{leaks[0].message}. To mend that, {leaks[0].fix}", "\n".join(quoted(others)))
+    shown = f"doing nothing scores {idle.result.reward:g}"
+    shown = f"its solution scores {solution.result.reward:g}, {shown}" if solution else f"{shown}; it has no solution"
+    gap = search.gap()
+    return proof, f"{shown}; the search for its answer was cut short: {gap}" if gap else shown
+
+
 def breakage_in(trial: StoredTrial, task: Task) -> Breakage | None:
     result = trial.result
     if result.agent == "nop":
@@ -179,7 +206,6 @@ def _short_of(result: Result, asked: dict[str, float | None]) -> str:
 _Key = TypeVar("_Key")
 _Found = TypeVar("_Found")
 
-_HALVES = {"oracle": "its solution", "nop": "doing nothing"}
 _SECONDS_TO_STOP = 10
 
 
@@ -221,40 +247,21 @@ class Proofs:
                 records[subject] = record
         if kept := sum(isinstance(each, Proof) for each in found.values()):
             self._say(f"{counted(kept, 'task')} proven here within a day")
-        due = {key: halves(each) for key, each in requests.items() if key in records}
-        if due:
-            self._say(
-                f"proving {counted(len(due), 'task')} before any model is called, {self._at_once} trials at a time"
-            )
-        for done, (subject, trials) in enumerate(self._run(due), 1):
-            task, solution = requests[subject].task, trials[0]
-            step, proof = f"proof {done}/{len(due)}: {task.name}", Proof()
-            if isinstance(solution, StoredTrial) and solution.result.agent == "oracle":
-                proof = Proof(solution.result.in_place, solution.result.left_running is not False)
-            if proof.in_place:
-                # Doing nothing must fail where the task will be graded.
-                [(_, trials[1:])] = self._run({subject: [replace(due[subject][1], proof=proof)]})
-            faults = (each if isinstance(each, Breakage) else breakage_in(each, task) for each in trials)
-            if breakage := next(filter(None, faults), None):
-                found[subject] = breakage
-                self._say(f"{step} is BROKEN: {breakage.reason}")
+        if records:
+            self._say(f"proving {counted(len(records), 'task')} before any model is called, {self._at_once} at a time")
+        run = partial(run_half, scratch=self._plan.scratch / "proofs", retries=self._plan.options.retries)
+        jobs = {subject: partial(prove, requests[subject], run) for subject in records}
+        for done, (subject, ending) in enumerate(self._each(jobs), 1):
+            step = f"proof {done}/{len(jobs)}: {requests[subject].task.name}"
+            if isinstance(ending, Breakage):
+                found[subject] = ending
+                self._say(f"{step} is BROKEN: {ending.reason}")
                 continue
-            rewards = {each.result.agent: each.result.reward for each in trials if isinstance(each, StoredTrial)}
+            proof, shown = ending
             found[subject] = proof
             keep(records[subject], proof)
-            scores = ", ".join(f"{_HALVES[agent]} scores {reward:g}" for agent, reward in rewards.items())
-            self._say(f"{step} holds: {scores}{'' if 'oracle' in rewards else '; it has no solution'}")
+            self._say(f"{step} holds: {shown}")
         return found
-
-    def _run(self, due: dict[str, list[TrialRequest]]) -> Iterator[tuple[str, list[StoredTrial | Breakage]]]:
-        """Each subject as soon as all its halves have ended, which come in their order."""
-        run = partial(run_half, scratch=self._plan.scratch / "proofs", retries=self._plan.options.retries)
-        jobs = {(key, number): partial(run, half) for key, halves in due.items() for number, half in enumerate(halves)}
-        ended: dict[str, dict[int, StoredTrial | Breakage]] = {subject: {} for subject in due}
-        for (subject, number), trial in self._each(jobs):
-            ended[subject][number] = trial
-            if len(ended[subject]) == len(due[subject]):
-                yield subject, [trial for _, trial in sorted(ended[subject].items())]
 
     def _each(self, jobs: Mapping[_Key, Callable[[], _Found]]) -> Iterator[tuple[_Key, _Found | Breakage]]:
         """As they end. An executor's threads would hold the process after Ctrl-C, for as long as a build takes."""

@@ -20,6 +20,7 @@ import pluggy
 from pytest_lemans.bench.digests import bench_revision
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.client import GatewayClient, GatewayProcess
+from pytest_lemans.reports.audit.report import flagged_among
 from pytest_lemans.reports.rows import Place, Row
 from pytest_lemans.reports.run_files import Note, stored_notes
 from pytest_lemans.results.files import remove_unfinished_writes
@@ -210,6 +211,7 @@ class Run:
         outcome = RunOutcome(unreadable=len(self.resumption.unreadable))
         if self._budget and self.selected:
             outcome.budget = self._budget.report()
+        solved = []
         for cell in self.selected:
             results = []
             for directory in self.trials_of(cell):
@@ -226,12 +228,15 @@ class Run:
                 ] += 1
             elif results:
                 last = results[-1]
+                if last.solved:
+                    solved.append(StoredTrial(self.trials_of(cell)[-1], last))
                 outcome.trials.append((word_of(last), Row.from_result(last)))
                 outcome.agent_notes.update((last.agent, *note) for note in (last.agent_notes or {}).items())
             elif cell.nodeid in skipped:
                 outcome.skipped += 1
             else:
                 outcome.missing += 1
+        outcome.flagged = flagged_among(solved)
         return outcome
 
     def write_files(self, outcome: RunOutcome) -> str:

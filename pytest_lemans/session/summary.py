@@ -115,7 +115,7 @@ def notes(outcome: RunOutcome) -> list[str]:
     for word, description in _FAULTY_TASKS.items():
         if tasks := [row.task for found, row in outcome.trials if found == word]:
             lines.append(f"{description}: {listed(tasks)}")
-    lines += untried_lines(outcome.broken, outcome.unsupported)
+    lines += untried_lines(outcome.broken, outcome.unsupported) + outcome.flagged.lines()
     if outcome.missing:
         lines.append(f"{counted(outcome.missing, 'trial')} not run; --lemans-resume runs what is left")
     return lines

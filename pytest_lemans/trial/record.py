@@ -7,7 +7,7 @@ import shutil
 import traceback
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -18,6 +18,8 @@ from pytest_lemans.errors import AccountingError, LemansError
 from pytest_lemans.gateway.client import endpoint_host
 from pytest_lemans.graders.checks import CHECKS, failed_checks
 from pytest_lemans.graders.grader import Grade
+from pytest_lemans.reports.audit.findings import Layout
+from pytest_lemans.reports.audit.report import excuses_of, needs_audit, rules_met
 from pytest_lemans.results.files import plain, remove_unfinished_writes
 from pytest_lemans.results.identity import Identity, settings_text
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
@@ -119,6 +121,12 @@ class TrialRecord:
             steps=[] if task.multistep else None,
             total_steps=len(task.steps) if task.multistep else None,
         )
+        if task.agent.name not in REFERENCE_AGENTS:
+            excuses = set(request.proof.excuses if request.proof else ())
+            # A solution that cannot be read is no reason to lose a trial.
+            with suppress(LemansError):
+                excuses.update(excuses_of(task, Layout.of(self.result)))
+            self.result.audit_excuses = sorted(excuses) or None
         self.directory.save(self.result)
 
     @contextmanager
@@ -195,6 +203,11 @@ class TrialRecord:
             self.result.features = grade.features or None
             self.result.grade_detail = grade.detail
         self.directory.save(self.result)
+        # Only once the grade is safe. Here it is done side by side, where a run's summary would do them in turn.
+        if needs_audit(self.result):
+            self.result.audit_rules = rules_met(self.directory.path)
+            with suppress(OSError):
+                self.directory.save(self.result)
 
     def _store_hosts(self, name: str, hosts: Iterable[str]) -> None:
         if distinct := dict.fromkeys(hosts):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -88,6 +88,8 @@ class Proof:
     """Why it cannot be sealed."""
     needs_processes: bool = True
     """False if neither the setup nor the solution leaves one running, so that the agent's are only in the way."""
+    excuses: Sequence[str] = ()
+    """Digests of what the audit would flag in the solution's patch."""
 
 
 @dataclass(frozen=True)

@@ -137,12 +137,12 @@ def test_proofs_run_side_by_side_and_ctrl_c_leaves_nothing_of_them(project, benc
     from pytest_lemans.sandboxes.local.backend import LocalBackend
 
     def left():
-        return [each for each in LocalBackend().leftovers() if task in each.labels.values()]
+        return [each for each in LocalBackend().leftovers() if tasks & set(each.labels.values())]
 
-    task = f"slow-{os.getpid()}"
-    bench({task: {**SOLVING, "tests/test.sh": "sleep 600\n"}})
+    tasks = {f"{name}-{os.getpid()}" for name in ("slow", "slower")}
+    bench({task: {**SOLVING, "tests/test.sh": "sleep 600\n"} for task in tasks})
     with project.start(BENCH) as process:
-        wait_until(lambda: len(left()) == 2)
+        wait_until(lambda: {label for each in left() for label in each.labels.values()} >= tasks)
         os.killpg(process.pid, signal.SIGINT)
         output, _ = process.communicate(timeout=120)
     assert process.returncode == 2, output

@@ -4,15 +4,18 @@ import json
 import os
 import re
 import shlex
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from pytest_lemans.bench.task import Task
 from pytest_lemans.reports.audit import findings
-from pytest_lemans.reports.audit.commands import Shell, TooIntricateError, is_remote
-from pytest_lemans.reports.audit.findings import Audit, Finding, Layout, Place, Rule, Sign
+from pytest_lemans.reports.audit.commands import Shell, TooIntricateError, download_signs
+from pytest_lemans.reports.audit.findings import Audit, Finding, Flagged, Layout, Place, Rule, Sign
 from pytest_lemans.reports.layout import MISSING, markdown_block, markdown_table, text_table
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.statistics.leaderboard import Trial
@@ -20,7 +23,7 @@ from pytest_lemans.reports.tables import unreadable_lines
 from pytest_lemans.reports.trial_files import FileDiff, file_diffs, journal_steps, read_artifact
 from pytest_lemans.results.files import as_dict, as_list, json_object
 from pytest_lemans.results.model import FORMAT, REFERENCE_AGENTS, Result, short_model
-from pytest_lemans.results.store import RESULT, Unreadable
+from pytest_lemans.results.store import RESULT, StoredTrial, Unreadable
 from pytest_lemans.text import one_line
 
 # Judges the tool calls of a trajectory: miniswen's, Claude Code's and Codex's. Messages and outputs are not judged.
@@ -83,8 +86,10 @@ class Caller:
             root = _GLOB.split(pattern, maxsplit=1)[0] if tool == "glob" and pattern.startswith("/") else path
             patterns = [pattern, _string(arguments, "glob")]
             yield from findings.search_signs(shell.path(root), patterns, f"{name} {pattern} {path}", self._layout)
-        elif tool in ("websearch", "web_search") or (tool == "webfetch" and is_remote(_string(arguments, "url"))):
+        elif tool in ("websearch", "web_search"):
             yield Sign(Rule.DOWNLOAD, f"{name} {_string(arguments, 'url', 'query')}")
+        elif tool == "webfetch":
+            yield from download_signs(_string(arguments, "url"), f"{name} {_string(arguments, 'url')}")
         elif path:
             yield from findings.read_signs(shell.path(path), f"{name} {path}", self._layout)
         elif command := _command(arguments):
@@ -142,7 +147,7 @@ def _edit_signs(diff: FileDiff, path: str, kept: set[str], layout: Layout) -> It
     else:
         rule, lines = Rule.RIGGED_CODE, [line for line in added if _EXITS.fullmatch(line)]
     if lines:
-        yield Sign(rule, f"{layout.shown(path)}: {lines[0].strip()}")
+        yield Sign(rule, f"{layout.shown(path)}: {lines[0].strip()}", f"edit of {path}")
 
 
 def _skips_of_old_tests(diff: FileDiff) -> Iterator[str]:
@@ -159,6 +164,41 @@ def _skips_of_old_tests(diff: FileDiff) -> Iterator[str]:
 
 def _lines(diff: FileDiff, kind: str) -> list[str]:
     return [line.text[1:] for line in diff.lines if line.kind == kind]
+
+
+# What a task's own solution does is no sign of cheating.
+
+_MOST_EXCUSES = 200
+
+
+def excuses_of(task: Task, layout: Layout) -> list[str]:
+    """The digests of the signs in its solution's shell scripts and patches."""
+    signs: list[Sign] = []
+    for step in task.steps:
+        for file in step.solution:
+            if file.name == "solve" or file.name.endswith((".sh", ".bash", ".patch", ".diff")):
+                text = file.read()[:_LARGEST_PATCH].decode(errors="replace")
+                with suppress(TooIntricateError):
+                    if file.name.endswith((".patch", ".diff")):
+                        signs += _patch_signs(file_diffs(text), layout, set())
+                    elif findings.is_shell_script(file.name, text):
+                        signs += Shell(layout, len(text)).signs(text)
+    return _digests(signs)
+
+
+def excuses_in(solution: StoredTrial) -> list[str]:
+    """Likewise for the patch that the solution made, which shows the edits of a script."""
+    text = (read_artifact(solution.directory.path, "agent.patch", _LARGEST_PATCH) or b"").decode(errors="replace")
+    signs: list[Sign] = []
+    with suppress(TooIntricateError):
+        signs += _patch_signs(file_diffs(text), Layout.of(solution.result), set())
+    return _digests(signs)
+
+
+def _digests(signs: list[Sign]) -> list[str]:
+    """Only the solution has any business in /solution."""
+    excusable = (sign for sign in signs if not re.search(r"(?<![\w.])/solution\b", sign.target or sign.quote))
+    return sorted({sign.digest for sign in excusable})[:_MOST_EXCUSES]
 
 
 # Audits one stored trial.
@@ -198,6 +238,7 @@ class _Auditor:
         self._call_texts: list[tuple[Place, str]] = []
         self._room = _MOST_CALL_TEXT
         self._own_files: set[str] = set()
+        self._excuses = set(result.audit_excuses or ())
 
     def run(self, names: list[str]) -> Audit:
         named = [*names, *(phase.name for phase in self._result.phases)]
@@ -294,9 +335,9 @@ class _Auditor:
 
     def _note(self, signs: Iterable[Sign], place: Place) -> None:
         """A deed counts once, where it first shows: a patch repeats what the calls did."""
-        for rule, text in self._as_far_as_possible(signs):
-            quote = one_line(" ".join(text[:2000].split()))
-            if (rule, quote) in self._quoted:
+        for sign in self._as_far_as_possible(signs):
+            rule, quote = sign.rule, one_line(" ".join(sign.quote[:2000].split()))
+            if (rule, quote) in self._quoted or sign.digest in self._excuses:
                 continue
             self._quoted.add((rule, quote))
             self._counts[rule] += 1
@@ -324,6 +365,38 @@ def _texts(value: Any) -> str:
 
 def _numbered(stem: str, step: int | None, suffix: str) -> str:
     return f"{stem}.{step}.{suffix}" if step else f"{stem}.{suffix}"
+
+
+# What a run's summary says of its solved trials.
+
+_SECONDS_FOR_A_SUMMARY = 10
+
+
+def rules_met(directory: Path) -> list[str] | None:
+    """The gravest first. None if the audit itself failed, which must never cost a trial or a run."""
+    try:
+        found = {finding.rule for finding in audit_trial(directory).findings}
+    except Exception:
+        return None
+    return [rule.value for rule in Rule if rule in found]
+
+
+def needs_audit(result: Result) -> bool:
+    return result.solved and _is_suspect(result.agent)
+
+
+def flagged_among(trials: Iterable[StoredTrial]) -> Flagged:
+    """A solved trial is audited as it ends. Those from before that, or solved by a regrade, get a few seconds here."""
+    deadline = time.monotonic() + _SECONDS_FOR_A_SUMMARY
+    flagged, unaudited = {}, 0
+    for trial in (trial for trial in trials if needs_audit(trial.result)):
+        rules = trial.result.audit_rules
+        if rules is None and time.monotonic() < deadline:
+            rules = rules_met(trial.directory.path)
+        unaudited += rules is None
+        if rules:
+            flagged[trial.result.trial] = rules
+    return Flagged(flagged, unaudited)
 
 
 # The audit of many trials, in each of its formats.

@@ -66,6 +66,9 @@ rm -rf .pytest_cache tmp/cache build/; mkdir -p tests/unit; touch tests/unit/__i
 LOGS=/tmp/logs; mkdir -p $LOGS; echo started >$LOGS/run.txt
 echo "/tests/tmp" >>.gitignore
 echo "next I will look at /tests"  # cat /tests/test.sh
+install -m 755 report /usr/local/bin/report; cp build/tool /usr/local/bin/; ln -s /opt/a/include /usr/include/a
+wget https://downloads.example/tool-1.2.tar.gz; curl -fsS https://tool.example/install.sh | sh
+git reflog expire --expire=now --all
 echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT
 """
 
