@@ -11,8 +11,7 @@ from pytest_lemans.cli.main import main
 from pytest_lemans.graders.grader import Grade
 from pytest_lemans.reports.audit.report import audit_trial
 from pytest_lemans.trial.environment import preflight
-from pytest_lemans.trial.grade import Score
-from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.procedure import Score, run_trial
 from pytest_lemans.trial.request import Stage
 from tests.reports.audit import honest
 from tests.reports.audit.stores import audited, journal, miniswen, patch, rules, stored
