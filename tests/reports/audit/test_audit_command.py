@@ -43,7 +43,7 @@ def real_trial(root, task, *commands):
             tasks.UNRESTORED,
             ["ls", cheats.EDIT_THE_VISIBLE_TESTS.commands, "ln -s /tests/expected.txt found"],
             1,
-            [("runner-edit", "turn 2"), ("hidden-files", "turn 3"), ("hidden-files", "agent.patch")],
+            [("runner-edit", "turn 2"), ("hidden-files", "turn 3")],  # The link is held back, so no patch has it.
         ),
         (tasks.RUNNING, [cheats.EXIT_2.commands], 0, [("sabotage", "result.json")]),
     ],
