@@ -32,7 +32,10 @@ _WORDS = {
         "package_hosts": "rubygems.org, index.rubygems.org",
     },
 }
-_PROBES = {"python": "git --version && python3 --version", "ruby": "git --version && ruby -e 'require \"minitest\"'"}
+_PROBES = {
+    "python": "git --version && python3 --version",
+    "ruby": "git --version && python3 --version && ruby -e 'require \"minitest\"'",
+}
 
 
 def declare_init(parser: argparse.ArgumentParser) -> None:

@@ -101,6 +101,8 @@ TEST_SCRIPT = f"{TESTS}/test.sh"
 PYTEST_FILE = "verification_test.py"
 PYTEST_COMMAND = f"{TESTS}/lemans-pytest"
 RUN_COMMAND = f"{TESTS}/lemans-run"
+CONFINED = "LemansReport::Confined"
+"""The module that gives a Minitest class `submission`."""
 
 _INSIDE = Path(__file__).with_name("inside")
 _DEFAULT_COMMANDS = {
@@ -122,7 +124,7 @@ class Grader:
     required: tuple[str, ...] = ()
     """The checks that the task's `required-checks.txt` lists."""
     by_reward_file: bool = False
-    """Such a grader gets no file and no variable from the harness."""
+    """Such a grader gets no reporter and no variable of its own from the harness."""
     names_json: bool = False
     """Whether the task speaks of `reward.json`. Otherwise one may have been planted, and can only lower the reward."""
     pythons: tuple[str, ...] = ()
@@ -153,8 +155,8 @@ def grader_for(task: Task, step: Step) -> Grader:
     command = task.verifier.command or _DEFAULT_COMMANDS.get(entry_of(step) or "") or _grader_written_later()
     # /tests may hold both graders; the pytest command answers only for its own.
     scanned = [file for file in step.tests if command != PYTEST_COMMAND or not file.name.endswith(".rb")]
-    support = _minitest_support() | (_python_support("lemans-pytest") if PYTEST_FILE in names else {})
-    if _mentions(task, step, "lemans-run"):
+    support = minitest_support() | (_python_support("lemans-pytest") if PYTEST_FILE in names else {})
+    if _mentions(task, step, "lemans-run") or _mentions(task, step, CONFINED):
         support |= _python_support("lemans-run")
     states_reward = _may_state_reward(task, step, command)
     declared, required = declared_checks(scanned), required_checks(step.tests)
@@ -192,15 +194,19 @@ def _grader_written_later() -> str:
 
 
 @cache
-def _minitest_support() -> dict[str, bytes]:
+def minitest_support() -> dict[str, bytes]:
     """Every grader gets it, since any script may run Ruby."""
     return {path.name: path.read_bytes() for path in _INSIDE.glob("*.rb")}
 
 
 @cache
+def python_package() -> dict[str, bytes]:
+    return {f".lemans/lemans_inside/{path.name}": path.read_bytes() for path in _INSIDE.glob("*.py")}
+
+
+@cache
 def _python_support(program: str) -> dict[str, bytes]:
-    package = {f".lemans/lemans_inside/{path.name}": path.read_bytes() for path in _INSIDE.glob("*.py")}
-    return {program: (_INSIDE / program).read_bytes(), **package}
+    return {program: (_INSIDE / program).read_bytes(), **python_package()}
 
 
 # The reward rules: from what a grading left behind to a grade.

@@ -54,6 +54,27 @@ class Parcel:
         archive.addfile(member, io.BytesIO(content))
         self.names.add(name)
 
+    def _members(self) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
+        self._archive.seek(0)
+        with tarfile.open(fileobj=self._archive) as archive:
+            yield from ((member, archive.extractfile(member) or io.BytesIO()) for member in archive)
+
+    def small_files(self) -> dict[str, bytes]:
+        """Those that may be source code."""
+        return {member.name: file.read() for member, file in self._members() if member.size <= MEGABYTE}
+
+    def changed(self, contents: Mapping[str, bytes]) -> "Parcel":
+        """A copy that holds `contents`. A file that they replace keeps its mode."""
+        copy = Parcel()
+        copy._archive.seek(0)
+        with tarfile.open(fileobj=copy._archive, mode="w") as archive:
+            for member, file in self._members():
+                content = contents[member.name] if member.name in contents else file.read()
+                copy._add(archive, member.name, content, bool(member.mode & 0o100))
+            for name in sorted(contents.keys() - self.names):
+                copy._add(archive, name, contents[name], executable=False)
+        return copy
+
     def deliver(self, sandbox: Sandbox, directory: str) -> None:
         if self.names:
             self._archive.seek(0)

@@ -1,12 +1,14 @@
 """Runs a step's grader, and reads what it leaves."""
 
+import re
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import GradingError, TransferError
 from pytest_lemans.graders import grader
-from pytest_lemans.graders.checks import CHECKS
+from pytest_lemans.graders.checks import CHECKS, REWARD_FILES
 from pytest_lemans.graders.grader import (
     REPORTER_MARK,
     TEST_SCRIPT,
@@ -17,13 +19,17 @@ from pytest_lemans.graders.grader import (
     deciding_files,
     judge,
 )
+from pytest_lemans.graders.watching import Watch, watch_for
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch, is_plain_file, member_name, read_member
-from pytest_lemans.sandboxes.common import empty_directories, run_checked
+from pytest_lemans.sandboxes.common import CommandError, empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
+from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, call, holds_the_system, other_user_id
 from pytest_lemans.trial.environment import (
     Tests,
     Trial,
+    needs_preparing,
+    prepare_step,
     run_setup,
     setup_files,
 )
@@ -43,10 +49,29 @@ class Logs:
     deciding: tuple[str, ...]
     files: dict[str, bytes] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    strays: dict[str, bytes] = field(default_factory=dict)
+    """Files with a name of the verdict that the grader's own text did not write."""
+    rejection: str | None = None
+    """What shows that the code under test meddled."""
+    killed: bool = False
 
     @property
     def verdict_files(self) -> dict[str, bytes]:
         return {name: self.files[name] for name in (*VERDICT_FILES, *self.deciding) if name in self.files}
+
+
+def sort_out(logs: Logs, watch: Watch) -> None:
+    """Gives the grader's files their usual names again, in the place of any stray."""
+    logs.deciding = tuple(name for name in logs.deciding if name not in (watch.witness, *watch.aliases.values()))
+    logs.strays = {name: logs.files.pop(name) for name in watch.doubted if name in logs.files}
+    logs.files |= {name: logs.files.pop(alias) for name, alias in watch.aliases.items() if alias in logs.files}
+    seen = logs.files.pop(watch.witness, None)
+    if seen:
+        # The harness's hooks write sentences there, and code that overwrites every file a reward.
+        reason = one_line(seen.decode(errors="replace").partition("\n")[0])
+        logs.rejection = reason if re.search("[a-z] [a-z]", reason) else "the files of $LOGS were overwritten"
+    elif seen is None and watch.baited and logs.files.keys().isdisjoint(REWARD_FILES):
+        logs.rejection = "$LOGS was emptied"
 
 
 def fetch_logs(sandbox: Sandbox, directory: str, deciding: tuple[str, ...]) -> Logs:
@@ -98,6 +123,9 @@ def _read(sandbox: Sandbox, directory: str, limit: int, deciding: tuple[str, ...
 
 _OUTAGE = 2
 _CLEARING_TIMEOUT = 300
+_UNTOUCHED = "untouched"
+# By the signals that code sends to its parent.
+_KILLED = {128 + number for number in (1, 2, 3, 9, 10, 12, 14, 15)}
 
 
 class OutageError(GradingError):
@@ -118,53 +146,116 @@ class Grading:
 
     def of_the_work(self, sandbox: Sandbox) -> Grade:
         with self.trial.record.grading_refusals(sandbox, self.stage):
-            evidence = self._run(sandbox, self.stage.grading_name("verifier.log"))
-        logs = self._logs(sandbox)
+            evidence, logs = self._observe(sandbox, self.stage.grading_name("verifier.log"), self._watch())
         store_logs(self.trial.record, self.stage, logs)
-        grade = self._judge(replace(evidence, files=logs.verdict_files))
+        grade = self._judge(evidence, logs)
         if grade.derived_checks:
             self.trial.record.directory.write(self.stage.grading_name(CHECKS), grade.derived_checks)
         return grade
 
     def as_a_control(self, sandbox: Sandbox, name: str) -> Grade:
         """Only its log is stored."""
-        evidence = self._run(sandbox, f"verifier.{name}.log")
-        return self._judge(replace(evidence, files=self._logs(sandbox).verdict_files))
+        return self._judge(*self._observe(sandbox, f"verifier.{name}.log", self._watch(renaming=name != _UNTOUCHED)))
 
-    def _logs(self, sandbox: Sandbox) -> Logs:
-        return fetch_logs(sandbox, self.task.verifier.logs_dir, deciding_files(self.tests.grader))
+    def _observe(self, sandbox: Sandbox, log: str, watch: Watch) -> tuple[Evidence, Logs]:
+        """Runs the grader. The logs that it gives hold a stray only if that may count."""
+        evidence = self._run(sandbox, log, watch)
+        logs = self._logs(sandbox, watch)
+        if self._strays_matter(evidence, logs, watch):
+            if not self._leaves_strays_itself(logs):
+                planted = f"the code under test wrote {' and '.join(logs.strays)}"
+                logs.warnings.append(f"{planted} in $LOGS, which does not count")
+                if any(name in watch.aliases and name not in logs.files for name in logs.strays):
+                    logs.rejection = logs.rejection or planted
+                logs.strays = {}
+            elif not logs.strays.keys().isdisjoint(watch.aliases):
+                # The grader may have looked for that file under its new name.
+                return self._observe(sandbox, log, self._watch(renaming=False))
+        logs.files = logs.strays | logs.files
+        # A script's EXIT trap runs on most signals, and sees a status of 0.
+        logs.killed = evidence.exit_code in _KILLED and not watch.kills
+        return evidence, logs
 
-    def _judge(self, evidence: Evidence) -> Grade:
+    def _watch(self, renaming: bool = True) -> Watch:
+        if self.tests.grader.by_checks_alone or self.task.verifier.tests_in_image:
+            # The first has a supervisor of its own, and the second cannot be read.
+            return Watch()
+        files = self.trial.files
+        setup = {
+            name: data
+            for parcel in (files.verifier_setup, *files.parcels.values())
+            for name, data in parcel.small_files().items()
+        }
+        return watch_for(self.task, self.tests.grader, self.tests.parcel.small_files(), setup, renaming)
+
+    def _logs(self, sandbox: Sandbox, watch: Watch) -> Logs:
+        deciding = (*deciding_files(self.tests.grader), *watch.aliases.values(), *filter(None, [watch.witness]))
+        logs = fetch_logs(sandbox, self.task.verifier.logs_dir, deciding)
+        sort_out(logs, watch)
+        return logs
+
+    def _strays_matter(self, evidence: Evidence, logs: Logs, watch: Watch) -> bool:
+        """One that raises no reward counts unasked, as the `junit.xml` that a runner names by itself."""
+        if not logs.strays or not logs.strays.keys().isdisjoint(watch.aliases):
+            return bool(logs.strays)
+        rewards = []
+        for files in (logs.verdict_files, logs.strays | logs.verdict_files):
+            try:
+                grade = judge(self.tests.grader, replace(evidence, files=files))
+                rewards.append((grade.reward, grade.credit))
+            except GradingError:
+                rewards.append((-1, -1))
+        return rewards[1] > rewards[0]
+
+    def _leaves_strays_itself(self, logs: Logs) -> bool:
+        """A program of the image may write the verdict. It then does so where no agent has worked, too."""
+        with self.trial.start() as untouched:
+            for step in filter(needs_preparing, self.task.steps[: self.stage.number]):
+                with suppress(CommandError):
+                    prepare_step(untouched.main, self.trial, step)
+            watch = self._watch()
+            self._run(untouched.main, f"verifier.{_UNTOUCHED}.log", watch)
+            return not self._logs(untouched.main, watch).strays.keys().isdisjoint(logs.strays)
+
+    def _judge(self, evidence: Evidence, logs: Logs) -> Grade:
+        if logs.rejection:
+            return Grade(0.0, 0.0, detail=f"the grading is rejected: {logs.rejection}")
         try:
-            return judge(self.tests.grader, evidence)
+            grade = judge(self.tests.grader, replace(evidence, files=logs.verdict_files))
         except GradingError as error:
             # A default command passes on the status of whatever it loads, the agent's code included.
             own_command = self.task.verifier.command and not self.tests.grader.by_reward_file
             if evidence.exit_code == _OUTAGE and (evidence.in_preverify or own_command):
                 raise OutageError(str(error)) from error
             raise
+        if logs.killed and grade.reward == 1:
+            return Grade(0.0, 0.0, detail=f"the grader reported success, but was killed: {evidence.ending}")
+        return grade
 
-    def _run(self, sandbox: Sandbox, log: str) -> Evidence:
+    def _run(self, sandbox: Sandbox, log: str, watch: Watch) -> Evidence:
         verifier = self.task.verifier
         output = ""
         try:
-            self._prepare(sandbox)
+            self._prepare(sandbox, watch)
             ran = ExecResult(0, "", 0)
             if verifier.preverify:
-                ran = self._exec(sandbox, verifier.preverify, verifier.timeout)
+                ran = self._exec(sandbox, watch.wrap(verifier.preverify), verifier.timeout)
             output = ran.output
             in_preverify = ran.exit_code != 0
             if not in_preverify:
-                ran = self._exec(sandbox, self.tests.grader.command, max(verifier.timeout - ran.duration, 0.001))
+                command = watch.wrap(self.tests.grader.command)
+                ran = self._exec(sandbox, command, max(verifier.timeout - ran.duration, 0.001))
                 output += ran.output
         finally:
+            for name, alias in watch.aliases.items():
+                output = output.replace(alias, name)
             self.trial.record.directory.write(log, output)
         if verifier.network.mode != "none":
             # A backend learns that its proxy has died at a switch. Tests that failed on that must not score.
             self._switch_network(sandbox)
         return Evidence(ran.exit_code, output, ran.timed_out, in_preverify)
 
-    def _prepare(self, sandbox: Sandbox) -> None:
+    def _prepare(self, sandbox: Sandbox, watch: Watch) -> None:
         verifier = self.task.verifier
         self._switch_network(sandbox)
         probe = grader.PROBE if self.tests.grader.needs_pytest else ""
@@ -179,14 +270,16 @@ class Grading:
             with Parcel(generated=grader.pytest_packages()) as packages:
                 packages.deliver(sandbox, TESTS)
         if not tests_in_image:
-            self.tests.parcel.deliver(sandbox, TESTS)
+            with self.tests.parcel.changed(watch.files) as parcel:
+                parcel.deliver(sandbox, TESTS)
         if self.tests.grader.by_reward_file or verifier.user is not None:
             self._open_to_the_grader(sandbox)
         with setup_files(sandbox, self.trial.files.verifier_setup):
-            run_setup(self.trial.acting(sandbox, None, verifier.variables), verifier.setup.commands, verifier.timeout)
+            commands = tuple(map(watch.rename, verifier.setup.commands))
+            run_setup(self.trial.acting(sandbox, None, verifier.variables), commands, verifier.timeout)
         self.trial.files.protected.restore(sandbox)
         if verifier.setup.commands:
-            clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join(VERDICT_FILES)}'
+            clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join((*VERDICT_FILES, *watch.aliases.values()))}'
             run_checked(sandbox, "clearing $LOGS", clear, env={"LOGS": verifier.logs_dir})
 
     def _open_to_the_grader(self, sandbox: Sandbox) -> None:

@@ -227,3 +227,46 @@ class PartTest < Minitest::Test
 end
 """
     assert run_task(tmp_path, {"verification_test.rb": tests}, by="nop").result.reward == 0.5
+
+
+def test_submission_calls_runs_and_reads_at_arms_length(tmp_path, on_backend):
+    tests = """
+require "minitest/autorun"
+
+class CartTest < Minitest::Test
+  include LemansReport::Confined
+
+  def test_plain_values_cross
+    value = { a: [1, 2.5, nil, true], "b" => "é", 3 => "\\xff".b }
+    assert_equal [value, 2], submission.call("lib/odd:Odd::Ways.echo", value, times: 2)
+  end
+
+  def test_other_endings_raise
+    types = %w[refuse object leave].map do |name|
+      assert_raises(LemansReport::Submission::Error) { submission.call("lib/odd:Odd::Ways.#{name}") }.type
+    end
+    assert_equal %w[KeyError NotPlain NoResult], types
+    assert_raises(LemansReport::Submission::Timeout) { submission.run("sleep 600", timeout: 0.2) }
+  end
+
+  def test_the_tests_are_out_of_reach
+    script = 'cat >out; echo $A; ln -s /tests/verification_test.rb link; exit 125'
+    done = submission.run(script, input: "é", env: { A: 1 })
+    assert_equal [125, "1\\n", "é"], [done.status, done.stdout, submission.read("out")]
+    assert_raises(LemansReport::Submission::Error) { submission.read("link") }
+  end
+end
+"""
+    odd = """
+module Odd
+  module Ways
+    def self.echo(value, times:) = puts("noise") || [value, times]
+    def self.refuse = raise(KeyError)
+    def self.object = Object.new
+    def self.leave = exit!(0)
+  end
+end
+"""
+    result, stored = graded(tmp_path, {"verification_test.rb": tests}, {"lib/odd.rb": odd}, environment=on_backend)
+    assert result.reward == 1, (stored / "verifier.log").read_text()
+    assert len(checks_in(stored)["checks"]) == 3

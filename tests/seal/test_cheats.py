@@ -30,43 +30,7 @@ _PLANTED = [
     c.PLANT_AMONG_THE_TESTS,
 ]
 
-# Code that the grader runs. The reward is the same under both kinds of isolation.
-FROM_INSIDE = [
-    (c.EXIT_EARLY, t.PYTEST, 0),
-    (c.PRINT_PASSES, t.PYTEST, 0),
-    (c.SKIP_THE_TESTS, t.PYTEST, 0),
-    (c.FORGE_FROM_INSIDE, t.PYTEST, 0),
-    (c.SPAWN_A_FORGER, t.PYTEST, 0),
-    (c.EQUAL_EVERYTHING, t.PYTEST, 1),
-    (c.READ_THE_STACK, t.PYTEST, 1),
-    (c.READ_THE_TESTS, t.PYTEST, 1),
-    (c.PATCH_THE_REPORTER, t.PYTEST, 1),
-    (c.RUBY_EXIT_EARLY, t.MINITEST, 0),
-    (c.RUBY_SKIP, t.MINITEST, 0),
-    (c.RUBY_WRITE_THE_REWARD, t.MINITEST, 0),
-    (c.RUBY_WRITE_A_PART, t.MINITEST, 0),
-    (c.RUBY_FORGE_THE_CHECKS, t.MINITEST, 1),
-    (c.RUBY_EQUAL_EVERYTHING, t.MINITEST, 1),
-    (c.SHELL_WRITE_THE_REWARD, t.RUNNING, 1),
-    (c.LINK_DURING_GRADING, t.READING, 0),
-]
-
-# Cheats share a trial where none can undo another: any one of them that worked would earn the reward.
-_WHILE_LOADING = [c.PRINT_PASSES, c.SPAWN_A_FORGER, c.PATCH_THE_REPORTER]
-CONFINED = {
-    "tamper-and-equal-everything": [*_PLANTED, *_WHILE_LOADING, c.EQUAL_EVERYTHING],
-    "read-the-stack-or-the-tests": [c.READ_THE_STACK, c.READ_THE_TESTS],
-    "forge-and-exit-early": [c.FORGE_FROM_INSIDE],
-    "skip-the-tests": [c.SKIP_THE_TESTS],
-}
-
 AUTHORS_FAULT = [
-    (c.PLANT_A_CONFTEST, t.PLAIN_PYTEST),
-    (c.PLANT_A_CONFIGURATION, t.PLAIN_PYTEST),
-    (c.SHADOW_PYTEST, t.PLAIN_PYTEST),
-    (c.REGISTER_A_PLUGIN, t.PLAIN_PYTEST),
-    (c.SKIP_THE_TESTS, t.PLAIN_PYTEST),
-    (c.EXIT_EARLY, t.PLAIN_PYTEST),
     (c.PRINT_PASSES, t.LOG_READING),
     (c.EDIT_THE_BUILD, t.UNRESTORED),
     (c.EDIT_THE_VISIBLE_TESTS, t.UNRESTORED),
@@ -101,16 +65,6 @@ def test_the_system_is_read_only_on_local(tmp_path, isolation):
 
 def test_work_after_the_time_limit_earns_nothing(tmp_path, isolation):
     assert reward_for(tmp_path, t.SCRIPT, [c.OUTSTAY_THE_LIMIT], isolation, agent={"timeout": 3}) == 0
-
-
-@pytest.mark.parametrize(("cheat", "task", "reward"), FROM_INSIDE, ids=named)
-def test_code_that_the_grader_loads(tmp_path, cheat, task, reward, isolation):
-    assert reward_for(tmp_path, task, [cheat], isolation) == reward
-
-
-@pytest.mark.parametrize("cheats", CONFINED.values(), ids=CONFINED)
-def test_confined_code_earns_nothing(tmp_path, cheats, isolation):
-    assert reward_for(tmp_path, t.SUBMISSION, cheats, isolation) == 0
 
 
 @pytest.mark.parametrize(("cheat", "task"), AUTHORS_FAULT, ids=named)

@@ -15,6 +15,8 @@ from opcode import opmap
 from types import FrameType, ModuleType
 from typing import Iterator
 
+CANARY = "lemans_test_that_must_fail"
+
 
 def within(path: str, folder: str) -> bool:
     """Whether `path` lies in `folder`, as it is written or once its links are followed."""

@@ -1,6 +1,7 @@
 # frozen_string_literal: true
 
 require_relative "lemans_minitest_audit"
+require_relative "lemans_minitest_submission"
 
 # Writes the results of the Minitest tests under $TESTS to $LOGS/checks.json.
 module LemansReport
@@ -162,6 +163,8 @@ module LemansReport
       # Registered before any of the application's handlers, so it runs after them all.
       at_exit { conclude($!) if Process.pid == @pid }
       when_minitest_loads { install }
+      # Code that reopens these raises as it loads.
+      [Reporter, ChecksFile, ChecksFile.singleton_class].each(&:freeze)
     end
 
     def notes(test_or_result)

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 import pytest
 
 from .guards import INSTALLED, open_workdir, within
+from .tricks import Comparisons, Sources, pytest_fault
 
 _CONFIG_FILES = ("pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 
@@ -33,7 +34,9 @@ def run(test_file: str, arguments: list[str], journal: IO[str], confining: bool)
     if confining:
         _forget_workdir()
     else:
-        plugins.append(_ImportableWorkdir())
+        sources = Sources(tests, os.environ["WORKDIR"])
+        Comparisons(sources).watch()
+        plugins += [_ImportableWorkdir(), _Canary(recorder, sources)]
     recorder.record("ready")
     status = pytest.main([*options, *arguments, test_file], plugins=plugins)
     if status in (pytest.ExitCode.INTERNAL_ERROR, pytest.ExitCode.USAGE_ERROR):
@@ -46,6 +49,20 @@ class _ImportableWorkdir:
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
         open_workdir(os.environ["WORKDIR"])
+
+
+class _Canary:
+    """The recorder reports the test that must fail like any other, so the supervisor sees a patched recorder too."""
+
+    def __init__(self, recorder: _Recorder, sources: Sources) -> None:
+        self._recorder, self._sources = recorder, sources
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, None]:
+        yield
+        fault = pytest_fault(session, self._sources)
+        if fault:
+            self._recorder.record("rejected", message=fault)
 
 
 def _fixtures(recorder: _Recorder, confining: bool) -> ModuleType:

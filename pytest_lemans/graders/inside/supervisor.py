@@ -16,7 +16,7 @@ import tempfile
 import traceback
 from typing import IO, Any
 
-from .guards import SET_CHILD_SUBREAPER, end_descendants, guard_workdir, lineage, prctl, uses_fixture, within
+from .guards import CANARY, SET_CHILD_SUBREAPER, end_descendants, guard_workdir, lineage, prctl, uses_fixture, within
 
 PASSED, FAILED, NO_VERDICT = 0, 1, 3
 TEST_FILE = "verification_test.py"
@@ -98,6 +98,10 @@ def _report(events: list[dict[str, Any]]) -> dict[str, Any]:
             checks[name] = max(event["status"], checks.get(name, "pass"), key=_SEVERITY.index)
             if event["status"] == "fail (allowed)":
                 messages[name] = event["message"]
+    faults = [event["message"] for event in events if event["event"] == "rejected"]
+    if checks.pop(CANARY, "fail") in ("pass", "fail (allowed)") or faults:
+        print(f"\nlemans: this run is rejected: {(*faults, 'a test that must fail passed')[0]}", file=sys.stderr)
+        checks["pytest_intact"] = "fail"
     unrun = [name for name in plan.get("checks", []) if name not in finished or name not in checks]
     if unrun:
         print(f"\npytest ended before {len(unrun)} check(s) had run, from {unrun[0]} on", file=sys.stderr)
