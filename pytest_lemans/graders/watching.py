@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from pytest_lemans.bench.layout import ENVIRONMENT_PATCH
 from pytest_lemans.bench.task import Task
 from pytest_lemans.graders.checks import CHECKS, REWARD_FILES
 from pytest_lemans.graders.grader import TESTS, Grader, minitest_support, python_package
@@ -19,6 +18,7 @@ from pytest_lemans.graders.junit import JUNIT
 
 _NAMES = (*REWARD_FILES, CHECKS, JUNIT)
 _SITE = f"{TESTS}/.lemans/site"
+_PYTHON_HOOK = ".lemans/site/sitecustomize.py"
 _COMMENT = re.compile(rb"(?m)^[ \t]*#.*")
 _SOURCING = re.compile(rb"(?m)(?:^|[;&|(]|then|do)[ \t]*(?:\.|source)[ \t]+(?!\S*(?:/tests/|TESTS|bin/))(\S+).*\n\s*\S")
 
@@ -100,7 +100,7 @@ class Watch:
         return _rename(command.encode(), self.aliases).decode()
 
     def wrap(self, command: str) -> str:
-        command = self.rename(command)
+        command = self.rename(_keep_the_hook(command.encode()).decode() if _PYTHON_HOOK in self.files else command)
         return f"{self.before}(\n{command}\n){self.after}" if self.after else self.before + command
 
 
@@ -159,7 +159,7 @@ def _choose_names(
     fixed = [*(word.encode() for word in words), *(content for content in tests.values() if b"\0" in content)]
     for name, content in setup.items():
         # Of the code that the agent may rewrite, only the names of the files are certain to stay.
-        rewritable = name == ENVIRONMENT_PATCH and not verifier.restore
+        rewritable = name.endswith(".patch") and not verifier.restore
         fixed += re.findall(rb"(?m)^\+\+\+ .*", content) if rewritable else [content]
 
     aliases, doubted = {}, []
@@ -202,11 +202,9 @@ def _hooks(task: Task, tests: Mapping[str, bytes], text: bytes, witness: str) ->
     workdir = task.environment.workdir
     if re.search(rb"\b(pytest|unittest)\b", text) or any(name.endswith(".py") for name in tests):
         hook = _SITECUSTOMIZE.format(site=_SITE, tests=TESTS, workdir=workdir, witness=witness)
-        files |= {**python_package(), ".lemans/site/sitecustomize.py": hook.encode()}
+        files |= {**python_package(), _PYTHON_HOOK: hook.encode()}
         scripts = {name: content for name, content in tests.items() if name.endswith(".sh") or name == "verify"}
-        for name, content in scripts.items():
-            if b"PYTHONPATH=" in content:
-                files[name] = re.sub(rb"(?m)((?:^|[\s;(])PYTHONPATH=)(?=[^\s;~])", rf"\1{_SITE}:".encode(), content)
+        files |= {name: _keep_the_hook(content) for name, content in scripts.items()}
         # A script that reads the variable must find it as the image set it.
         if not re.search(rb"\$\{?PYTHONPATH", text):
             exports += f'export PYTHONPATH="{_SITE}${{PYTHONPATH:+:$PYTHONPATH}}"; '
@@ -220,6 +218,10 @@ def _hooks(task: Task, tests: Mapping[str, bytes], text: bytes, witness: str) ->
         files[".lemans/watch.bash"] = hook.encode()
         exports += f"export LEMANS_BASH_ENV=${{LEMANS_BASH_ENV-$BASH_ENV}} BASH_ENV={TESTS}/.lemans/watch.bash; "
     return files, exports
+
+
+def _keep_the_hook(script: bytes) -> bytes:
+    return re.sub(rb"(?m)((?:^|[\s;(])PYTHONPATH=)(?=[^\s;~])", rf"\1{_SITE}:".encode(), script)
 
 
 def _ruby_hook(witness: str, text: bytes) -> dict[str, bytes]:

@@ -58,7 +58,7 @@ GRADERS = {
     "minitest-submission": {
         "verification_test.rb": MINITEST.replace('require "./answer"', "").replace(
             "def test_double = assert_equal(42, double(21))",
-            'include LemansReport::Confined\n  def test_double = assert_equal(42, submission.call("answer:double", 21))',
+            'include LemansReport::Confined\ndef test_double = assert_equal(42, submission.call("answer:double", 21))',
         )
     },
     "stating": stating(RUNS),

@@ -197,6 +197,10 @@ module LemansWatch
     # A test that must fail, which no reporter of the run hears of.
     def canary
       return unless defined?(::Minitest::Test)
+      # A hook of the task's own on every test would count these.
+      return if %i[run teardown before_teardown after_teardown].any? do |name|
+        in_tests?(::Minitest::Test.instance_method(name).source_location&.first)
+      end
 
       { assert: [false], assert_equal: [1, 2], refute: [true], assert_includes: [[], 1] }.each do |name, arguments|
         klass = Class.new(::Minitest::Test) { define_method(:must_fail) { send(name, *arguments) } }

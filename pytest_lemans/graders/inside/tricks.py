@@ -18,7 +18,7 @@ import warnings
 from importlib import machinery
 from itertools import islice
 from types import CodeType, FrameType, ModuleType
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 from .guards import CANARY, INSTALLED, within
 
@@ -268,7 +268,7 @@ def frames_of(error: BaseException | None) -> list[FrameType]:
 # Checks that must fail. They run after the task's, and no report and no plugin of the task hears of them.
 
 
-def _cannot_fail(checks: dict[str, Callable[[], object]]) -> str | None:
+def _cannot_fail(checks: Mapping[str, Callable[[], object]]) -> str | None:
     for name, check in checks.items():
         with contextlib.suppress(BaseException):
             check()
