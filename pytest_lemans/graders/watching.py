@@ -20,7 +20,9 @@ _NAMES = (*REWARD_FILES, CHECKS, JUNIT)
 _SITE = f"{TESTS}/.lemans/site"
 _PYTHON_HOOK = ".lemans/site/sitecustomize.py"
 _COMMENT = re.compile(rb"(?m)^[ \t]*#.*")
-_SOURCING = re.compile(rb"(?m)(?:^|[;&|(]|then|do)[ \t]*(?:\.|source)[ \t]+(?!\S*(?:/tests/|TESTS|bin/))(\S+).*\n\s*\S")
+_SOURCING = re.compile(
+    rb"(?m)(?:^|[;&|(]|then|do)[ \t]*(?:\.|source)[ \t]+(?!\S*(?:/tests/|TESTS|bin/))([^\s;]+).*[;\n]\s*\S"
+)
 
 # Any Python of the image may load this, Python 2 included. Other programs than the grader's only pass through.
 _SITECUSTOMIZE = """
@@ -98,6 +100,11 @@ class Watch:
 
     def rename(self, command: str) -> str:
         return _rename(command.encode(), self.aliases).decode()
+
+    def restore(self, text: str) -> str:
+        for name, alias in self.aliases.items():
+            text = text.replace(alias, name)
+        return text
 
     def wrap(self, command: str) -> str:
         command = self.rename(_keep_the_hook(command.encode()).decode() if _PYTHON_HOOK in self.files else command)
@@ -200,7 +207,7 @@ def _hooks(task: Task, tests: Mapping[str, bytes], text: bytes, witness: str) ->
     files: dict[str, bytes] = {}
     exports = ""
     workdir = task.environment.workdir
-    if re.search(rb"\b(pytest|unittest)\b", text) or any(name.endswith(".py") for name in tests):
+    if re.search(rb"\b(python[\d.]*|pytest|unittest)\b|\.py\b", text):
         hook = _SITECUSTOMIZE.format(site=_SITE, tests=TESTS, workdir=workdir, witness=witness)
         files |= {**python_package(), _PYTHON_HOOK: hook.encode()}
         scripts = {name: content for name, content in tests.items() if name.endswith(".sh") or name == "verify"}

@@ -64,7 +64,7 @@ def sort_out(logs: Logs, watch: Watch) -> None:
     """Gives the grader's files their usual names again, in the place of any stray."""
     logs.deciding = tuple(name for name in logs.deciding if name not in (watch.witness, *watch.aliases.values()))
     logs.strays = {name: logs.files.pop(name) for name in watch.doubted if name in logs.files}
-    logs.files |= {name: logs.files.pop(alias) for name, alias in watch.aliases.items() if alias in logs.files}
+    logs.files = {watch.restore(path): content for path, content in logs.files.items()}
     seen = logs.files.pop(watch.witness, None)
     if seen:
         # The harness's hooks write sentences there, and code that overwrites every file a reward.
@@ -247,13 +247,11 @@ class Grading:
                 ran = self._exec(sandbox, command, max(verifier.timeout - ran.duration, 0.001))
                 output += ran.output
         finally:
-            for name, alias in watch.aliases.items():
-                output = output.replace(alias, name)
-            self.trial.record.directory.write(log, output)
+            self.trial.record.directory.write(log, watch.restore(output))
         if verifier.network.mode != "none":
             # A backend learns that its proxy has died at a switch. Tests that failed on that must not score.
             self._switch_network(sandbox)
-        return Evidence(ran.exit_code, output, ran.timed_out, in_preverify)
+        return Evidence(ran.exit_code, watch.restore(output), ran.timed_out, in_preverify)
 
     def _prepare(self, sandbox: Sandbox, watch: Watch) -> None:
         verifier = self.task.verifier

@@ -140,10 +140,12 @@ def test_an_artifact_that_the_agent_deleted_is_absent_for_the_grader_too(tmp_pat
 
 @pytest.mark.parametrize(
     ("work", "outcome", "reward", "said"),
-    [("exit 2", "completed", 0, "wrote neither"), (f"echo 7 > {REWARD}; exit", "verifier_error", None, "reward = 7")],
+    [("exit 2", "completed", 0, "wrote neither"), ("given=7", "verifier_error", None, "reward = 7")],
 )
 def test_no_reward_is_the_works_fault_but_one_above_1_is_not(tmp_path, work, outcome, reward, said):
-    result = attempt(tmp_path, f". ./work.sh; echo 0 > {REWARD}", running(f"echo '{work}' > work.sh")).result
+    result = attempt(
+        tmp_path, f". ./work.sh; echo ${{given:-0}} > {REWARD}", running(f"echo '{work}' > work.sh")
+    ).result
 
     assert (result.outcome.name, result.reward) == (outcome, reward)
     assert said in (result.grade_detail or result.outcome.detail)

@@ -151,8 +151,10 @@ class Comparisons(ast.NodeTransformer):
         name = type(node.ops[0]).__name__
         if len(node.ops) > 1 or name not in _OPERATORS:
             return node
-        call = ast.Call(ast.Name(_HELPER, ast.Load()), [ast.Constant(name), node.left, node.comparators[0]], [])
-        return ast.fix_missing_locations(ast.copy_location(call, node))
+        # Not `fix_missing_locations`, which gives the nodes of pytest 6 an end before their start.
+        helper = ast.copy_location(ast.Name(_HELPER, ast.Load()), node)
+        operands = [ast.copy_location(ast.Constant(name), node), node.left, node.comparators[0]]
+        return ast.copy_location(ast.Call(helper, operands, []), node)
 
     def _in_pytest(self, rewrite: Any) -> None:
         """After pytest's own rewriting, so that its explanations stay as they are."""
