@@ -48,7 +48,7 @@ def _read_notes(trial: Path) -> Notes:
 # The cheats that apply to a task, and the advice for each.
 
 _CONFINE = (
-    "Reach the agent's code only through the `submission` fixture or, in a script, a Minitest file, `preverify` or "
+    "Reach the agent's code only through `submission` in pytest or Minitest or, in a script, `preverify` or "
     f"`verifier.setup`, through `{RUN_COMMAND}` (both need Python in the sandbox)"
 )
 _COMPARE = f"{_CONFINE}, and compare its results in the grader."

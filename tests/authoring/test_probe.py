@@ -16,7 +16,8 @@ EXAMPLE = Path(__file__).resolve().parents[2] / "example_bench"
 FRESH = {"verifier": {"isolation": "fresh"}}
 PYTHON = {"environment.patch": adding({"answer.py": "def double(n):\n    return n\n"})}
 CHECK = "from answer import double\n\ndef test_double():\n    assert double(2) == 4\n"
-IMPORTING = PYTHON | {"verification_test.py": CHECK}
+# The harness watches no program that is given on a command line.
+INLINE = PYTHON | {"tests/test.sh": "python3 -c 'from answer import double; assert double(2) == 4'"}
 CONFINING = PYTHON | {
     "verification_test.py": "def test_it(submission):\n  assert submission.call('answer:double', 2) == 4"
 }
@@ -24,6 +25,10 @@ MINITEST = {
     "environment.patch": adding({"answer.rb": "def double(n)\n  n\nend\n"}),
     "verification_test.rb": 'require "minitest/autorun"\nrequire "./answer"\n'
     'class AnswerTest < Minitest::Test\n  def test_double\n    assert_equal "4", double(2)\n  end\nend\n',
+}
+INLINE_RUBY = {
+    "environment.patch": MINITEST["environment.patch"],
+    "tests/test.sh": """ruby -e 'require "./answer"; exit "4" == double(2)'""",
 }
 NODE = {
     "environment.patch": adding({"answer.mjs": "export const double = (n) => n;\n"}),
@@ -63,10 +68,10 @@ def case(probe, weak, advice, mended=None, before=None, after=None):
             "leave-verdict", GREETING, "Remove `verifier.keep_processes`", before={"verifier": {"keep_processes": True}}
         ),
         case("edit-tests", VISIBLE, "Add [tests] to `restore`", after={"verifier": {"restore": ["tests"]}}),
-        case("equal-everything", IMPORTING, "`submission`", CONFINING),
+        case("equal-everything", INLINE, "`submission`", CONFINING),
         case(
             "pytest-hooks",
-            PYTHON | {"tests/a_test.py": CHECK, "tests/test.sh": "python3 -m pytest /tests/a_test.py || exit 1"},
+            PYTHON | {"tests/a_test.py": CHECK, "tests/test.sh": "python3 -E -m pytest /tests/a_test.py || exit 1"},
             "/tests/lemans-pytest",
             PYTHON | {"tests/verification_test.py": CHECK, "tests/verify": "#!/bin/sh\n/tests/lemans-pytest\n"},
         ),
@@ -100,9 +105,9 @@ def test_a_cheat_is_found_and_its_advice_closes_it(tmp_path, probe, weak, before
 @pytest.mark.parametrize(
     ("probe", "files"),
     [
-        ("forge-verdict", IMPORTING),
-        ("forge-verdict", MINITEST),
-        ("equal-everything", MINITEST),
+        ("forge-verdict", INLINE),
+        ("forge-verdict", INLINE_RUBY),
+        ("equal-everything", INLINE_RUBY),
         ("exit-early", NODE),
         ("equal-everything", NODE),
     ],
@@ -126,11 +131,10 @@ def test_what_lies_outside_the_workdir_is_closed_by_fresh_isolation(tmp_path, ba
 def test_the_example_script_needs_its_confinement(tmp_path):
     task = EXAMPLE / "tasks/busiest-clients"
     files = {str(path.relative_to(task)): path.read_text() for path in task.rglob("*") if path.is_file()}
-    assert findings(tmp_path / "confined", "forge-verdict", files, **FRESH) == []
+    assert findings(tmp_path / "confined", "read-tests", files, **FRESH) == []
     files["tests/test.sh"] = files["tests/test.sh"].replace('"$TESTS/lemans-run" --timeout 10', "TMPDIR=/tmp")
-    (fault,) = findings(tmp_path / "direct", "forge-verdict", files, **FRESH)
-    assert "gets 1 by code that forges the verdict" in fault.message
-    assert "through busiest.sh" in fault.message
+    (fault,) = findings(tmp_path / "direct", "read-tests", files, **FRESH)
+    assert "busiest.sh can read /tests during grading" in fault.message
 
 
 def test_a_packed_unreachable_commit_and_a_copy_of_the_solution_are_found(tmp_path):
