@@ -182,7 +182,7 @@ def assert_step(task, config, step):
 
     verifier = task.verifier
     own = resolve_verifier_environment_definition(config, TaskPaths(task.directory), step)
-    assert (verifier.isolation, verifier.keep_processes) == (("fresh", False) if own else ("shared", True))
+    assert (verifier.isolation, verifier.keep_processes) == (("fresh", False) if own else ("sealed", True))
     assert verifier.tests_in_image == bool(own and own.bundled_tests)
     if own:
         assert_environment(verifier.environment, own.config, own.directory)

@@ -52,7 +52,7 @@ def test_undoing_keeps_an_edit_made_meanwhile(tmp_path):
 
 
 def test_a_resume_runs_an_invalidated_trial_again(tmp_path, pytester):
-    task = load_bench(write_bench(tmp_path / "bench")).tasks[0]
+    task = load_bench(write_bench(tmp_path / "bench", verifier={"isolation": "shared"})).tasks[0]
     trial = stored(tmp_path, task_digest=task.task_digest, profile_digest=task.profile_digest)
     resume = (tmp_path / "bench", "--lemans-resume", f"--lemans-runs-dir={tmp_path / 'runs'}")
     assert pytester.runpytest(*resume).ret == 0

@@ -54,7 +54,7 @@ def test_odd_files_in_logs_leave_the_verdict_and_the_host_alone(tmp_path, on_bac
 
 def test_countless_files_do_not_crowd_out_the_failed_checks(tmp_path):
     grader = """cd $LOGS; seq 3000 | xargs touch; echo '{"checks": {"a": "fail"}}' > checks.json; echo 1 > reward.txt"""
-    trial = run_task(tmp_path, {**GREETING, "tests/test.sh": grader})
+    trial = run_task(tmp_path, {**GREETING, "tests/test.sh": grader}, by="nop")
     assert (trial.result.reward, len(stored(trial))) == (0, 1005)
     assert "2000 entries of $LOGS were left out" in warnings(trial)
 
@@ -126,7 +126,7 @@ def test_what_git_cannot_record_is_named_and_survives_a_gate(tmp_path, secret):
         "ls -d sparse unreadable locked plain dddd* leak 2>/dev/null; chmod 000 /var/lib/lemans",
         "true",
     )
-    trial = run_task(tmp_path, files, by=agent)
+    trial = run_task(tmp_path, files, by=agent, verifier={"isolation": "shared"})
     assert (trial.result.outcome.name, trial.result.reward) == ("completed", 0)
     assert agent.outputs[1].split() == ["d" * 20, "locked", "plain", "sparse", "unreadable"]
     assert "agent.1.patch leaves out 4 path(s)" in warnings(trial)

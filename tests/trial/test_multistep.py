@@ -50,7 +50,15 @@ def test_three_steps_with_a_service_from_setup_score_by_the_formula(tmp_path, on
         "agent.patch": ["one", "three", "two"],
     }
     others = {path.name for path in directory.iterdir()} - set(patches)
-    assert others == {"result.json", "verifier.1.log", "note.1.txt", "verifier.log", "checks.json"}
+    assert others == {
+        "result.json",
+        "verifier.sealed.1.log",
+        "verifier.1.log",
+        "note.1.txt",
+        "verifier.log",
+        "checks.json",
+    }
+    assert "passes only in its own sandbox" in result.in_place, "the service is reached through pipes"
 
 
 def test_a_failed_gate_ends_the_trial_with_0(tmp_path):
@@ -83,7 +91,7 @@ def test_the_oracle_needs_a_solution_for_each_graded_step(tmp_path):
 @pytest.mark.parametrize(
     ("on_backend", "keep_processes"), [("local", False), ("local", True), ("docker", True)], indirect=["on_backend"]
 )
-def test_a_later_step_finds_nothing_of_an_earlier_grading(tmp_path, on_backend, keep_processes):
+def test_a_later_step_finds_nothing_of_an_earlier_grading_in_place(tmp_path, on_backend, keep_processes):
     grader = """#!/bin/bash
         echo SECRET | tee copied.txt $LOGS/log kept.txt; rm work.txt; git init -q planted; echo '*' > .gitignore
         setsid sleep 907 & sleep 0.1
@@ -101,7 +109,7 @@ def test_a_later_step_finds_nothing_of_an_earlier_grading(tmp_path, on_backend, 
         "git init -q /tmp/r; cd /tmp/r; export GIT_OBJECT_DIRECTORY=/var/lib/lemans/git/objects\n"
         "git cat-file --batch-all-objects --batch | grep -axE 'SECRET|work'",
     )
-    verifier = {"restore": ["spec.txt"], "keep_processes": keep_processes}
+    verifier = {"isolation": "shared", "restore": ["spec.txt"], "keep_processes": keep_processes}
 
     assert run_task(tmp_path, files, by=agent, environment=on_backend, verifier=verifier).result.solved
 

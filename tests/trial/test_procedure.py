@@ -168,7 +168,7 @@ def test_the_agents_processes_end_before_grading_and_those_of_setup_do_not(tmp_p
         {"tests/test.sh": grader},
         by=running("sleep 902 & (setsid sleep 903 &); sleep 0.2"),
         setup=["sleep 901 &"],
-        verifier={"keep_processes": keep},
+        verifier={"isolation": "shared", "keep_processes": keep},
     )
     assert (trial.directory.path / "verifier.log").read_text().strip() == alive
 

@@ -62,6 +62,7 @@ def shared(tmp_path_factory):
         agent,
         files={"tests/verification_test.py": "def test_never_run(): assert False\n"},
         environment={"variables": {"A": "env", "B": "env"}},
+        isolation="shared",
         variables={"B": "verifier"},
         collectors=(Collector("echo $B > /tmp/state"), Collector("echo down; exit 3")),
         artifacts=artifacts,

@@ -10,7 +10,7 @@ from pytest_lemans.sandboxes.common import CommandError
 from pytest_lemans.sandboxes.protocol import ExecResult
 from pytest_lemans.trial import commands
 from pytest_lemans.trial.commands import holds_the_system
-from pytest_lemans.trial.grade import Score
+from pytest_lemans.trial.procedure import Score
 from pytest_lemans.trial.request import Stage
 
 

@@ -36,7 +36,7 @@ def step(root, rewards='{"reward": 1}', *, test="", solve="", **settings):
     return Step("Work.", files(root, {"test.sh": script}), solution, **settings)
 
 
-def request_of(root, steps, by="oracle", *, scoring="mean", allowed=(), user=None, **environment):
+def request_of(root, steps, by="oracle", *, scoring="mean", allowed=(), user=None, isolation="sealed", **environment):
     request = request_for(write_bench(root / "bench"), root / "runs", by)
     task = request.task
     task = replace(
@@ -45,7 +45,9 @@ def request_of(root, steps, by="oracle", *, scoring="mean", allowed=(), user=Non
         scoring=scoring,
         agent=replace(task.agent, user=user),
         environment=replace(task.environment, needs_git=False, **environment),
-        verifier=replace(task.verifier, by_reward_file=True, command="/tests/test.sh", keep_processes=True),
+        verifier=replace(
+            task.verifier, by_reward_file=True, command="/tests/test.sh", keep_processes=True, isolation=isolation
+        ),
     )
     return replace(request, task=task, run=replace(request.run, host_variables=allowed))
 
@@ -91,6 +93,7 @@ def test_steps_share_a_sandbox_and_the_score_until_one_misses_its_minimum(tmp_pa
         tmp_path,
         [first, second, step(tmp_path)],
         agent,
+        isolation="shared",
         variables={"WHO": "the task"},
         files=files(tmp_path, {"given": "given\n"}),
         healthcheck=Healthcheck("echo $WHO >> ready; [[ $(wc -l < ready) == 2 ]]", interval=0),
@@ -146,7 +149,7 @@ def test_the_oracle_obeys_the_shebang_is_graded_after_a_failure_and_leaks_no_hos
         solution_variables={"MODE": "solving"},
     )
     variables = {"DB": HostVariable("DATABASE"), "OTHER": HostVariable("UNLISTED", "default")}
-    trial = run_trial(request_of(tmp_path, [only], allowed=("DATABASE",), variables=variables))
+    trial = run_trial(request_of(tmp_path, [only], allowed=("DATABASE",), isolation="shared", variables=variables))
 
     assert (trial.result.outcome.name, trial.result.reward) == ("completed", 1)
     assert trial.result.outcome.detail.startswith("the task's own solution exited with status 1")
