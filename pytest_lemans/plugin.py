@@ -12,7 +12,7 @@ from pytest_lemans.session import arguments, options
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     # pytest would rewrite the asserts of all our modules, and compile them in every run where it cannot cache that.
-    marked = getattr(pluginmanager.rewrite_hook, "_must_rewrite", set())
+    marked: set[str] = getattr(pluginmanager.rewrite_hook, "_must_rewrite", set())
     marked -= {name for name in marked if name.partition(".")[0] in ("pytest_lemans", "miniswen")}
     pluginmanager.add_hookspecs(hookspecs)
 
