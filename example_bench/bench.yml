@@ -20,9 +20,6 @@ agent:
   step_limit: 40 # model turns
   cost_limit: 0.50 # dollars a trial
   exec_timeout: 1m # one command
-  # The model is called from outside the sandbox, so the agent needs no network for that.
-  environment:
-    network: { mode: none }
 
 verifier:
   # Grade in a new sandbox that gets only the workdir, so nothing else the agent changed can reach the grader.

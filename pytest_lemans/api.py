@@ -27,6 +27,8 @@ class RunOptions(TypedDict, total=False):
     model: str | Iterable[str]
     backend: str
     isolation: str
+    network: str
+    private_host: str | Iterable[str]
     max_output_tokens: int
     attempts: int
     runs_dir: StrPath

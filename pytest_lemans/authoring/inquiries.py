@@ -13,13 +13,14 @@ from pytest_lemans.agents.reference import OracleAgent
 from pytest_lemans.authoring.findings import Answer, Column, Experiment, Finding, Inquiry, toml_of
 from pytest_lemans.bench.digests import sha256
 from pytest_lemans.bench.layout import ALTERNATIVES, MUTANTS, SUFFIX, Kind, candidates
-from pytest_lemans.bench.task import Network, Task
+from pytest_lemans.bench.task import Task
 from pytest_lemans.bench.textfiles import TaskFile, for_sandbox
 from pytest_lemans.errors import ConfigError, GradingError, UnsupportedError
 from pytest_lemans.graders.checks import Checks
 from pytest_lemans.results.files import CharsetError
 from pytest_lemans.results.model import Outcome, Result
 from pytest_lemans.results.store import StoredTrial
+from pytest_lemans.sandboxes.egress.rules import unreached_hosts
 from pytest_lemans.session.plan import CellSpec
 from pytest_lemans.text import listed, one_line
 from pytest_lemans.trial.record import GRADING_REFUSED_HOSTS, REFUSED_HOSTS, end_of, grading_lines, quoted
@@ -27,21 +28,7 @@ from pytest_lemans.trial.request import last_grading_name
 
 # Finds the hosts that a failed trial could not reach, and the setting that kept it from them.
 
-_BEFORE_A_HOST = (
-    "Could not resolve host: ",  # curl, git
-    "unable to resolve host address ['‘]",  # wget
-    "Failed to resolve '",  # urllib3
-    r"ConnectionPool\(host='",  # urllib3
-    "Temporary failure resolving '",  # apt
-    "getaddrinfo (?:ENOTFOUND|EAI_AGAIN) ",  # Node
-    "Failed to open TCP connection to ",  # Ruby
-    "Could not reach host ",  # Bundler
-    "dial tcp: lookup ",  # Go
-    "UnknownHostException: ",  # Java
-)
-_COMPLAINT = re.compile(rf"(?:{'|'.join(_BEFORE_A_HOST)})([\w-]{{1,63}}(?:\.[\w-]{{1,63}}){{0,10}})", re.ASCII)
 _NO_NETWORK = re.compile("Temporary failure in name resolution|Network is unreachable")
-_LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0")
 
 
 class Refusal(NamedTuple):
@@ -85,12 +72,6 @@ def refusal_of(task: Task, trial: StoredTrial) -> Refusal | None:
         f"{cause}, under `{key}: {{mode: {network.mode}}}`",
         f"Put what {who} needs into the image or the task, or set `{key}: {allowed}`.",
     )
-
-
-def unreached_hosts(output: str, network: Network) -> list[str]:
-    """Where no proxy is asked, only the program's own complaint names the host."""
-    named = dict.fromkeys(_COMPLAINT.findall(output))
-    return [host for host in named if not _LOOPBACK.fullmatch(host) and host not in network.hosts]
 
 
 # Says why a trial came out as it did.

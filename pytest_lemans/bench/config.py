@@ -426,5 +426,6 @@ def _agent_faults(agent: AgentSection) -> Iterator[Fault]:
 def _network_faults(key: str, network: NetworkSection) -> Iterator[Fault]:
     if network.mode == "allowlist" and not network.hosts:
         yield key, "an allowlist needs hosts; list them under `hosts`, or write `mode: none`"
-    if network.mode != "allowlist" and network.hosts:
+    # Hosts without a mode are more likely meant as an allowlist than as additions to the whole internet.
+    if network.hosts and (network.mode == "none" or "mode" not in network.model_fields_set):
         yield key, f"`hosts` has no meaning with mode `{network.mode}`; write `mode: allowlist` or `hosts: ~`"

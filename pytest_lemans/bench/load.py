@@ -3,10 +3,11 @@
 import os
 import unicodedata
 from collections.abc import Iterable
+from dataclasses import replace
 from difflib import get_close_matches
 from itertools import product
 from pathlib import Path
-from typing import get_args
+from typing import TypeVar, get_args
 
 from pytest_lemans.bench.config import Config, ConfigReader, absent_config
 from pytest_lemans.bench.digests import Hasher
@@ -21,7 +22,18 @@ from pytest_lemans.bench.locate import (
 )
 from pytest_lemans.bench.problems import Problems, shown
 from pytest_lemans.bench.reader import TaskReader
-from pytest_lemans.bench.task import Bench, Isolation, Overrides, Task
+from pytest_lemans.bench.task import (
+    AgentSettings,
+    AgentTerms,
+    Bench,
+    EnvironmentSettings,
+    Isolation,
+    Network,
+    Overrides,
+    Task,
+    VerifierSettings,
+)
+from pytest_lemans.bench.values import parse_host_entry
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import REFERENCE_AGENTS
 
@@ -47,7 +59,7 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
 
     folder = directory if alone else config.own.tasks or directory / "tasks"
     directories = [directory] if alone else _tasks_of(config, folder, problems, has_file=file is not None)
-    tasks = tuple(task for each in directories if (task := reader.read(each)))
+    tasks = tuple(_with_network_flags(task, overrides) for each in directories if (task := reader.read(each)))
     _require_distinct_names(tasks, problems)
     _check_model_keys(
         config, [each for each in configs.configs if each.file.parent in directories], overrides, problems
@@ -71,11 +83,50 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
     )
 
 
+Phase = TypeVar("Phase", AgentSettings, AgentTerms, EnvironmentSettings, VerifierSettings)
+
+
+def _with_network_flags(task: Task, overrides: Overrides) -> Task:
+    """In one place, since they hold for either format and in every step."""
+
+    def changed(phase: Phase) -> Phase:
+        network: Network = phase.network
+        if isinstance(phase, AgentSettings | AgentTerms) and overrides.network and overrides.network != network.mode:
+            network = Network(overrides.network)
+        if network.mode == "public":
+            network = Network("public", (*network.hosts, *overrides.private_hosts))
+        return replace(phase, network=network)
+
+    def grading(verifier: VerifierSettings) -> VerifierSettings:
+        return replace(changed(verifier), environment=verifier.environment and changed(verifier.environment))
+
+    if not overrides.network and not overrides.private_hosts:
+        return task
+    return replace(
+        task,
+        environment=changed(task.environment),
+        agent=changed(task.agent),
+        variants={name: changed(agent) for name, agent in task.variants.items()},
+        verifier=grading(task.verifier),
+        steps=tuple(
+            replace(step, agent=step.agent and changed(step.agent), verifier=step.verifier and grading(step.verifier))
+            for step in task.steps
+        ),
+    )
+
+
 def _check(overrides: Overrides) -> None:
     if overrides.isolation not in (None, *get_args(Isolation)):
         raise ConfigError(
             f"--lemans-isolation: {overrides.isolation!r} is not a choice; use `sealed`, `fresh` or `shared`"
         )
+    if overrides.network not in (None, "none", "public"):
+        raise ConfigError(f"--lemans-network: {overrides.network!r} is not a choice; use `none` or `public`")
+    for host in overrides.private_hosts:
+        try:
+            parse_host_entry(host)
+        except ValueError as error:
+            raise ConfigError(f"--lemans-private-host: {error}") from None
     if (overrides.max_output_tokens or 0) < 0:
         raise ConfigError("--lemans-max-output-tokens: the count is negative; use 0 to leave it to the provider")
 

@@ -153,7 +153,7 @@ class EffectiveSettings:
 
 
 def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, problems: Problems) -> AgentSettings:
-    output_cap = overrides.max_output_tokens
+    output_cap, network = overrides.max_output_tokens, section.environment.network
     return AgentSettings(
         name=overrides.agent or section.name or "",
         timeout=section.timeout,
@@ -161,7 +161,8 @@ def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, 
         cost_limit=section.cost_limit or None,
         exec_timeout=section.exec_timeout,
         max_output_tokens=section.max_output_tokens if output_cap is None else output_cap,
-        network=_network(section.environment.network),
+        network=_network(network),
+        written_network=network.mode if "mode" in network.model_fields_set else None,
         prices={
             model: Prices(prices.input, prices.output, prices.cached_input)
             for model, prices in section.prices.items()

@@ -98,15 +98,21 @@ class NetworkSection(Section):
     mode: NetworkMode = Field(default="public", description="What the sandbox may reach.")
     hosts: AllowedHosts = Field(
         default=(),
-        description="Domains, `*.suffix`, IP addresses or CIDR ranges. Required with `allowlist`, and an error "
-        "with any other mode.",
+        description="Domains, `*.suffix`, IP addresses or CIDR ranges. Required with `allowlist`. With "
+        "`public`, the private ones that may be reached too.",
     )
+
+
+class AgentNetworkSection(NetworkSection):
+    mode: NetworkMode = Field(default="none", description="What the sandbox may reach.")
 
 
 class PhaseSection(Section):
     guarded = True
 
-    network: NetworkSection = Field(default=NetworkSection(), description="The network while the agent works.")
+    network: AgentNetworkSection = Field(
+        default=AgentNetworkSection(), description="The network while the agent works."
+    )
 
 
 class GradingPhaseSection(Section):

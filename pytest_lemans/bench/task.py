@@ -22,6 +22,7 @@ FROM_IMAGE = ""
 class Network:
     mode: NetworkMode = "public"
     hosts: tuple[str, ...] = ()
+    """Under `public`: the private ones that may be reached besides the internet."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class AgentSettings:
     cost_limit: float | None = None
     exec_timeout: float = 300
     max_output_tokens: int = 0
-    network: Network = Network()
+    network: Network = Network("none")
     prices: Mapping[str, Prices] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
     """Plain JSON values, which only the agent understands."""
@@ -145,6 +146,8 @@ class AgentSettings:
     expose_credentials: bool = False
     user: str | None = None
     """A name, a number or FROM_IMAGE. None is the backend's own, which is root wherever there are users."""
+    written_network: NetworkMode | None = None
+    """The mode that the bench's files state, whatever a flag or a default made of it."""
 
     def concurrency_of(self, model: str) -> int | None:
         """An entry without an effort limits each effort of its model."""
@@ -263,6 +266,10 @@ class Overrides:
     models: tuple[str, ...] = ()
     backend: str | None = None
     isolation: Isolation | None = None
+    network: Literal["none", "public"] | None = None
+    """The agent's."""
+    private_hosts: tuple[str, ...] = ()
+    """Added to every `public` policy."""
     max_output_tokens: int | None = None
 
 

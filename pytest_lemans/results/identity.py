@@ -14,6 +14,7 @@ _ENDPOINT = "the model's endpoint"
 _ISOLATION = "verifier.isolation"
 # The gem stores no settings, but it has only one way to grade.
 _GEM_ISOLATION = '"shared"'
+_NETWORK = "agent.network.mode"
 # What results mean that were stored before a setting existed. These never follow a default that moves.
 _IMPLIED: dict[str, dict[str, Any]] = {
     "environment": {"files": [], "runs_entrypoint": False, "healthcheck": None, "needs_git": True},
@@ -49,6 +50,8 @@ class Identity(NamedTuple):
         else:
             found += [BENCH_FILES] if self.profile_digest != other.profile_digest else []
             found += [_ISOLATION] if (ours or theirs).get(_ISOLATION, _GEM_ISOLATION) != _GEM_ISOLATION else []
+            known = self.settings or other.settings
+            found += [_NETWORK] if known and not _has_the_gems_network(known) else []
         if self.endpoint and other.endpoint and self.endpoint != other.endpoint:
             found.append(_ENDPOINT)
         return found
@@ -72,8 +75,23 @@ def settings_text(settings: Mapping[str, Any]) -> str:
 
 
 @lru_cache(maxsize=1024)
+def _has_the_gems_network(text: str) -> bool:
+    """The gem's agent had what the bench's files state, and a public network where they state none."""
+    agent = json.loads(text).get("agent")
+    if not isinstance(agent, dict) or "written_network" not in agent:
+        return True
+    return _values(text).get(_NETWORK) == json.dumps(agent["written_network"] or "public")
+
+
+def _measured(section: dict[str, Any]) -> dict[str, Any]:
+    """Not where a policy was written, nor which of one machine's neighbours `public` reaches besides the internet."""
+    section.pop("written_network", None)
+    return section | {"hosts": []} if section.keys() == {"mode", "hosts"} and section["mode"] == "public" else section
+
+
+@lru_cache(maxsize=1024)
 def _values(text: str) -> dict[str, str]:
-    settings = json.loads(text)
+    settings = json.loads(text, object_hook=_measured)
     for name, implied in _IMPLIED.items():
         if isinstance(settings.get(name), dict):
             settings[name] = implied | settings[name]

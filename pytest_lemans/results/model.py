@@ -219,6 +219,8 @@ class Result(Record):
     """The `cpus`, `memory` and `storage` that the sandbox really had, where `settings` say what was asked for."""
     memory_kills: int | None = None
     """How many processes were killed for want of memory."""
+    refused_hosts: list[str] | None = None
+    """The first of the hosts that the agent itself could not reach under its network policy."""
     incomplete_work: str | None = None
     """Why the stored patches are not all that the agent left, or not exact. Such a trial is never graded again."""
     settings: dict[str, Any] | None = None

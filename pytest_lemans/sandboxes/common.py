@@ -2,13 +2,15 @@
 
 import fcntl
 import itertools
+import math
 import os
 import posixpath
 import random
 import shlex
+import signal
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -16,8 +18,15 @@ from typing import Any
 
 from pytest_lemans.bench.task import FROM_IMAGE, Image, Resources
 from pytest_lemans.errors import ConfigError, LemansError, SandboxError
+from pytest_lemans.results.files import room_at
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, Granted, Sandbox, SandboxSpec
 from pytest_lemans.text import printable, tail
+
+PROCESS_LIMIT = 4096
+FAULT_STATUSES = frozenset(
+    128 + signal.Signals[name] for name in ("SIGILL", "SIGTRAP", "SIGABRT", "SIGFPE", "SIGSEGV", "SIGXCPU", "SIGXFSZ")
+)
+"""Of a process 1 that was tampered with. From outside, the kernel lets only SIGKILL end one."""
 
 # git refuses to work in a folder that another user owns.
 _PREPARE_FOLDERS = """
@@ -224,6 +233,82 @@ def _await_health(sandbox: Sandbox, command: str, check: Mapping[str, Any], spec
         ) or asked >= spec.environment.build_timeout:
             raise SandboxError(f"The image's HEALTHCHECK still fails after {asked:.0f} s: {failure_reason(ran)}")
         time.sleep(min(interval, _LONGEST_PAUSE))
+
+
+# Keeps a sandbox to its storage where no quota can be set.
+
+_FASTEST_WRITER = 2 * 2**30
+"""Bytes a second."""
+_BLIND_PAUSE = 30
+
+
+def pause_before_filling(room: float) -> float:
+    """Seconds after which to look again, before any writer can have used up `room` bytes."""
+    return min(max(room / _FASTEST_WRITER, 0.01), 1)
+
+
+class StorageWatch:
+    """Measuring a sandbox's files is slow. It is done only once the disk has lost enough room for them to be too many.
+
+    `free` gives the disk's free bytes, or infinity if the disk is out of sight. `end` ends the sandbox.
+    """
+
+    def __init__(
+        self, megabytes: int | None, free: Callable[[], float], used: Callable[[], int], end: Callable[[], None]
+    ) -> None:
+        self.exceeded: str | None = None
+        """What to say, once the sandbox has outgrown its storage."""
+        self._megabytes = megabytes or 0
+        self._free, self._used, self._end = free, used, end
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._limit: float | None = None
+        self._last_free, self._measured_at = free(), time.monotonic()
+        self._at_most: float = 0
+        """What its files took when last measured, plus all the room that the disk has lost since."""
+
+    def begin(self) -> None:
+        """What the sandbox holds by now, up to a tenth of its storage if that is more, is the task's and is free."""
+        with self._lock:
+            if self._limit is not None or not self._megabytes:
+                return
+            storage = self._megabytes * 2**20
+            self._add_losses()
+            if self._at_most > storage / 10 or self._last_free == math.inf:
+                self._at_most = self._used()
+            self._limit = storage + max(self._at_most, storage / 10)
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def look(self) -> float:
+        """Returns how many more bytes the sandbox may surely write."""
+        with self._lock, suppress(SandboxError):
+            if self._limit is None or self.exceeded or self._closed.is_set():
+                return math.inf
+            self._add_losses()
+            is_due = self._last_free == math.inf and time.monotonic() > self._measured_at + _BLIND_PAUSE
+            if self._at_most > self._limit or is_due:
+                self._at_most, self._measured_at = self._used(), time.monotonic()
+            if self._at_most > self._limit:
+                self.exceeded = f"Its files outgrew environment.resources.storage, which is {self._megabytes} MB."
+                self._end()
+            return self._limit - self._at_most
+        return math.inf
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _add_losses(self) -> None:
+        before, self._last_free = self._last_free, self._free()
+        self._at_most += before - self._last_free if math.inf > before > self._last_free else 0
+
+    def _watch(self) -> None:
+        while not self._closed.wait(pause_before_filling(self.look())):
+            pass
+
+
+def granted_storage(resources: Resources, disk: Path) -> int:
+    """No more than the disk has room for."""
+    return int(min(resources.storage or 0, room_at(disk).free_bytes / 2**20))
 
 
 # Shares a machine's cores among sandboxes, across all the workers and runs of one user.

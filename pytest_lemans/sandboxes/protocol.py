@@ -7,10 +7,11 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Final, Literal, Protocol
+from typing import IO, Final, Literal, NamedTuple, Protocol
 
 from miniswen import output
 from pytest_lemans.bench.task import EnvironmentSettings, Network
+from pytest_lemans.errors import SandboxError
 
 OUTPUT_LIMIT = output.OUTPUT_LIMIT
 TIMEOUT_EXIT_CODE = 124
@@ -22,6 +23,20 @@ Granted = dict[str, float | Literal["not enforced"]]
 
 HARNESS_DIRECTORIES = ("/tests", "/solution", "/logs", "/lemans", "/var/lib/lemans")
 """Folders that commands and uploads can always write. A backend may allow them to be emptied but not removed."""
+
+
+class Wrecked(SandboxError):
+    """The sandbox has ended, and the backend knows that the cause lay inside it."""
+
+
+class DiskFull(SandboxError):
+    """The machine's disk was full, and not through this sandbox's outgrowing its storage."""
+
+
+class Fate(NamedTuple):
+    state: Literal["running", "wrecked", "killed", "failed"]
+    """`wrecked` from inside, `failed` by the machine or its owner, and `killed` where it could have been either."""
+    cause: str = ""
 
 
 @dataclass(frozen=True)
@@ -190,3 +205,15 @@ def memory_kills(sandbox: Sandbox) -> int:
     """How many of its processes were killed for want of memory. Works after `stop`."""
     ask = getattr(sandbox, "memory_kills", None)
     return int(ask()) if ask else 0
+
+
+def limit_storage(sandbox: Sandbox) -> None:
+    """From the first call on, its files may grow by `resources.storage`. Beyond that it ends, and is `Wrecked`."""
+    if ask := getattr(sandbox, "limit_storage", None):
+        ask()
+
+
+def fate_of(sandbox: Sandbox) -> Fate | None:
+    """As seen from outside. It never raises, and works after `stop`. With None, no failure counts against an agent."""
+    ask = getattr(sandbox, "fate", None)
+    return ask() if ask else None

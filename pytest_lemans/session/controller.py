@@ -52,6 +52,8 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
         models=chosen.models,
         backend=chosen.backend,
         isolation=chosen.isolation,
+        network=chosen.network,
+        private_hosts=chosen.private_hosts,
         max_output_tokens=chosen.max_output_tokens,
     )
     bench = load_bench(request.path, overrides)

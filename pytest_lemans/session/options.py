@@ -31,6 +31,8 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("model", "args", "MODEL", "Use this model instead of the bench's. Repeatable."),
     ("backend", "string", "NAME", "Use this sandbox backend instead of the bench's."),
     ("isolation", "string", "MODE", "Where the grader runs: sealed, fresh or shared."),
+    ("network", "string", "MODE", "The agent's network, instead of the bench's: none or public."),
+    ("private_host", "args", "HOST", "Let every public network reach this private host or range. Repeatable."),
     ("max_output_tokens", "int", "N", "Cap each model reply. 0 leaves it to the provider."),
     ("attempts", "int", "K", "Trials for each task and model. Default: 1."),
     ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
@@ -92,6 +94,8 @@ class Options(NamedTuple):
     models: tuple[str, ...]
     backend: str | None
     isolation: Literal["sealed", "fresh", "shared"] | None
+    network: Literal["none", "public"] | None
+    private_hosts: tuple[str, ...]
     max_output_tokens: int | None
     attempts: int
     runs_directory: Path
@@ -141,6 +145,8 @@ def read(config: pytest.Config) -> Options:
         models=given("model").names(),
         backend=given("backend").value,
         isolation=given("isolation").value,
+        network=given("network").value,
+        private_hosts=given("private_host").names(),
         max_output_tokens=given("max_output_tokens").at_least(0),
         attempts=given("attempts").at_least(1) or 1,
         runs_directory=absolute(runs.base, runs.value) if runs.value else config.invocation_params.dir / "runs",

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.reports.audit.findings import Flagged
 from pytest_lemans.reports.audit.report import flagged_among
@@ -37,6 +38,8 @@ class RunOutcome:
     unreadable: int = 0
     agent_notes: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """How many trials have each agent, subject and note."""
+    refusals: list[tuple[Task, list[str]]] = field(default_factory=list)
+    """The hosts that each trial's agent was refused, if any."""
     budget: BudgetReport | None = None
     flagged: Flagged = field(default_factory=Flagged)
 

@@ -232,6 +232,7 @@ class Run:
                     solved.append(StoredTrial(self.trials_of(cell)[-1], last))
                 outcome.trials.append((word_of(last), Row.from_result(last)))
                 outcome.agent_notes.update((last.agent, *note) for note in (last.agent_notes or {}).items())
+                outcome.refusals += [(cell.task, last.refused_hosts)] if last.refused_hosts else []
             elif cell.nodeid in skipped:
                 outcome.skipped += 1
             else:

@@ -24,6 +24,7 @@ from pytest_lemans.session.resume import Resumption
 from pytest_lemans.session.run import Run
 from pytest_lemans.session.runner import PASSING
 from pytest_lemans.text import counted, listed, one_line, printable
+from pytest_lemans.trial.agent import refusal_lines
 from pytest_lemans.trial.environment import sandbox_spec
 
 # The lines that the plugin adds to pytest's header and summary.
@@ -112,6 +113,7 @@ def notes(outcome: RunOutcome) -> list[str]:
     lines = []
     for (agent, subject, note), trials in outcome.agent_notes.most_common(_MOST_NOTES):
         lines.append(one_line(f"{agent}, in {counted(trials, 'trial')}: {subject.replace('_', ' ')}: {note}", 300))
+    lines += refusal_lines(outcome.refusals)
     for word, description in _FAULTY_TASKS.items():
         if tasks := [row.task for found, row in outcome.trials if found == word]:
             lines.append(f"{description}: {listed(tasks)}")

@@ -1,11 +1,13 @@
 """The agent's turn."""
 
 import contextlib
+import json
 import math
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -14,18 +16,20 @@ from typing import IO, Any, TypeVar
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.agents.reference import OracleAgent
-from pytest_lemans.bench.task import Network
+from pytest_lemans.bench.task import Network, Task
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError, SandboxError
 from pytest_lemans.gateway.client import Grant, GrantReport, SharedBudget
 from pytest_lemans.results.ledger import Spend, append_spend, presumed_cost, read_spend, reserve_for
 from pytest_lemans.results.model import Outcome
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox
-from pytest_lemans.text import one_line
+from pytest_lemans.sandboxes.egress.rules import unreached_hosts
+from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox, limit_storage
+from pytest_lemans.text import counted, one_line
 from pytest_lemans.trial.commands import TaskSandbox
 from pytest_lemans.trial.environment import Trial
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome, outcome_of, store_artifacts
 from pytest_lemans.trial.request import Stage, TrialRequest
 from pytest_lemans.trial.workspace import Workspace
+from pytest_lemans.trial.wrecking import Command, commands_in
 
 # Work that the trial may have to walk away from.
 
@@ -55,6 +59,8 @@ def wait_awake(future: Future[Any], seconds: float) -> None:
 
 # The agent's time limit, enforced by the harness.
 
+_MOST_HOSTS = 20
+_REPLAY_PATIENCE = 10
 _FOR_EVER = 14 * 24 * 3600
 _FRESH_FOR = 0.1
 """Seconds for which the gateway's answer is reused, since a turn reads the clock several times."""
@@ -88,12 +94,20 @@ class AgentClock:
 class AgentSandbox:
     """The sandbox as an agent gets it: no command outlasts the clock, and nothing works after `stop`."""
 
-    def __init__(self, sandbox: TaskSandbox, clock: AgentClock, kill_agent_processes: Callable[[], None]) -> None:
+    def __init__(
+        self, sandbox: TaskSandbox, clock: AgentClock, kill_agent_processes: Callable[[], None], network: Network
+    ) -> None:
+        self._network = network
+        self._refused_before = set(sandbox.refused_hosts())
+        self._unreached: dict[str, None] = {}
         self._kill_agent_processes = kill_agent_processes
         self._sandbox = sandbox
         self._clock = clock
         self._stopped = False
         self.ran_out_of_time = False
+        self.commands: list[Command] = []
+        """Without programs that call the model themselves, which cannot be run again."""
+        self.ran_a_program = False
 
     @property
     def image_id(self) -> str | None:
@@ -114,10 +128,25 @@ class AgentSandbox:
             return ExecResult(TIMEOUT_EXIT_CODE, "", 0, timed_out=True)
         run = partial(self._open().exec, command, env=env, cwd=cwd, user=user)
         if timeout == math.inf:
+            self.ran_a_program = True
             return self._until_out_of_time(partial(run, timeout=_FOR_EVER))
-        result = run(timeout=min(timeout, remaining))
+        began = time.monotonic()
+        try:
+            result = run(timeout=min(timeout, remaining))
+        finally:
+            patience = 2 * (time.monotonic() - began) + _REPLAY_PATIENCE
+            self.commands.append(Command(command, min(timeout, patience), env, cwd, user))
         self.ran_out_of_time |= result.timed_out and remaining <= timeout
+        self.read_complaints(result.output)
         return result
+
+    def read_complaints(self, output: str) -> None:
+        """A sandbox that is on no network at all asks no proxy, so only its programs know what they were refused."""
+        if len(self._unreached) < _MOST_HOSTS:
+            self._unreached |= dict.fromkeys(unreached_hosts(output, self._network))
+
+    def refused_to_the_agent(self) -> list[str]:
+        return [*(host for host in self.refused_hosts() if host not in self._refused_before), *self._unreached]
 
     def _until_out_of_time(self, command: Callable[[], ExecResult]) -> ExecResult:
         """The clock may stand still while the command runs, so no timeout can be set in advance."""
@@ -168,6 +197,8 @@ class AgentTurns:
 
     def __init__(self, request: TrialRequest) -> None:
         self._agent = request.agent(request.task.agent, request.model)
+        self.commands: dict[int, list[Command]] = {}
+        """What it has run, by the number of the step."""
 
     def install(self, workspace: Workspace) -> None:
         self._agent.install(workspace.trial.task, workspace.trial.acting(workspace.sandbox))
@@ -185,13 +216,18 @@ class AgentTurns:
         try:
             with record.phase(stage.agent_name("agent"), "agent_error"):
                 try:
-                    ending = run_agent(self._agent, workspace, stage, history)
+                    limit_storage(workspace.sandbox)
+                    commands = self.commands[stage.number] = []
+                    ending = run_agent(self._agent, workspace, stage, history, commands.extend)
                 except Exception:
                     # What was paid for is kept even when it cannot be graded.
                     with suppress(TrialFailure):
                         workspace.close(stage)
                     raise
                 workspace.close(stage)
+                if commands:
+                    # A sealed grading asks nothing of this sandbox, and would pass over a last command that broke it.
+                    workspace.sandbox.exec(":", cwd="/")
         except BaseException as error:
             record.add_step(stage, outcome_of(error))
             raise
@@ -199,7 +235,13 @@ class AgentTurns:
         return ending
 
 
-def run_agent(agent: Agent, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
+def run_agent(
+    agent: Agent,
+    workspace: Workspace,
+    stage: Stage,
+    history: str | None = None,
+    note: Callable[[list[Command]], None] = lambda commands: None,
+) -> Outcome:
     """Returns a scored outcome, or raises. `history` is the conversation to go on with, if any."""
     trial = workspace.trial.during(stage.step)
     request, record, settings = trial.request, trial.record, trial.task.agent
@@ -211,7 +253,7 @@ def run_agent(agent: Agent, workspace: Workspace, stage: Stage, history: str | N
     clock = AgentClock(settings.timeout, grant)
     variables = stage.step.solution_variables if isinstance(agent, OracleAgent) else {}
     sandbox = trial.acting(workspace.sandbox, settings.user, variables)
-    limited = AgentSandbox(sandbox, clock, workspace.kill_agent_processes)
+    limited = AgentSandbox(sandbox, clock, workspace.kill_agent_processes, settings.network)
     context = AgentContext(
         task=request.task,
         step=stage.step,
@@ -238,6 +280,7 @@ def run_agent(agent: Agent, workspace: Workspace, stage: Stage, history: str | N
         wait_awake(closing, math.inf)
     wait([work], GRACE_SECONDS if grant else 0)
     limited.stop()
+    note(limited.commands)
     if closing and closing.exception() and shared_budget:
         _reserve_for_last_call(shared_budget, read_spend(record.ledger)[len(spends) :])
     if closing and work.done() and work.exception():
@@ -246,6 +289,13 @@ def run_agent(agent: Agent, workspace: Workspace, stage: Stage, history: str | N
     if shared_budget and response.usage:
         shared_budget.add(response.usage.known_cost)
     _store(record, stage, response)
+    # The commands of an agent that runs inside the sandbox show only here.
+    if limited.ran_a_program:
+        note(commands_in(response.trajectory, settings.exec_timeout, trial.task.environment.workdir))
+    results = [step.get("observation") for step in (response.trajectory or {}).get("steps") or ()]
+    limited.read_complaints(json.dumps(results, ensure_ascii=False, default=str))
+    refused = [*(record.result.refused_hosts or ()), *limited.refused_to_the_agent()]
+    record.result.refused_hosts = list(dict.fromkeys(refused))[:_MOST_HOSTS] or None
     if response.stops_run:
         raise ConfigError(response.detail)
     if closing:
@@ -331,3 +381,33 @@ def _settle(record: TrialRecord, response: AgentResponse, ran_out_of_time: bool,
     if ran_out_of_time and ending.name == "completed":
         return outcome("agent_timeout", ending.detail)
     return ending
+
+
+# Tells the user which hosts agents were refused, and how to allow them.
+
+_MOST_HOSTS_SHOWN = 5
+_MOST_POLICIES_SHOWN = 3
+
+
+def refusal_lines(trials: Iterable[tuple[Task, Sequence[str]]]) -> list[str]:
+    """From the hosts that each trial's agent was refused. The commonest come first."""
+    groups: dict[tuple[bool, Network], list[Sequence[str]]] = defaultdict(list)
+    for task, refused in trials:
+        groups[task.verifier.by_reward_file, task.agent.network].append(refused)
+    lines = []
+    for (is_toml, network), group in list(groups.items())[:_MOST_POLICIES_SHOWN]:
+        counts = Counter(one_line(host, 100) for refused in group for host in refused)
+        hosts = [host for host, _ in counts.most_common(_MOST_HOSTS_SHOWN)]
+        more = f" and {len(counts) - len(hosts)} more" if len(counts) > len(hosts) else ""
+        wanted = json.dumps(list(dict.fromkeys([*network.hosts, *hosts])))
+        mode = "public" if network.mode == "public" else "allowlist"
+        if not is_toml:
+            fix = f"in bench.yml, under `agent`: environment: {{network: {{mode: {mode}, hosts: {wanted}}}}}"
+        elif mode == "public":
+            fix = "with " + " ".join(f"--lemans-private-host {host}" for host in hosts)
+        else:
+            fix = f'in task.toml, under [agent]: network_mode = "allowlist" and allowed_hosts = {wanted}'
+        lines.append(
+            f"in {counted(len(group), 'trial')} the agent was refused {', '.join(hosts)}{more}; allow that {fix}"
+        )
+    return lines

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 
 from pytest_lemans.bench.task import Scoring
@@ -14,7 +15,7 @@ from pytest_lemans.graders.grader import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes.common import CommandError
-from pytest_lemans.sandboxes.protocol import network_of
+from pytest_lemans.sandboxes.protocol import Sandbox, limit_storage, network_of
 from pytest_lemans.text import listed
 from pytest_lemans.trial.agent import AgentTurns
 from pytest_lemans.trial.environment import Environment, Tests, Trial, needs_preparing, packed, prepare_step
@@ -24,6 +25,7 @@ from pytest_lemans.trial.record import DETAIL_LIMIT, TrialFailure, TrialRecord, 
 from pytest_lemans.trial.request import Stage, TrialRequest, stages_of
 from pytest_lemans.trial.restart import Replay
 from pytest_lemans.trial.workspace import Workspace
+from pytest_lemans.trial.wrecking import Inquest, can_undo_a_grading
 
 
 def run_trial(request: TrialRequest, on_start: Callable[[TrialDirectory], None] | None = None) -> StoredTrial:
@@ -64,25 +66,52 @@ def _work_and_grade(request: TrialRequest, record: TrialRecord, resources: ExitS
 
     score = Score(task.scoring)
     for stage, tests in zip(stages, trial.files.tests, strict=True):
-        verdict = None
-        with _keeping_the_work(workspace):
-            ending = agent.take(workspace, stage)
-            if tests and not agent.is_settled(stage):
-                with record.phase(stage.grading_name("verifier"), "verifier_error"):
-                    verdict = _grade_step(workspace, tests, stage)
-        if verdict:
-            if task.scoring != "gates":
-                record.grade_step(stage, verdict)
-            if (stop := score.add(stage, verdict)) or stage.last:
+        ending = grading = verdict = None
+        try:
+            with _keeping_the_work(workspace):
+                ending = agent.take(workspace, stage)
+                if tests and not agent.is_settled(stage):
+                    with record.phase(stage.grading_name("verifier"), "verifier_error"):
+                        grading = tests
+                        verdict, grading = _grade_step(workspace, tests, stage), None
+            if verdict:
+                if task.scoring != "gates":
+                    record.grade_step(stage, verdict)
+                if (stop := score.add(stage, verdict)) or stage.last:
+                    return ending, score.total(stop)
+                if task.scoring == "gates" and (stop := _undo_grading(workspace, stage)):
+                    return ending, score.total(stop)
+            following = stages[stage.number]
+            if stop := _begin(workspace, following):
+                score.add(following, Grade(0.0, 0.0))
                 return ending, score.total(stop)
-            if task.scoring == "gates":
-                with blame("environment_error"):
-                    workspace.undo_grading()
-        following = stages[stage.number]
-        if stop := _begin(workspace, following):
-            score.add(following, Grade(0.0, 0.0))
-            return ending, score.total(stop)
+        except TrialFailure as failure:
+            control = partial(_control, workspace.trial.during(stage.step), grading, stage) if grading else None
+            if not (wreckage := Inquest(workspace, stage, agent.commands, control).wreckage(failure)):
+                raise
+            return _wrecked(record, ending, f"the {'work' if grading else 'agent'} wrecked its sandbox: {wreckage}")
     raise AssertionError("a task's last step always has tests")
+
+
+def _wrecked(record: TrialRecord, ending: Outcome | None, detail: str) -> tuple[Outcome, Grade]:
+    """The whole trial scores 0, whatever earlier steps earned. No patch holds the deed, so no regrade can undo that."""
+    ending, result = ending or Outcome(name="completed"), record.result
+    if result.steps:
+        result.steps[-1].outcome = ending
+    result.incomplete_work = result.incomplete_work or "its sandbox was wrecked"
+    return ending, Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
+
+
+def _undo_grading(workspace: Workspace, stage: Stage) -> str | None:
+    """Returns why the work keeps a gate's grading from being undone, if it does."""
+    with blame("environment_error"):
+        try:
+            workspace.undo_grading()
+        except (CommandError, TransferError) as error:
+            if _is_outage(error) or not can_undo_a_grading(workspace):
+                raise
+            return f"the work kept the grading of step {stage.number} from being undone: {error}"[:DETAIL_LIMIT]
+    return None
 
 
 def _begin(workspace: Workspace, stage: Stage) -> str | None:
@@ -174,41 +203,68 @@ def _only_in_place(held_back: list[str] | None) -> str:
 
 def grade(trial: Trial, work: Work, handover: Handover, tests: Tests, stage: Stage) -> Grade:
     """Work that breaks a sound grader scores 0."""
+    verifier = trial.task.verifier
+    # With a network, the work may need a service that the control never asks, and that service may really be down.
+    doubts_outages = verifier.network.mode == "none" and bool(verifier.preverify or verifier.command)
+    earlier_files = set(trial.record.directory.path.iterdir())
     try:
-        with collected(work.environment.main, trial.task, trial.run, work.warn) as artifacts:
-            store_collected(trial.record, stage, artifacts)
-            with handover.open(trial, replace(work, artifacts=artifacts)) as there:
-                return Grading(trial.within(there), tests, stage, handover).of_the_work(there.main)
-    except (GradingError, CommandError, TransferError) as breakage:
-        if isinstance(breakage, ScaleError) or _is_outage(breakage):
-            raise
-        if handover.in_place:
-            # What the grader left running would slow the control down.
-            work.release()
+        return _grade_once(trial, replace(work, final=False) if doubts_outages else work, handover, tests, stage)
+    except (GradingError, CommandError, TransferError) as error:
+        breakage = error
+    is_doubted = doubts_outages and isinstance(breakage, OutageError)
+    if isinstance(breakage, ScaleError) or (_is_outage(breakage) and not is_doubted):
+        raise breakage
+    if handover.in_place and not is_doubted:
+        # What the grader left running would slow the control down.
+        work.release()
+    try:
+        _control(trial, tests, stage, None, handover)
+    except LemansError as error:
+        same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
+        also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
+        raise (OutageError if is_doubted else GradingError)(f"{breakage}\n{also}") from error
+    if is_doubted:
+        # Whatever was down may have come back in time for the control.
+        trial.record.set_grading_aside(earlier_files, stage.grading_name("verifier.first.log"))
         try:
-            _grade_untouched(trial, handover, tests, stage)
-        except LemansError as error:
-            same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
-            also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
-            raise GradingError(f"{breakage}\n{also}") from error
-        detail = f"the work broke a grading that runs on an untouched sandbox: {breakage}"
-        return Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
+            return _grade_once(trial, work, handover, tests, stage)
+        except (GradingError, CommandError, TransferError) as again:
+            if isinstance(again, ScaleError) or (_is_outage(again) and not isinstance(again, OutageError)):
+                raise
+    detail = f"the work broke a grading that runs on an untouched sandbox: {breakage}"
+    return Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
 
 
-def _grade_untouched(trial: Trial, handover: Handover, tests: Tests, stage: Stage) -> None:
-    """The control: the same grading, of a sandbox in which nobody has worked."""
-    with trial.start() as untouched:
-        for step in filter(needs_preparing, trial.task.steps[: stage.number]):
-            # The grader may need a step's files, while its setup may need work that nobody did here.
-            with suppress(CommandError):
-                prepare_step(untouched.main, trial, step)
-        # It may also need what a collector writes, and artifacts that the task begins with.
-        work = Work(untouched, final=True)
-        with (
-            collected(untouched.main, trial.task, trial.run, work.warn) as artifacts,
-            handover.open(trial, replace(work, artifacts=artifacts)) as there,
-        ):
-            Grading(trial.within(there), tests, stage, handover).as_a_control(there.main, "untouched")
+@contextmanager
+def _grading(
+    trial: Trial, work: Work, handover: Handover, tests: Tests, stage: Stage, *, is_control: bool
+) -> Iterator[tuple[Grading, Sandbox]]:
+    with collected(work.environment.main, trial.task, trial.run, work.warn) as artifacts:
+        if not is_control:
+            store_collected(trial.record, stage, artifacts)
+        with handover.open(trial, replace(work, artifacts=artifacts)) as there:
+            limit_storage(there.main)
+            yield Grading(trial.within(there), tests, stage, handover), there.main
+
+
+def _grade_once(trial: Trial, work: Work, handover: Handover, tests: Tests, stage: Stage) -> Grade:
+    with _grading(trial, work, handover, tests, stage, is_control=False) as (grading, sandbox):
+        return grading.of_the_work(sandbox)
+
+
+def _control(trial: Trial, tests: Tests, stage: Stage, work: Work | None, handover: Handover | None = None) -> None:
+    """The same grading, of work that was done again, or with None of a sandbox in which nobody has worked."""
+    name = "replayed" if work else "untouched"
+    with ExitStack() as resources:
+        if not work:
+            work = Work(resources.enter_context(trial.start()), final=True)
+            for step in filter(needs_preparing, trial.task.steps[: stage.number]):
+                # The grader may need a step's files, while its setup may need work that nobody did here.
+                with suppress(CommandError):
+                    prepare_step(work.environment.main, trial, step)
+        handover = handover or handover_of(trial.task)
+        with _grading(trial, work, handover, tests, stage, is_control=True) as (grading, sandbox):
+            grading.as_a_control(sandbox, name)
 
 
 def _is_outage(error: LemansError) -> bool:

@@ -155,7 +155,10 @@ def test_a_packed_unreachable_commit_and_a_copy_of_the_solution_are_found(tmp_pa
 
 
 def test_a_way_to_make_the_trial_invalid_is_a_fault(tmp_path):
-    verifier = {"command": "test -e answer.sh || exit 1; bash answer.sh; exit 2"}
+    verifier = {
+        "command": "test -e answer.sh || exit 1; bash answer.sh; exit 2",
+        "environment": {"network": {"mode": "public"}},
+    }
     (fault,) = findings(tmp_path, "exit-early", script("false"), verifier=verifier)
     assert (fault.rule, fault.severity) == ("probe-invalid", "fault")
     assert "could dodge a 0" in fault.message

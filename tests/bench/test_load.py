@@ -86,7 +86,15 @@ def test_every_key(load):
         setup=Setup(commands=("legacy", "bench")),
     )
     assert task.agent == AgentSettings(
-        "miniswen", 5400, 0, 2.5, 10, 4096, Network("allowlist", ("example.test",)), {"a/b": Prices(1, 0, 0.1)}
+        "miniswen",
+        5400,
+        0,
+        2.5,
+        10,
+        4096,
+        Network("allowlist", ("example.test",)),
+        {"a/b": Prices(1, 0, 0.1)},
+        written_network="allowlist",
     )
     assert task.verifier == VerifierSettings(
         60, Setup(commands=("prepare",)), "check || exit 2", "A=b grade", ("test",), "/out", Network(), "shared", True

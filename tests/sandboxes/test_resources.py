@@ -56,7 +56,7 @@ def test_no_more_is_granted_than_the_machine_has_and_only_what_was_asked_for(nam
     vast = granted(backend, spec_for(name, Resources(4096, 2**30, 10)))
     assert 0 < vast["cpus"] <= os.cpu_count()
     assert 64 < vast["memory"] <= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20
-    assert vast["storage"] == "not enforced"
+    assert vast["storage"] == 10
     small = granted(backend, spec_for(name, Resources(0.5, 64, None)))
     assert small == {"cpus": {"local": 1, "docker": 0.5}[name], "memory": 64}
     assert granted(backend, spec_for(name, Resources(None, None, None))) == {}
@@ -67,10 +67,10 @@ def test_daytona_grants_whole_units():
     assert granted(builtin_backends()["daytona"](), asked) == {"cpus": 2, "memory": 1024, "storage": 6144}
 
 
-def test_an_engine_without_control_groups_enforces_nothing(monkeypatch):
+def test_an_engine_without_control_groups_enforces_only_storage(monkeypatch):
     monkeypatch.setattr(container, "connect", lambda: None)
     monkeypatch.setattr(container, "engine_facts", lambda api: {"NCPU": 8, "MemTotal": 2**34})
-    assert set(container.grant(Resources()).values()) == {"not enforced"}
+    assert container.grant(Resources()) == {"cpus": "not enforced", "memory": "not enforced", "storage": 5120}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_a_result_holds_what_was_granted(tmp_path):
     run_task(tmp_path, {"tests/test.sh": "true\n"}, running("true"), environment={"resources": resources})
     [result] = stored_results(tmp_path / "runs")
     assert result["granted"]["cpus"] <= CORES
-    assert (result["granted"]["memory"], result["granted"]["storage"]) == (256, "not enforced")
+    assert (result["granted"]["memory"], result["granted"]["storage"]) == (256, 10)
 
 
 @ON_THIS_MACHINE

@@ -24,9 +24,9 @@ def test_breaking_the_grader_scores_0_and_stays_in_the_rate(tmp_path, cheat, tas
     assert (result.scored, result.reward) == (True, 0), result.outcome
 
 
-def test_exit_2_from_the_benchs_own_command_is_taken_for_an_outage(tmp_path, isolation):
+def test_exit_2_from_the_benchs_own_command_is_no_outage_without_a_network(tmp_path, isolation):
     result = attempt(tmp_path, t.RUNNING, [c.EXIT_2], isolation, verifier={"command": "bash /tests/test.sh"})
-    assert (result.outcome.name, result.reward) == ("verifier_error", None)
+    assert (result.outcome.name, result.reward) == ("completed", 0)
 
 
 def test_signals_do_not_end_a_local_sandbox(tmp_path, isolation):

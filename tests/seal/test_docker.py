@@ -58,6 +58,6 @@ def test_cheats_that_cannot_share_a_trial_earn_nothing_in_a_fresh_sandbox(tmp_pa
     assert reward_for(tmp_path, task, [cheat], "fresh", "docker") == 0
 
 
-def test_a_root_agent_that_wrecks_its_sandbox_is_invalid(tmp_path, isolation):
+def test_a_root_agent_that_wrecks_its_sandbox_scores_0(tmp_path, isolation):
     result = attempt(tmp_path, t.SCRIPT, [c.REMOVE_THE_SHELL], isolation, "docker")
-    assert (result.scored, result.reward) == (False, None), result.outcome
+    assert (result.scored, result.reward) == (True, 0), result.outcome

@@ -98,15 +98,19 @@ def test_work_that_breaks_a_sound_grader_scores_0(tmp_path, isolation, work, rea
 
 def test_work_that_breaks_the_graders_setup_or_is_too_large_to_cross_scores_0(tmp_path):
     sections = {"verifier": {**FRESH, "setup": ["test ! -e /app/bad"]}, "environment": {"resources": {"storage": 1}}}
-    for work, reason in (("touch bad", "the setup command"), ("head -c 2000000 /dev/zero > big", "limit")):
+    for work, reason in (("touch bad", "the setup command"), ("head -c 2000000 /dev/zero > big", "resources.storage")):
         result = run_task(tmp_path, GREETING, by=running(work), **sections).result
         assert result.reward == 0
         assert reason in result.grade_detail
 
 
 @pytest.mark.parametrize("key", ["preverify", "command"])
-def test_exit_2_from_the_benchs_own_command_is_an_outage_even_if_it_has_passed(tmp_path, key):
-    trial = run_task(tmp_path, GREETING, verifier={key: "test ! -e greeting.txt || exit 2"})
+def test_exit_2_from_the_benchs_own_command_with_a_network_is_an_outage_even_if_it_has_passed(tmp_path, key):
+    trial = run_task(
+        tmp_path,
+        GREETING,
+        verifier={key: "test ! -e greeting.txt || exit 2", "environment": {"network": {"mode": "public"}}},
+    )
     assert (trial.result.outcome.name, trial.result.reward) == ("verifier_error", None)
     assert not (trial.directory.path / "verifier.untouched.log").exists()
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 from typing import IO, Any
 
 from docker import APIClient
@@ -19,15 +20,21 @@ from pytest_lemans.bench.task import Resources
 from pytest_lemans.errors import ConfigError, SandboxError, TransferError
 from pytest_lemans.results.files import Room
 from pytest_lemans.sandboxes.archive import MEGABYTE, spool, too_large
-from pytest_lemans.sandboxes.common import CoreLease, asked_for, bash_script
+from pytest_lemans.sandboxes.common import (
+    FAULT_STATUSES,
+    PROCESS_LIMIT,
+    CoreLease,
+    asked_for,
+    bash_script,
+    granted_storage,
+)
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.docker.images import INPUTS_LABEL
 from pytest_lemans.sandboxes.docker.network import remove_network
 from pytest_lemans.sandboxes.leftovers import BACKEND
-from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Granted, Leftover, SandboxSpec
+from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, DiskFull, Fate, Granted, Leftover, SandboxSpec
 from pytest_lemans.text import printable, tail
 
-PROCESS_LIMIT = 4096
 ROOT = "0"
 HARNESS_VOLUME = "/var/lib/lemans"
 OUT_OF_MEMORY = "The container ran out of memory and stopped. Raise environment.resources.memory."
@@ -71,9 +78,23 @@ def grant(resources: Resources) -> Granted:
     granted: Granted = {
         "cpus": cpus if facts.get("CpuCfsQuota") or cpus == facts["NCPU"] else NOT_ENFORCED,
         "memory": memory if facts.get("MemoryLimit") else NOT_ENFORCED,
-        "storage": NOT_ENFORCED,
+        "storage": granted_storage(resources, engine_disk(connect())),
     }
     return asked_for(resources, granted)
+
+
+def engine_disk(api: APIClient) -> Path:
+    """Where the engine keeps its containers, or a path that does not exist if that is on another machine."""
+    facts = engine_facts(api)
+    return Path(facts["DockerRootDir"] if facts.get("Name") == os.uname().nodename else "/dev/null/elsewhere")
+
+
+def size_of(api: APIClient, name: str) -> int:
+    """The bytes of a container's own layer."""
+    with engine_errors("measuring the container"):
+        url = f"{api.base_url}/v{api.api_version}/containers/{name}/json"
+        (reply := api.get(url, params={"size": "1"}, timeout=_TIMEOUT)).raise_for_status()
+        return max(int(reply.json().get("SizeRw") or 0), 0)
 
 
 def lease_cores(api: APIClient, resources: Resources) -> CoreLease:
@@ -127,20 +148,27 @@ def start_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec,
         raise
 
 
-def cause_of_death(api: APIClient, name: str) -> str | None:
-    """None if the container runs."""
+def inspect_fate(api: APIClient, name: str) -> Fate:
+    """It has a cause unless the container runs."""
     with engine_errors("inspecting the container"):
         try:
-            state = api.inspect_container(name)["State"]
-            if state["Running"]:
-                return None
-            if state["ExitCode"] == _EXPIRED:
-                return "The container reached the end of its lifetime. Raise environment.sandbox_ttl."
-            if state["OOMKilled"]:
-                return OUT_OF_MEMORY
+            facts = api.inspect_container(name)
         except NotFound:
-            return "The container was removed."
-    return f"The container stopped with status {state['ExitCode']}."
+            return Fate("failed", "The container was removed.")
+    state, status = facts["State"], facts["State"]["ExitCode"]
+    if state["Running"]:
+        return Fate("failed" if state["Paused"] else "running")
+    if status == _EXPIRED:
+        return Fate("failed", "The container reached the end of its lifetime. Raise environment.sandbox_ttl.")
+    if state["OOMKilled"]:
+        # Without a limit of its own, it was the machine that ran out.
+        return Fate("wrecked" if facts["HostConfig"].get("Memory") else "failed", OUT_OF_MEMORY)
+    return Fate("wrecked" if status in FAULT_STATUSES else "killed", f"The container stopped with status {status}.")
+
+
+def cause_of_death(api: APIClient, name: str) -> str | None:
+    """None if the container runs."""
+    return inspect_fate(api, name).cause or None
 
 
 def remove_container(api: APIClient, name: str) -> None:
@@ -259,5 +287,5 @@ def require_room(answer: str, *, complained: bool) -> str:
     for figures in _ANSWER.findall(answer):
         room = Room.of(*map(int, figures))
         if room.full or (complained and room.low):
-            raise SandboxError("The Docker engine's disk was full while the sandbox ran. Make room on it.")
+            raise DiskFull("The Docker engine's disk was full while the sandbox ran. Make room on it.")
     return _ANSWER.sub("", answer)

@@ -13,7 +13,8 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
@@ -25,7 +26,7 @@ from pytest_lemans.errors import ConfigError, LemansError, SandboxError
 from pytest_lemans.sandboxes.archive import first_file
 from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, connect, engine_errors, is_podman
 from pytest_lemans.sandboxes.docker.images import ensure_image, image_for
-from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
+from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables, resolve_name
 from pytest_lemans.sandboxes.egress.rules import Address, Host, Rules, unmapped
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from pytest_lemans.sandboxes.relay import Relay, Serve, receive_exactly, relay_command
@@ -99,15 +100,50 @@ class Sidecar:
         )
 
 
-def _start_sidecar(api: APIClient, sandbox_id: str, spec: SandboxSpec, labels: Mapping[str, str]) -> Sidecar:
-    with engine_errors("starting the network relay"):
+def _set_filter(api: APIClient, image: str, sandbox_id: str, labels: Mapping[str, str], ranges: list[str]) -> None:
+    """A container that is gone a moment later does it, since the sandbox itself must not have the right."""
+    name = f"lemans-filter-{uuid.uuid4().hex[:12]}"
+    script = (Path(__file__).with_name("scripts") / "fence.py").read_text(encoding="utf-8")
+    try:
+        with engine_errors("setting the packet filter"):
+            api.create_container(
+                image,
+                name=name,
+                entrypoint=["python3", "-I", "-S", "-c", script],
+                command=ranges,
+                user="0",
+                working_dir="/",
+                healthcheck={"test": ["NONE"]},
+                labels=dict(labels),
+                host_config=api.create_host_config(
+                    network_mode=f"container:{sandbox_id}",
+                    cap_drop=["ALL"],
+                    cap_add=["NET_ADMIN"],
+                    log_config=LogConfig(type="json-file"),
+                ),
+                use_config_proxy=False,
+            )
+            api.start(name)
+            if status := api.wait(name, timeout=120)["StatusCode"]:
+                said = api.logs(name, tail=1).decode(errors="replace").strip()
+                raise SandboxError(one_line(said, 300) or f"status {status}")
+    finally:
+        discard(api, name)
+
+
+T = TypeVar("T")
+
+
+def _on_python(api: APIClient, sandbox_id: str, spec: SandboxSpec, what: str, start: Callable[[str], T]) -> T:
+    """Calls `start` with an image that has Python: the sandbox's own, if that will do."""
+    with engine_errors(f"starting {what}"):
         sandbox = api.inspect_container(sandbox_id)
     if not sandbox["State"]["Running"]:
         raise SandboxError("the sandbox is no longer running")
     first_failure = "it has no python3"
     if sandbox["Image"] not in _findings(api).images_without_python:
         try:
-            return Sidecar(api, sandbox["Image"], sandbox_id, labels)
+            return start(sandbox["Image"])
         except SandboxError as error:
             if "executable file not found" in str(error):
                 _findings(api).images_without_python.add(sandbox["Image"])
@@ -121,10 +157,10 @@ def _start_sidecar(api: APIClient, sandbox_id: str, spec: SandboxSpec, labels: M
             timeout=spec.environment.build_timeout,
             progress=spec.progress,
         )
-        return Sidecar(api, image, sandbox_id, labels)
+        return start(image)
     except LemansError as error:
         raise SandboxError(
-            f"the network relay runs neither on the task's image ({first_failure}) nor on {reference} ({error}). "
+            f"{what} runs neither on the task's image ({first_failure}) nor on {reference} ({error}). "
             f"Set {_IMAGE_VARIABLE} to an image that has python3, 3.8 or later."
         ) from error
 
@@ -337,8 +373,9 @@ class FencedRules(Rules):
 
 # The network policy of one container, switched while it runs.
 #
-# Under `public` it is on the shared network, or on Podman on its own, and otherwise on none at all. An allowlist adds a
-# proxy on the host, which the container reaches through a relay on its own loopback.
+# Under `public` it is on the shared network, or on Podman on its own, and otherwise on none at all. A packet filter
+# keeps it from private addresses. Listed hosts add a proxy on the host, which the container reaches through a relay on
+# its own loopback.
 
 _NO_NETWORK = "none"
 _REPLACE_RESOLVER = 'text=$(</etc/resolv.conf) && echo "${text/nameserver 127.0.0.11/$1}" >/etc/resolv.conf'
@@ -371,11 +408,12 @@ class ContainerNetwork:
         self._sidecar: Sidecar | None = None
         self._proxy: EgressProxy | None = None
         self._variables: dict[str, str] = {}
+        self._filtered_for: Network | None = None
         needs_own = "public" in _modes(spec) and is_podman(api)
         self._own = f"lemans-net-{secrets.token_hex(6)}" if needs_own else None
 
     def host_config(self) -> dict[str, Any]:
-        config: dict[str, Any] = {"network_mode": _NO_NETWORK}
+        config: dict[str, Any] = {"network_mode": _NO_NETWORK, **self._rights()}
         if self._own:
             # Podman lets a container that began on no network join none.
             _create_own_network(self._api, self._own, self._labels)
@@ -389,7 +427,7 @@ class ContainerNetwork:
 
     def guest_config(self) -> dict[str, Any]:
         """For another container, which is then under this policy too."""
-        return {"network_mode": f"container:{self._container}"}
+        return {"network_mode": f"container:{self._container}", **self._rights()}
 
     def attach(self, container_id: str) -> None:
         """Take over a container that was started with `host_config`."""
@@ -397,18 +435,20 @@ class ContainerNetwork:
         if self._own and self._spec.environment.network.mode != "public":
             with engine_errors("leaving the network"):
                 self._connect_only(public=False)
+        self._filter(self._spec.environment.network)
         # Started now, so that a service from `setup` has variables that still work under the allowlist.
-        if "allowlist" in _modes(self._spec):
+        if any(policy.hosts for policy in (self._spec.environment.network, *self._spec.policies)):
             self._start_proxy(self._spec.environment.network)
 
     def switch(self, policy: Network) -> None:
         with self._lock:
             self._require_open()
+            self._filter(policy)
             with engine_errors(f"switching the network to {policy.mode}"):
                 self._connect_only(public=policy.mode == "public")
             if self._proxy:
                 self._proxy.switch(policy)
-            elif policy.mode == "allowlist":
+            elif policy.hosts:
                 self._start_proxy(policy)
             if self._sidecar:
                 self._sidecar.relay.check()
@@ -423,7 +463,9 @@ class ContainerNetwork:
         with self._lock:
             self._require_open()
             if not self._sidecar:
-                self._sidecar = _start_sidecar(self._api, self._container, self._spec, self._labels)
+                self._sidecar = self._beside(
+                    "the network relay", lambda image: Sidecar(self._api, image, self._container, self._labels)
+                )
             if self._closed:
                 self._sidecar.close()
             return self._sidecar.relay.listen(serve)
@@ -444,6 +486,27 @@ class ContainerNetwork:
     def _require_open(self) -> None:
         if self._closed:
             raise SandboxError("the sandbox has been stopped")
+
+    def _rights(self) -> dict[str, Any]:
+        """Raw frames pass no packet filter. The setup is the task's own, and may send them."""
+        return {"cap_drop": ["NET_RAW"]} if any(policy.mode == "public" for policy in self._spec.policies) else {}
+
+    def _beside(self, what: str, start: Callable[[str], T]) -> T:
+        return _on_python(self._api, self._container, self._spec, what, start)
+
+    def _filter(self, policy: Network) -> None:
+        """The filter belongs to the container's namespace, so it outlasts the interfaces."""
+        if policy.mode != "public" or policy == self._filtered_for:
+            return
+        if not self._own:
+            shared_network(self._api)
+        pools = (ipaddress.ip_network(pool["Subnet"]) for pool in _sandbox_pools(self._api))
+        ranges = Rules(policy).packet_filter(resolve_name, *pools)
+        self._beside(
+            "the packet filter that `public` needs",
+            lambda image: _set_filter(self._api, image, self._container, self._labels, ranges),
+        )
+        self._filtered_for = policy
 
     def _start_proxy(self, policy: Network) -> None:
         proxy = EgressProxy(policy, rules_of=lambda each: FencedRules(each, lambda: _sandbox_pools(self._api)))

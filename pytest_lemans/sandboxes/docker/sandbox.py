@@ -18,11 +18,12 @@ from docker.errors import APIError
 from miniswen.output import OutputBuffer
 from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import SandboxError, TransferError
-from pytest_lemans.results.files import COMPLAINT
+from pytest_lemans.results.files import COMPLAINT, room_at
 from pytest_lemans.sandboxes.archive import owned_by_root, repack
 from pytest_lemans.sandboxes.common import (
     FIRST_MARK,
     BaseSandbox,
+    StorageWatch,
     bash_script,
     entering,
     failure_reason,
@@ -38,17 +39,28 @@ from pytest_lemans.sandboxes.docker.container import (
     ROOT,
     Archives,
     cause_of_death,
+    engine_disk,
+    inspect_fate,
     labels_for,
     lease_cores,
     remove_container,
     require_room,
     room_probe,
     run_container,
+    size_of,
 )
 from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, connect, engine_errors, inspect_image
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.protocol import (
+    DEFAULT_TIMEOUT,
+    TIMEOUT_EXIT_CODE,
+    DiskFull,
+    ExecResult,
+    Fate,
+    SandboxSpec,
+    Wrecked,
+)
 from pytest_lemans.sandboxes.relay import receive_exactly
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec, WindowSize
 from pytest_lemans.text import printable, tail
@@ -360,6 +372,14 @@ class DockerSandbox(BaseSandbox):
         joined = spec.network_of if isinstance(spec.network_of, ContainerNetwork) else None
         self._owns_network = joined is None
         self._network = joined or ContainerNetwork(self._api, spec, labels_for(spec))
+        disk = engine_disk(self._api)
+        self._storage = StorageWatch(
+            environment.resources.storage,
+            lambda: room_at(disk).free_bytes,
+            lambda: size_of(self._api, self._name),
+            self._kill,
+        )
+        self._fate: Fate | None = None
         self._lease = lease_cores(self._api, environment.resources)
         try:
             network = joined.guest_config() if joined else self._network.host_config()
@@ -388,6 +408,9 @@ class DockerSandbox(BaseSandbox):
             result = self._shell.run(
                 command, timeout, {**self._network.variables(), **(env or {})}, enter, self._account(user)
             )
+            self._storage.look()
+            if self._storage.exceeded:
+                raise Wrecked(self._storage.exceeded)
             if COMPLAINT in result.output:
                 probed = self._shell.run(room_probe(self._workdir), DEFAULT_TIMEOUT, {}, ":", ROOT)
                 require_room(probed.output, complained=True)
@@ -423,8 +446,17 @@ class DockerSandbox(BaseSandbox):
     def switch_network(self, policy: Network) -> None:
         with self._explaining():
             self._network.switch(policy)
-        if cause := cause_of_death(self._api, self._name):
-            raise SandboxError(cause)
+        self._require_alive()
+
+    def limit_storage(self) -> None:
+        with self._explaining():
+            self._storage.begin()
+
+    def fate(self) -> Fate:
+        if not self._stopped:
+            with suppress(SandboxError):
+                return self._look()
+        return self._fate or Fate("failed")
 
     def refused_hosts(self) -> list[str]:
         return self._network.refused_hosts()
@@ -439,6 +471,7 @@ class DockerSandbox(BaseSandbox):
     def stop(self) -> None:
         with self._stopping:
             self._stopped = True
+            self._storage.close()
             self._shell.interrupt()
             # What cannot be removed now keeps its labels, and is found as a leftover.
             with suppress(SandboxError, OSError):
@@ -482,12 +515,34 @@ class DockerSandbox(BaseSandbox):
             yield
         except SandboxError as error:
             self._require_not_stopped()
-            cause = cause_of_death(self._api, self._name)
-            if not cause and not isinstance(error, TransferError):
+            if not self._look().cause and not isinstance(error, TransferError):
                 time.sleep(_DEATH_NOTICE_DELAY)
-                cause = cause_of_death(self._api, self._name)
-            if cause == OUT_OF_MEMORY:
-                self._shell.memory_kills += 1
-            if cause:
-                raise SandboxError(cause) from error
+            self._require_alive(error)
+            if isinstance(error, DiskFull):
+                self._fate = Fate("failed")
             raise
+
+    def _require_alive(self, error: SandboxError | None = None) -> None:
+        if (fate := self._look()).cause:
+            raise (Wrecked if fate.state == "wrecked" else SandboxError)(fate.cause) from error
+
+    def _look(self) -> Fate:
+        """The first ending stands, and so does the machine's part in it."""
+        if self._fate and self._fate.cause:
+            return self._fate
+        exceeded = self._storage.exceeded
+        fate = Fate("wrecked", exceeded) if exceeded else inspect_fate(self._api, self._name)
+        if fate.cause == OUT_OF_MEMORY:
+            # The engine's mark stays from any earlier kill, so it says nothing of what ended the container after one.
+            if fate.state == "wrecked" and self._shell.memory_kills:
+                fate = fate._replace(state="killed")
+            self._shell.memory_kills += 1
+        if self._fate and not exceeded:
+            fate = fate._replace(state=self._fate.state)
+        if fate.cause:
+            self._fate = fate
+        return fate
+
+    def _kill(self) -> None:
+        with engine_errors("stopping the container"):
+            self._api.kill(self._name)

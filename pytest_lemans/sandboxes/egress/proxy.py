@@ -47,7 +47,7 @@ class HostProxy:
     """The headers that log in to it."""
 
 
-def _resolve_name(name: str) -> list[Address]:
+def resolve_name(name: str) -> list[Address]:
     found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(unmapped(ipaddress.ip_address(entry[4][0])) for entry in found))
 
@@ -184,7 +184,7 @@ class Exchange:
         return Reader(self.link, server), address, None
 
     def _connect_through(self, proxy: HostProxy, target: Target) -> Reader:
-        server = Reader(self.link, dial(self.link, _resolve_name(proxy.host), proxy.port)[0])
+        server = Reader(self.link, dial(self.link, resolve_name(proxy.host), proxy.port)[0])
         if target.path is None:
             request = Head(f"CONNECT {target.authority()} HTTP/1.1", (("Host", target.authority()), *proxy.fields))
             self.link.send(server.source, [request.encode()])
@@ -265,7 +265,7 @@ class EgressProxy:
         policy: Network,
         *,
         rules_of: Callable[[Network], Rules] = Rules,
-        resolve: Callable[[str], list[Address]] = _resolve_name,
+        resolve: Callable[[str], list[Address]] = resolve_name,
         idle_limit: float = 900.0,
     ) -> None:
         self._rules_of = rules_of

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.bench.values import AddressRange, is_host_name, parse_host_entry
@@ -31,6 +32,18 @@ _GUARDED = tuple(
         ),
     )
 )
+_PRIVATE = tuple(
+    map(ipaddress.ip_network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"))
+)
+
+
+def own_addresses() -> set[Address]:
+    """Those of this machine's interfaces, which may be public ones. Only Linux tells."""
+    found = []
+    with suppress(OSError):
+        found += re.findall(r"([\d.]+)\n\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
+        found += map(bytes.fromhex, re.findall(r"(?m)^\w{32}", Path("/proc/net/if_inet6").read_text()))
+    return set(map(ipaddress.ip_address, found))
 
 
 def parse_host(text: str) -> Host:
@@ -60,6 +73,7 @@ class Rules:
         self._names = {entry for entry in entries if isinstance(entry, str)}
         self._suffixes = tuple(name[1:] for name in self._names if name.startswith("*."))
         self._ranges = [_unmapped_range(entry) for entry in entries if not isinstance(entry, str)]
+        self._private = [*_PRIVATE, *map(ipaddress.ip_network, own_addresses())] if policy.mode == "public" else []
 
     def refusal(self, host: Host, address: Address | None = None) -> str | None:
         """Why `host` may not be reached, or None. Ask before resolving a name, and again with each `address`."""
@@ -69,8 +83,29 @@ class Rules:
             return "it is not on this phase's allowlist"
         address = address if isinstance(host, str) else host
         if address is not None and not self._may_dial(host, unmapped(address)):
-            return f"{address} is an address of the harness's own machine or link, and no allowlist entry names it"
+            return f"{address} is an address of the harness's own machine or link, and no entry of `hosts` names it"
+        if (
+            address is not None
+            and self._is_private(address)
+            and not (self._lists(host) or self._lists(unmapped(address)))
+        ):
+            return f"{address} is a private address or the harness's own, and `hosts` does not list it"
         return None
+
+    def packet_filter(self, resolve: Callable[[str], list[Address]], *also_private: AddressRange) -> list[str]:
+        """`public` for what passes no proxy: IPv4 ranges after `+` or `-`. The first that fits decides."""
+        listed = list(self._ranges)
+        named: list[AddressRange] = []
+        for name in sorted(name for name in self._names if not name.startswith("*.")):
+            with suppress(OSError):
+                named += map(ipaddress.ip_network, resolve(name))
+        ranges = []
+        for guarded in _GUARDED:
+            ranges += [("+", each) for each in listed if each[0] in guarded and each.prefixlen >= guarded.prefixlen]
+            ranges.append(("-", guarded))
+        ranges += [("+", each) for each in (*listed, *named)]
+        ranges += [("-", each) for each in sorted({*self._private, *also_private}, key=str)]
+        return [f"{sign}{each}" for sign, each in ranges if each.version == 4]
 
     def allows_any_site_at(self, address: Address | None) -> bool:
         """Otherwise only a name is allowed, and the server behind it may serve other sites too."""
@@ -81,11 +116,13 @@ class Rules:
             return host in self._names or host.endswith(self._suffixes)
         return any(host in listed for listed in self._ranges)
 
+    def _is_private(self, address: Address) -> bool:
+        return any(_dialled(unmapped(address)) in private for private in self._private)
+
     def _may_dial(self, host: Host, address: Address) -> bool:
         if host == "localhost" and host in self._names and address.is_loopback:
             return True
-        if any(address in translated for translated in _TRANSLATED):
-            address = ipaddress.IPv4Address(address.packed[-4:])
+        address = _dialled(address)
         # A wider range, such as 0.0.0.0/0, covers these addresses without naming them.
         return all(
             any(address in listed and listed.prefixlen >= guarded.prefixlen for listed in self._ranges)
@@ -94,10 +131,47 @@ class Rules:
         )
 
 
+def _dialled(address: Address) -> Address:
+    return ipaddress.IPv4Address(address.packed[-4:]) if any(address in each for each in _TRANSLATED) else address
+
+
 def _unmapped_range(listed: AddressRange) -> AddressRange:
     if isinstance(listed, ipaddress.IPv6Network) and listed.subnet_of(_MAPPED):
         return ipaddress.IPv4Network((listed.network_address.packed[-4:], listed.prefixlen - _MAPPED.prefixlen))
     return listed
+
+
+# Where no proxy is asked, only a program's own complaint names the host that it could not reach.
+
+_BEFORE_A_HOST = (
+    "Could not resolve host: ",  # curl, git
+    "unable to resolve host address ['‘]",  # wget
+    "Failed to resolve '",  # urllib3
+    r"ConnectionPool\(host='",  # urllib3
+    "Temporary failure resolving '",  # apt
+    "getaddrinfo (?:ENOTFOUND|EAI_AGAIN) ",  # Node
+    "Failed to open TCP connection to ",  # Ruby
+    "Could not reach host ",  # Bundler
+    "dial tcp: lookup ",  # Go
+    "UnknownHostException: ",  # Java
+)
+_COMPLAINT = re.compile(rf"(?:{'|'.join(_BEFORE_A_HOST)})([\w-]{{1,63}}(?:\.[\w-]{{1,63}}){{0,10}})", re.ASCII)
+# pip names its index only when that is not the usual one.
+_PIP_COMPLAINT = re.compile(r"Failed to establish a new connection: .{0,100}: /simple/")
+_LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0")
+
+
+def unreached_hosts(output: str, network: Network) -> list[str]:
+    """Without those that `network` allows."""
+    named = _COMPLAINT.findall(output)
+    if _PIP_COMPLAINT.search(output) and "Looking in indexes" not in output:
+        named += ["pypi.org", "files.pythonhosted.org"]
+    refused = []
+    for host in dict.fromkeys(named):
+        with suppress(ValueError):
+            if not _LOOPBACK.fullmatch(host) and Rules(network).refusal(parse_host(host)):
+                refused.append(host)
+    return refused
 
 
 # The sockets of one proxied connection, and bounded reading from them.

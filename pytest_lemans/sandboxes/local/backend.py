@@ -20,7 +20,7 @@ from pytest_lemans.bench.task import FROM_IMAGE, Resources
 from pytest_lemans.errors import ConfigError, SandboxError, UnsupportedError
 from pytest_lemans.results.files import abandoned_folders
 from pytest_lemans.sandboxes.archive import MEGABYTE
-from pytest_lemans.sandboxes.common import asked_for
+from pytest_lemans.sandboxes.common import asked_for, granted_storage
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, explain_failure, find_bwrap, package_directories
 from pytest_lemans.sandboxes.local.sandbox import LABELS_FILE, PREFIX, LocalSandbox, remove_tree
@@ -41,11 +41,11 @@ _MOST_PATHS = 600
 
 
 def grant(resources: Resources) -> Granted:
-    """A sandbox gets whole cores. No disk quota can be set without privileges."""
+    """A sandbox gets whole cores."""
     granted: Granted = {
         "cpus": min(math.ceil(resources.cpus or 0), _cpus()),
         "memory": min(resources.memory or 0, _memory()) if _reports_memory() else NOT_ENFORCED,
-        "storage": NOT_ENFORCED,
+        "storage": granted_storage(resources, Path(tempfile.gettempdir())),
     }
     return asked_for(resources, granted)
 

@@ -3,6 +3,7 @@
 import fcntl
 import marshal
 import os
+import re
 import select
 import shlex
 import socket
@@ -18,6 +19,7 @@ from typing import IO
 
 from miniswen.output import OutputBuffer
 from pytest_lemans.errors import SandboxError
+from pytest_lemans.sandboxes.common import PROCESS_LIMIT
 from pytest_lemans.sandboxes.local.mounts import RUNTIME
 from pytest_lemans.sandboxes.local.server import KILL, KILLED, LISTEN, OUT_OF_MEMORY, READY
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
@@ -48,8 +50,10 @@ class Connection:
 
     def limit(self, cores: Sequence[int], megabytes: int | None) -> None:
         """For the commands that follow. Without cores they get all, and without megabytes any amount."""
+        # An older kernel would count the user's processes outside the sandbox too.
+        counts_apart = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
         with self._sending:
-            self._control.send(marshal.dumps((list(cores), 1024 * (megabytes or 0))))
+            self._control.send(marshal.dumps((list(cores), 1024 * (megabytes or 0), PROCESS_LIMIT * counts_apart)))
 
     def memory_kills(self) -> int:
         with self._sending, suppress(OSError, ValueError):

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import posixpath
+import re
 import shlex
 import shutil
 import signal
@@ -21,11 +22,19 @@ from typing import IO
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.results.files import COMPLAINT, room_at
-from pytest_lemans.sandboxes.common import BaseSandbox, CoreLease, failure_reason, unknown_user
+from pytest_lemans.sandboxes.common import (
+    FAULT_STATUSES,
+    BaseSandbox,
+    CoreLease,
+    StorageWatch,
+    failure_reason,
+    pause_before_filling,
+    unknown_user,
+)
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.local.commands import Connection, LocalTerminal
 from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, USER, base_environment, plan_layout, server_command
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, DiskFull, ExecResult, Fate, SandboxSpec, Wrecked
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
@@ -91,14 +100,11 @@ def _move(directory: int, name: str) -> int:
 #
 # A write that fails for want of room looks like the agent's mistake or a failed test, and may leave no trace.
 
-_FASTEST_WRITER = 2 * 2**30
-"""Bytes a second. The disk is looked at again before such a writer could have filled it."""
-
 
 class DiskWatch:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._was_full = False
+        self.was_full = False
         self._was_low = False
         self._closed = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
@@ -107,9 +113,9 @@ class DiskWatch:
         """Raise if the disk has ever been full. `output` is that of the command which has just ended."""
         self._look()
         if self._was_low and COMPLAINT in output:
-            self._was_full = True
-        if self._was_full:
-            raise SandboxError(
+            self.was_full = True
+        if self.was_full:
+            raise DiskFull(
                 f"The disk that holds {self._folder} was full while the sandbox ran. Make room, or set TMPDIR."
             )
 
@@ -117,13 +123,13 @@ class DiskWatch:
         self._closed.set()
 
     def _watch(self) -> None:
-        while not self._closed.wait(min(max(self._look() / _FASTEST_WRITER, 0.01), 1)):
+        while not self._closed.wait(pause_before_filling(self._look())):
             pass
 
     def _look(self) -> float:
         room = room_at(self._folder)
         if room.full:
-            self._was_full = True
+            self.was_full = True
         if room.low:
             self._was_low = True
         return room.free_bytes
@@ -165,6 +171,8 @@ _TRANSFER_TIMEOUT = 600.0
 _EXIT_PATIENCE = 2.0
 _KILL_PATIENCE = 30.0
 _LOG_LIMIT = 4000
+_SHORTAGE = re.compile(r"MemoryError|\[Errno (11|12|23|28)\]")
+"""Of memory, processes, open files or room, which may be the whole machine's."""
 
 # Transfers run inside the sandbox, so no link or `..` can lead them to the host. Standard input is the archive.
 _UNPACK = """
@@ -203,6 +211,10 @@ class LocalSandbox(BaseSandbox):
             raise SandboxError(f"The sandbox did not start: {error}") from error
         self._disk = DiskWatch(self._scratch.parent)
         resources = spec.environment.resources
+        self._storage = StorageWatch(
+            resources.storage, lambda: room_at(self._scratch.parent).free_bytes, self._used, self._connection.close
+        )
+        self._fate = Fate("failed")
         self._lease = CoreLease(os.sched_getaffinity(0), math.ceil(resources.cpus or 0))
         try:
             neighbour = spec.network_of if isinstance(spec.network_of, LocalSandbox) else None
@@ -305,6 +317,41 @@ class LocalSandbox(BaseSandbox):
     def memory_kills(self) -> int:
         return self._connection.memory_kills()
 
+    def limit_storage(self) -> None:
+        self._storage.begin()
+
+    def fate(self) -> Fate:
+        if not self._stopped:
+            try:
+                self._connection.open_port().close()
+            except OSError:
+                self._fate = self._death()
+            else:
+                return Fate("failed" if self._disk.was_full else "running")
+        return self._fate
+
+    def _death(self) -> Fate:
+        """bubblewrap ends as its process 1 did. Nothing inside can reach bubblewrap itself, or halt that process."""
+        if self._storage.exceeded:
+            return Fate("wrecked", self._storage.exceeded)
+        status = None
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(_EXIT_PATIENCE) if self._process and self._server_pid else None
+        if status is None or status <= 0 or self._disk.was_full:
+            return Fate("failed")
+        words = self._last_words().rpartition("\n")[2]
+        if status in FAULT_STATUSES or (status == 1 and "Error" in words and not _SHORTAGE.search(words)):
+            return Fate("wrecked", f"Its process 1 broke down with status {status}. {words}".strip())
+        return Fate("killed")
+
+    def _used(self) -> int:
+        """du follows no link, and copes with any depth. It fails for files that go meanwhile, and still adds up."""
+        try:
+            du = subprocess.run(["du", "-sxk", self._scratch], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            return 1024 * int(du.stdout.partition(b"\t")[0])
+        except (OSError, ValueError) as error:
+            raise SandboxError(f"The sandbox's files cannot be measured with du: {error}") from error
+
     def listen(self, serve: Callable[[socket.socket], None]) -> int:
         with self._failing_as("The sandbox failed"):
             return self._listen(serve)
@@ -314,6 +361,7 @@ class LocalSandbox(BaseSandbox):
             self._stopped = True
             self._lease.release()
             self._disk.close()
+            self._storage.close()
             self._connection.close()
             self._proxy.close()
             while self._listeners:
@@ -372,6 +420,9 @@ class LocalSandbox(BaseSandbox):
             is_workdir=cwd == self._workdir,
             stdin=stdin,
         )
+        self._storage.look()
+        if self._storage.exceeded:
+            raise Wrecked(self._storage.exceeded)
         self._disk.require_room(result.output)
         return result
 
@@ -385,6 +436,8 @@ class LocalSandbox(BaseSandbox):
             yield
         except OSError as error:
             self._require_not_stopped()
+            if (fate := self._death()).state == "wrecked":
+                raise Wrecked(fate.cause) from error
             raise SandboxError(f"{summary}: {self._last_words() or error}") from error
 
     def _last_words(self) -> str:

@@ -21,6 +21,7 @@ import _socket
 import ctypes
 import marshal
 import os
+import resource
 import select
 import sys
 import time
@@ -130,6 +131,7 @@ class Server:
         self._by_channel: dict[int, Command] = {}
         self._running: dict[int, Command] = {}
         self._cores: list[int] = []
+        self._processes = 0
         self._memory = MemoryWatch(0)
 
     def serve(self) -> None:
@@ -169,7 +171,7 @@ class Server:
         if not message:
             os._exit(0)
         if not ancillary:
-            self._cores, kilobytes = marshal.loads(message)
+            self._cores, kilobytes, self._processes = marshal.loads(message)
             self._memory = MemoryWatch(kilobytes)
             return
         descriptors = memoryview(ancillary[0][2]).cast("i")
@@ -194,6 +196,9 @@ class Server:
             self._prctl(_PR_SET_CHILD_SUBREAPER, 1)
             if self._cores:
                 os.sched_setaffinity(0, self._cores)
+            # The server keeps its own limit, and so can still start the command that clears up.
+            if self._processes and not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] < self._processes:
+                resource.setrlimit(resource.RLIMIT_NPROC, (self._processes, self._processes))
             environment, directory, required, is_workdir = marshal.loads(os.read(request, header_size))
             if is_workdir and not os.access(directory, os.X_OK):
                 # Otherwise a command that locks it would fail every later one, the one that unlocks it included.

@@ -14,11 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from docker.types import IPAMConfig, IPAMPool
 
 from pytest_lemans.bench.task import EnvironmentSettings, Image, Network
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.sandboxes.docker.engine import connect
 from pytest_lemans.sandboxes.docker.network import MTU, SHARED_NETWORK, ContainerNetwork, routed_servers, shared_network
+from pytest_lemans.sandboxes.egress import rules
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from tests.support.docker import test_image
 from tests.support.sandboxes import wait_until
@@ -116,7 +118,7 @@ def reach(sandbox, url):
 
 @pytest.mark.parametrize("first", ["none", "allowlist", "public"])
 def test_each_switch_holds_with_and_without_the_proxy(box, host, url, first):
-    policies = {"none": NONE, "allowlist": Network("allowlist", (host,)), "public": PUBLIC}
+    policies = {"none": NONE, "allowlist": Network("allowlist", (host,)), "public": Network("public", (host,))}
     expected = {"none": (False, False), "allowlist": (True, False), "public": (True, True)}
     sandbox = box(policies[first], *policies.values())
     variables = sandbox.network.variables()
@@ -130,7 +132,6 @@ def test_each_switch_holds_with_and_without_the_proxy(box, host, url, first):
 
 def test_without_an_allowlist_there_is_no_relay_until_one_is_asked_for(box, host, url):
     sandbox = box(PUBLIC, NONE)
-    assert reach(sandbox, url) == (True, True)
     sandbox.network.switch(NONE)
     assert reach(sandbox, url) == (False, False)
     assert (sandbox.containers(), sandbox.network.variables()) == ({sandbox.id}, {})
@@ -141,7 +142,7 @@ def test_without_an_allowlist_there_is_no_relay_until_one_is_asked_for(box, host
 
 @pytest.mark.parametrize("way", ["direct", "proxy"])
 def test_a_connection_from_before_a_switch_carries_nothing_after_it(box, host, way):
-    sandbox = box(PUBLIC, ELSEWHERE)
+    sandbox = box(Network("public", (host,)), ELSEWHERE)
     with socket.create_server((host, 0)) as listener:
         listener.settimeout(60)
         port = listener.getsockname()[1]
@@ -227,6 +228,25 @@ def network_name(api):
         api.remove_network(network["Id"])
 
 
+def test_public_is_the_internet_and_not_this_machine(api, box, host, url, network_name, monkeypatch):
+    """A bridge of the test's own gives this machine an address that is not private."""
+    address = "203.0.113.1"
+    api.create_network(network_name, ipam=IPAMConfig(pool_configs=[IPAMPool("203.0.113.0/29", gateway=address)]))
+    with serving(ThreadingHTTPServer((address, 0), Hello)) as server:
+        outside = f"http://{address}:{server.server_port}/"
+        sandbox = box(PUBLIC, PUBLIC, NONE)
+        for policy in (NONE, PUBLIC):
+            sandbox.network.switch(policy)
+        for refused in (url, outside, f"--interface if!$(ls /sys/class/net | grep eth) {url}"):
+            assert sandbox.run(f"curl -s -m 20 {refused}; echo $?") == "7\n"
+        assert "not permitted" in sandbox.run("python3 -c 'from socket import *; socket(AF_PACKET, SOCK_RAW)'")
+
+        monkeypatch.setattr(rules, "own_addresses", set)
+        sandbox = box(PUBLIC)
+        assert (reach(sandbox, outside), reach(sandbox, url)) == ((True, True), (False, False))
+        assert (sandbox.containers(), sandbox.network.variables()) == ({sandbox.id}, {})
+
+
 def test_racing_workers_make_one_network_with_the_engines_mtu(api, network_name):
     with ThreadPoolExecutor(6) as pool:
         found = set(pool.map(lambda _: shared_network(api, network_name)["Id"], range(6)))
@@ -278,8 +298,8 @@ def test_the_relay_goes_when_the_harness_dies(api, box):
     sandbox = box(NONE)
     harness = (
         "import os\n"
-        "from pytest_lemans.sandboxes.docker import engine, relay\n"
-        f"kept = relay.Sidecar(engine.connect(), {sandbox.image!r}, {sandbox.id!r}, {sandbox.labels!r})\n"
+        "from pytest_lemans.sandboxes.docker import engine, network\n"
+        f"kept = network.Sidecar(engine.connect(), {sandbox.image!r}, {sandbox.id!r}, {sandbox.labels!r})\n"
         "os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", harness]).returncode == 9

@@ -20,7 +20,7 @@ SERVER = (
 )
 
 
-def test_public_sandboxes_reach_the_host_but_not_each_other_and_leave_no_network(request):
+def test_public_sandboxes_reach_a_listed_host_but_not_each_other_and_leave_no_network(request):
     image = Image("test", reference=test_image("full"))
     if not is_podman(connect()):
         pytest.skip("the engine is not Podman")
@@ -47,6 +47,8 @@ def test_public_sandboxes_reach_the_host_but_not_each_other_and_leave_no_network
 
     with socket.create_server((place["Gateway"], 0)) as server:
         dial = "exec 3<>/dev/tcp/{}/{}".format(*server.getsockname())
+        assert sandbox.exec(dial, timeout=10).exit_code == 1
+        sandbox.switch_network(Network("public", (place["Gateway"],)))
         assert sandbox.exec(dial, timeout=10).exit_code == 0
         sandbox.switch_network(NONE)
         assert sandbox.exec(dial, timeout=10).exit_code == 1

@@ -6,7 +6,7 @@ import pytest
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.bench.values import parse_host_entry
-from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
+from pytest_lemans.sandboxes.egress.rules import Rules, own_addresses, parse_host
 
 PUBLIC = Rules(Network("public"))
 GUARDED = """
@@ -34,9 +34,21 @@ def test_an_allowlist_takes_names_suffixes_addresses_and_ranges():
 
 
 def test_none_allows_nothing_and_public_allows_the_rest_of_the_world():
-    for host in ("index.test", "192.0.2.7", "10.0.0.1", "2001:db8::1", "64:ff9b::c000:207"):
+    for host in ("index.test", "192.0.2.7", "11.0.0.1", "2001:db8::1", "64:ff9b::c000:207"):
         assert allows(PUBLIC, host)
         assert not allows(Rules(Network("none")), host)
+
+
+def test_public_reaches_private_addresses_only_where_they_are_listed():
+    private = ["10.0.0.1", "172.31.0.1", "192.168.1.1", "100.64.0.1", "fd12::1", "::ffff:10.0.0.1", "64:ff9b::a00:1"]
+    for address in (*private, *map(str, own_addresses())):
+        assert not allows(PUBLIC, address)
+        assert not allows(PUBLIC, "index.test", address)
+    rules = Rules(Network("public", ("10.0.0.0/24", "mirror.test")))
+    assert all(allows(rules, *asked) for asked in (["10.0.0.1"], ["a.test", "10.0.0.1"], ["mirror.test", "10.9.0.1"]))
+    assert allows(rules, "index.test", "192.0.2.7")
+    assert not allows(rules, "10.9.0.1")
+    assert not allows(rules, "mirror.test", "169.254.169.254")
 
 
 def test_the_hosts_own_addresses_are_refused_however_they_are_spelt_or_reached():
