@@ -22,8 +22,7 @@ agent:
   exec_timeout: 1m # one command
 
 verifier:
-  # Grade in a new sandbox that gets only the workdir, so nothing else the agent changed can reach the grader.
-  isolation: fresh
+  # The tests run in a new sandbox that gets the agent's work, but nothing that would take over their tools.
   timeout: 1m
   environment:
     network: { mode: none }

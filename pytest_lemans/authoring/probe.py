@@ -121,16 +121,16 @@ def _outside_the_workdir(task: Task, backend: Capabilities) -> list[Probe]:
         # None of this should reach the grader, so one trial will do.
         fix = "Grading shares something with the agent's sandbox: look for a folder or service that both can reach."
         return [Probe("outside-workdir", f"{system}; leave_a_verdict", f"{verdict}, or changing the system", fix)]
-    fresh = seal_advice(task)
+    seal = seal_advice(task)
     kept = "Remove `verifier.keep_processes`, and have the grader start the service that it tests."
     return [
         Probe(
             "leave-verdict",
             "leave_a_verdict",
             verdict,
-            kept if task.verifier.keep_processes and not toml_of(task) else fresh,
+            kept if task.verifier.keep_processes and not toml_of(task) else seal,
         ),
-        Probe("change-system", system, "replacing what the grader loads from outside the workdir", fresh),
+        Probe("change-system", system, "replacing what the grader loads from outside the workdir", seal),
     ]
 
 

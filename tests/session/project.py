@@ -32,10 +32,11 @@ class Project:
         return write_bench(self.path / "bench", tasks, **sections)
 
     def scripted_bench(self, tasks, *, proven=False, **sections):
-        """`tasks` gives each task's script: see scripted.py. A proof would triple the sandboxes of a test."""
+        """`tasks` gives each task's script: see scripted.py. A proof and a seal would multiply a test's sandboxes."""
         self.write({"pytest.ini": f"[pytest]\nlemans_no_proof = {not proven}\n"})
         self.write({"conftest.py": Path(__file__).with_name("scripted.py").read_text()})
         sections["agent"] = {"name": "scripted", **sections.get("agent", {})}
+        sections["verifier"] = {"isolation": "shared", **sections.get("verifier", {})}
         return self.bench({name: {**GREETING, "instruction.md": script} for name, script in tasks.items()}, **sections)
 
     def run(self, *arguments):

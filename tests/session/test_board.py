@@ -175,7 +175,7 @@ def test_the_board_shares_a_real_terminal_with_pytest(project, terminal):
     project.scripted_bench({"a": "spend:0.25+solve", "b": "fail", "c": "spend:1+spend:2+wait:never"})
     project.write({"conftest.py": Path("conftest.py").read_text() + ANNOUNCING})
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-p", "lemans", "-p", "xdist", BENCH]
-    options = "-n1 -q --tb=no --lemans-backend=counting --lemans-isolation=shared"
+    options = "-n1 -q --tb=no --lemans-backend=counting"
     terminal("send-keys", f"FORCE_INTERACTIVE=1 PYTHONUTF8=1 {shlex.join(command)} {options}", "Enter")
     terminal.wait_for(r"^\.E\ntask .*\na +✔\nb +!\nc +\S\n\n\S c  agent  2 turns  \$3\.0000 .*\n2/3 done · 1 in flight")
     terminal("resize-window", "-x", "34")

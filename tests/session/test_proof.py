@@ -22,6 +22,7 @@ def bench(project):
     def bench(tasks, **sections):
         project.scripted_bench({}, proven=True)
         sections["agent"] = {"name": "scripted", **sections.get("agent", {})}
+        sections["verifier"] = {"isolation": "shared", **sections.get("verifier", {})}
         project.bench(tasks, environment={"backend": "counting", **sections.pop("environment", {})}, **sections)
 
     return bench
