@@ -1,4 +1,4 @@
-"""The tables of docs/trust.md. A reward above 0 is a hole that the page admits, and is pinned so that it stays true."""
+"""Cheats under `shared` and `fresh`. A reward above 0 is a hole that docs/trust.md admits, pinned to stay true."""
 
 import pytest
 
