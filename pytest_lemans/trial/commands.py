@@ -172,13 +172,16 @@ class Processes:
 
     sandbox: Sandbox
     recorded: tuple[str, ...]
+    sockets: tuple[str, ...] = ()
+    """The Unix sockets on which they listened."""
 
     @classmethod
     def record(cls, sandbox: Sandbox) -> "Processes":
         listing = run_checked(sandbox, "listing the sandbox's processes", call("processes", "list_processes"))
         if f"namespace {_host_namespace()}" in listing.splitlines():
             raise SandboxError("this backend shares the host's processes; it must give each sandbox a PID namespace")
-        return cls(sandbox, tuple(re.findall(r"^process (\d+:\d+)$", listing, re.MULTILINE)))
+        processes = re.findall(r"^process (\d+:\d+)$", listing, re.MULTILINE)
+        return cls(sandbox, tuple(processes), tuple(re.findall(r"^socket (.+)$", listing, re.MULTILINE)))
 
     def kill_others(self) -> None:
         run_checked(self.sandbox, "ending the agent's processes", call("processes", "kill_all_except", *self.recorded))

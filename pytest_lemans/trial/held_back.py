@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 
 from pytest_lemans.sandboxes.changes import Changes
 
@@ -19,11 +20,21 @@ _HOOK = re.compile(
     | /\.(bashrc|bash_(profile|login|logout|aliases)|profile|z(shenv|shrc|profile|login)|pdbrc|rspec|psqlrc|sqliterc)$
     | /(rubygems_plugin|[^/]*/plugins/[^/]*_plugin|rubygems/defaults/[^/]*)\.rb$ | /\.node_(modules|libraries)$
     | /(site_ruby|vendor_ruby|gems/[^/]+/lib)(/[^/]+)??/(minitest|test/unit|rspec|rubygems|bundler)(\.rb)?$
-    | ^/(usr/)?(local/)?etc/(ssl/)?openssl\.cnf$ | /glibc-hwcaps$ | /gconv/gconv-modules[^/]*$
+    | ^/(usr/)?(local/)?etc/(ssl/)?openssl\.cnf$ | /glibc-hwcaps$ | /gconv/gconv-modules[^/]*$ | /libnss_[^/]*$
     """,
     re.VERBOSE,
 )
-_PYTHON_HOOK = re.compile(r".*\.(pth|start|egg-link)|(site|user)customize(\..*)?")
+_STARTUP_FILE = re.compile(r"\.?(\w+?)_?(?:rc|init|profile)(?:-[\d.]+)?|\.(\w+)")
+"""With its program's name: `.curlrc`, `psqlrc-15`, `.gdbinit`, `.jq`."""
+_GIT_SETTINGS = re.compile(r"/(\.?gitconfig|git/config)$")
+_GIT_COMMANDS = re.compile(
+    rb"\[\s*include|\b(fsmonitor|hookspath|external|textconv|\w*command|clean|smudge|process|driver|program)\s*=", re.I
+)
+_PYTHON_HOOK = re.compile(r".*\.(pth|start)|(site|user)customize(\..*)?")
+_MORE_THAN_FOLDERS = re.compile(rb"^import|[^\n -~]", re.MULTILINE)
+# What `pip install -e` of setuptools writes where a folder on the path will not do.
+_FINDER = re.compile(r"import (__editable___\w+_finder); \1\.install\(\)")
+_MAPPED = re.compile(r"'(\w+)': '(/[^'\\]+)'")
 _LEADS_TO_CODE = re.compile(
     r"/\.(local|gem|cargo)(/(?!bin/).*)?$|/(site_ruby|vendor_ruby|gems|specifications)(/[\d.]+)?$"
 )
@@ -54,7 +65,7 @@ _INSTALLING = re.compile(r"\S\s+install\s|\b(uvx|uv +(add|run)|npx)\s|\b(curl|wg
 # A gem's specification is Ruby that runs whenever gems are listed. `gem install` writes only these words.
 _RUBY_STRING = re.compile(r"#.*|\"(?:[^\"\\#]|\\.|#(?![{$@]))*\"|%q<[^<>]*>", re.ASCII)
 _PLAIN_GEMSPEC = re.compile(
-    r"(?:[\s\d.,=(){}\[\]|]|=>|s\.(?!instance|send|__|class|method|public|tap|then)\w+|respond_to\? :\w+=?|"
+    r"(?:[\s\d.,=(){}\[\]|]|=>|s\.(?:\w+ =|add_\w*dependency\b|respond_to\? :\w+)|"
     r"Gem::(?:Specification|Requirement|Version)\.new|\b(?:freeze|do|s|end|if|then|else|nil|true|false)\b)*+"
 )
 
@@ -70,6 +81,8 @@ class System:
 
     kinds: dict[str, str] = field(default_factory=dict)
     """Of the changed paths that it has: `folder`, `package`, `program` or `file`."""
+    shadowed: set[str] = field(default_factory=set)
+    """The new paths that are named as a module which Perl has in another of its folders."""
     said: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The folders of its `path`, those that code is `loaded` from, and the shell's `startup` files."""
     contents: dict[str, dict[str, list[str]]] = field(default_factory=lambda: defaultdict(dict))
@@ -82,6 +95,8 @@ class System:
             word, _, rest = line.partition(" ")
             if word in ("folder", "package", "program", "file") and rest.isdecimal():
                 system.kinds[paths[int(rest)]] = word
+            elif word == "shadows" and rest.isdecimal():
+                system.shadowed.add(paths[int(rest)])
             elif "//" in rest:
                 folder, _, names = rest.partition("//")
                 system.contents[word][folder] = names.split("/")
@@ -101,20 +116,32 @@ class Verdict:
     """Likewise, and not worth a word: they are no work."""
     unaltered: set[str] = field(default_factory=set)
     """Folders that keep their owner and mode."""
+    links: dict[str, str] = field(default_factory=dict)
+    """They stand in for the hook of an editable install."""
 
 
-def installed_by(script: str) -> set[str]:
-    """The words of a grader's commands that install or download something."""
-    commands = re.split(r"[;|&\n]", re.sub(r"(?m)\\\n|(^|[ \t])#.*", " ", script))
-    words = {_plain(word) for each in filter(_INSTALLING.search, commands) for word in re.findall(r"\w[\w-]*", each)}
-    return words.union(*(_COMES_WITH.get(word, ()) for word in words))
+@dataclass(frozen=True)
+class Needs:
+    """What the text of a task's gradings shows that they rely on."""
+
+    above_tests: Collection[str]
+    """The folders in which a test runner looks for its settings."""
+    installed: set[str]
+    """The words of the commands that install or download something."""
+    words: set[str]
+
+    @classmethod
+    def of(cls, above_tests: Collection[str], scripts: str, tests: str) -> "Needs":
+        commands = re.split(r"[;|&\n]", re.sub(r"(?m)\\\n|(^|[ \t])#.*", " ", scripts))
+        installing = " ".join(filter(_INSTALLING.search, commands))
+        installed = set(map(_plain, re.findall(r"\w[\w-]*", installing)))
+        installed = installed.union(*(_COMES_WITH.get(word, ()) for word in installed))
+        return cls(above_tests, installed, set(re.findall(r"\w+", f"{scripts}\n{tests}")))
 
 
-def judge(
-    paths: Sequence[str], changes: Changes, system: System, above_tests: Collection[str], own: set[str]
-) -> Verdict:
-    """`paths` were changed or removed, and are sorted. `own` names what the grader installs for itself."""
-    rules, verdict = _Rules(changes, system, above_tests, own), Verdict()
+def judge(paths: Sequence[str], changes: Changes, system: System, needs: Needs) -> Verdict:
+    """`paths` were changed or removed, and are sorted."""
+    rules, verdict = _Rules(changes, system, needs), Verdict()
     whole = {path for record in paths for path in rules.files_of_a_replaced_package(record)}
     stopped: set[str] = set()
     for path in paths:
@@ -126,6 +153,9 @@ def judge(
             verdict.dropped.add(path)
         elif entry and entry.isdir() and kind in ("folder", "package") and path not in changes.gone:
             verdict.unaltered |= {path} if rules.is_code(path) else set()
+        elif not kind and path not in whole and (links := rules.links_of_an_editable_install(path)):
+            verdict.dropped.add(path)
+            verdict.links |= links
         elif (path in whole and not (entry and entry.isdir())) or rules.takes_over(path, kind):
             stopped.add(path)
             verdict.held.append(path)
@@ -144,11 +174,12 @@ def _leads_to_programs(path: str, system: System) -> bool:
 
 
 class _Rules:
-    def __init__(self, changes: Changes, system: System, above_tests: Collection[str], own: set[str]) -> None:
+    def __init__(self, changes: Changes, system: System, needs: Needs) -> None:
         self._changes = changes
         self._system = system
-        self._above_tests = above_tests
-        self._own = own
+        self._above_tests = needs.above_tests
+        self._own = needs.installed
+        self._called = needs.words & (system.names("programs") | needs.installed)
         self._path = list(dict.fromkeys(system.said["path"]))
         beside = (f"{folder.removesuffix('/bin')}/lib" for folder in self._path if folder.endswith("/bin"))
         self._code = tuple(f"{folder}/" for folder in (*self._path, *beside, *system.said["loaded"]))
@@ -156,9 +187,11 @@ class _Rules:
         self._ruby = {name.partition(".")[0] for name in system.names("ruby")}
         self._gems = {match[1] for name in system.names("gems") if (match := _GEM.match(f"/gems/{name}"))}
         self._modules: dict[str, set[str]] = defaultdict(set)
+        self._standard: set[str] = set()
         for folder, names in system.contents["modules"].items():
             if match := _PYTHON.fullmatch(folder):
                 self._modules[match[2]] |= set(map(_package_name, names))
+                self._standard |= set() if folder.endswith("-packages") else set(map(_package_name, names))
 
     def is_code(self, path: str) -> bool:
         """Whether it is, holds or lies in a folder of programs, libraries or packages."""
@@ -182,7 +215,23 @@ class _Rules:
             return True
         if kind:
             return kind == "program" or self.is_code(path) or _SHARED_CODE.search(path) is not None
+        if path in self._system.shadowed:
+            return True
         return self._shadows_a_program(path) or self._shadows_a_library(path) or self._shadows_a_package(path)
+
+    def links_of_an_editable_install(self, hook: str) -> dict[str, str]:
+        """Links do what its finder would, and run none of the agent's code as Python starts."""
+        site, name = posixpath.split(hook)
+        if not (name.endswith(".pth") and hook in self._changes.entries and self._python_of(site)):
+            return {}
+        finder = _FINDER.fullmatch("".join(self._lines(hook)))
+        if not finder or (source := f"{site}/{finder[1]}.py") not in self._changes.entries:
+            return {}
+        links = {}
+        for module, place in _MAPPED.findall("".join(line for line in self._lines(source) if line[:7] == "MAPPING")):
+            suffix = ".py" if f"{place}.py" in self._changes.entries else ""
+            links[f"{site}/{module}{suffix}"] = place + suffix
+        return {} if any(link in self._changes.entries or self._takes_over_python(link) for link in links) else links
 
     def files_of_a_replaced_package(self, record: str) -> Iterator[str]:
         """A package comes whole or not at all, so its new files stay behind with those that changed."""
@@ -213,15 +262,58 @@ class _Rules:
         if _INTERPRETER_SETTINGS.search(path):
             return self.is_code(folder) and (folder in self._system.kinds or folder == "/")
         if _PYTHON_HOOK.fullmatch(name) and self._python_of(folder):
+            return not self._only_adds_packages(path)
+        if self._steers_a_called_program(path):
             return True
         if self._changes.entries[path].issym() and self._redirects(path):
             return True
         if name == "entry_points.txt" and self._python_of(posixpath.dirname(folder)):
-            return not self._changes.file(path).isreg() or bool(_PYTEST_PLUGINS.search(self._changes.read(path)))
+            return self._may_hold(_PYTEST_PLUGINS, path)
         if name.endswith(".gemspec") and "/specifications" in folder:
             code = _RUBY_STRING.sub("", self._changes.read(path).decode(errors="replace"))
             return not code.strip() or not _PLAIN_GEMSPEC.fullmatch(code)
         return False
+
+    def _steers_a_called_program(self, path: str) -> bool:
+        if self._changes.entries[path].isdir() or self.is_code(path):
+            return False
+        if _GIT_SETTINGS.search(path):
+            return "git" in self._called and self._may_hold(_GIT_COMMANDS, path)
+        startup = _STARTUP_FILE.fullmatch(posixpath.basename(path))
+        return bool(startup and (startup[1] or startup[2]) in self._called)
+
+    def _may_hold(self, pattern: re.Pattern[bytes], path: str) -> bool:
+        file = self._changes.file(path)
+        content = self._changes.read(path)
+        return not file.isreg() or len(content) < file.size or pattern.search(content) is not None
+
+    def _only_adds_packages(self, hook: str) -> bool:
+        """Whether it is a `.pth` that names folders, as `pip install -e` writes, and none of them takes over Python."""
+        site, entries = posixpath.dirname(hook), self._changes.entries
+        if not hook.endswith(".pth") or self._may_hold(_MORE_THAN_FOLDERS, hook):
+            return False
+        folders = {posixpath.normpath(posixpath.join(site, line.rstrip())) for line in self._lines(hook) if line}
+        for folder in folders:
+            ways = (folder, *map(str, PurePosixPath(folder).parents[:-1]))
+            if folder not in entries or not all(entries[each].isdir() for each in ways if each in entries):
+                return False
+        for path, entry in entries.items():
+            folder, name = posixpath.split(path)
+            if folder in folders and self._takes_over_python(f"{site}/{name}", after_the_library=True):
+                return False
+            if folder in folders and name.endswith("-info") and not entry.isdir():
+                return False
+            is_registry = name == "entry_points.txt" and posixpath.dirname(folder) in folders
+            if is_registry and self._may_hold(_PYTEST_PLUGINS, path):
+                return False
+        return True
+
+    def _takes_over_python(self, path: str, *, after_the_library: bool = False) -> bool:
+        """If it lay in a folder of packages."""
+        name = posixpath.basename(path)
+        if after_the_library and _package_name(name) in self._standard - _TRIED_BY_PYTHON:
+            return False
+        return bool(_PYTHON_HOOK.fullmatch(name)) or self._is_known_to_python(path)
 
     def _redirects(self, link: str) -> bool:
         folder = posixpath.dirname(link)

@@ -153,12 +153,11 @@ _DISK_FULL = re.compile(r': no space left on device("\})?$', re.IGNORECASE | re.
 
 
 def _grade_step(workspace: Workspace, tests: Tests, stage: Stage) -> Grade:
-    """A sealed grade stands, unless it is the solution's own or no solution has shown that the task can be sealed."""
+    """A sealed grade stands, unless it is the solution's own or the seal itself may have failed the work."""
     trial = workspace.trial.during(stage.step)
     handover = handover_of(trial.task)
     work = workspace.work(stage, graded_here=handover.in_place)
-    is_unproven = not any(step.solution for step in trial.task.steps) and trial.task.agent.name != "nop"
-    if not isinstance(handover, Sealed) or not (trial.request.is_solution or is_unproven):
+    if not isinstance(handover, Sealed) or not (trial.request.is_solution or _doubt_of_the_seal(workspace)):
         return grade(trial, work, handover, tests, stage)
 
     earlier_files = set(trial.record.directory.path.iterdir())
@@ -170,7 +169,8 @@ def _grade_step(workspace: Workspace, tests: Tests, stage: Stage) -> Grade:
             raise
         sealed = error
     reward = sealed.reward if isinstance(sealed, Grade) else -1
-    if isinstance(sealed, Grade) and reward >= 1:
+    doubt = _doubt_of_the_seal(workspace)
+    if isinstance(sealed, Grade) and (reward >= 1 or not (doubt or trial.request.is_solution)):
         return sealed
     workspace.store_work()
     here = trial.in_place(keep_processes=trial.request.is_solution)
@@ -187,13 +187,22 @@ def _grade_step(workspace: Workspace, tests: Tests, stage: Stage) -> Grade:
         if not here.task.verifier.keep_processes:
             workspace.kill_agent_processes()
         if Grading(here, tests, stage, InPlace()).as_a_control(workspace.sandbox, "in_place").reward > reward:
-            raise TrialFailure(
-                "verifier_error",
-                "the work fails sealed and passes in the agent's own sandbox, and the task has no solution to show "
-                "which is right. Add a solution, or set `verifier.isolation: shared`",
-            )
+            message = f"the work fails sealed and passes in the agent's own sandbox, and {doubt}"
+            raise TrialFailure("verifier_error", f"{message}, or set `verifier.isolation: shared`")
     assert isinstance(sealed, Grade)
     return sealed
+
+
+def _doubt_of_the_seal(workspace: Workspace) -> str | None:
+    task = workspace.trial.task
+    if task.agent.name == "nop":
+        return None
+    if not any(step.solution for step in task.steps):
+        return "the task has no solution to show which is right. Add a solution"
+    if workspace.sockets and not workspace.trial.record.result.held_back:
+        sockets = listed(workspace.sockets, most=2)
+        return f"a sealed grader cannot reach the socket {sockets} that `setup` opened. Have the task ask for TCP"
+    return None
 
 
 def _only_in_place(held_back: list[str] | None) -> str:

@@ -4,7 +4,7 @@ import copy
 import posixpath
 import re
 import tarfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
@@ -16,7 +16,7 @@ from pytest_lemans.sandboxes.common import run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.trial.commands import STAGING, answer, holds_the_system, script
 from pytest_lemans.trial.environment import Environment, Trial
-from pytest_lemans.trial.held_back import HARNESS_TOOLS, System, Verdict, installed_by, judge, poses_as_a_tool
+from pytest_lemans.trial.held_back import HARNESS_TOOLS, Needs, System, Verdict, judge, poses_as_a_tool
 from pytest_lemans.trial.record import blame
 
 _NOT_THE_WORK = ("/proc", "/sys", "/dev", "/solution", "/var/lib/lemans", STAGING, TESTS)
@@ -79,7 +79,7 @@ class _Copying:
         crossing = [path for path in crossing if path not in verdict.unaltered and not _is_below(path, stopped)]
         files = (self._file(path, now, by_agent=path in changed) for path in crossing)
         load(self._sandbox, [path for path in gone if not _is_below(path, stopped)], files)
-        return sorted([*verdict.held, *self._finish([path for path in crossing if path in changed])])
+        return sorted([*verdict.held, *self._finish([path for path in crossing if path in changed], verdict.links)])
 
     def _is_judged(self, path: str) -> bool:
         """All outside the workdir is. So is what a shell loads from a workdir that is a home folder."""
@@ -101,9 +101,8 @@ class _Copying:
         )
         if not said.strip():
             said = fetch_files(self._sandbox, STAGING, limit=128 * MEGABYTE)["survey"].decode(errors="replace")
-        above = {str(folder) for start in (TESTS, self._workdir) for folder in PurePosixPath(start).parents}
         system = System.read(said, asked)
-        verdict = judge(paths, self._now, system, above, installed_by(_scripts_of(self._trial.task)))
+        verdict = judge(paths, self._now, system, _needs_of(self._trial.task, self._workdir))
         verdict.held += [path for path in in_the_workdir if poses_as_a_tool(path, self._now, system)]
         return verdict
 
@@ -117,13 +116,14 @@ class _Copying:
                 header.mtime += 1
         return path, header, source
 
-    def _finish(self, paths: Sequence[str]) -> list[str]:
+    def _finish(self, paths: Sequence[str], new_links: Mapping[str, str]) -> list[str]:
         """Lets new libraries be found. Removes and returns the links by which an answer would be the tests' own."""
-        links = [path for path in paths if self._now.entries[path].issym()]
+        links = [*new_links, *(path for path in paths if self._now.entries[path].issym())]
         has_libraries = any(".so" in posixpath.basename(path) and self._is_judged(path) for path in paths)
         if not links and not has_libraries:
             return []
-        command = f"{script('survey')}reserved=({quoted_paths([TESTS, *_logs(self._trial.task)])})\n"
+        command = "".join(f"ln -sn -- {quoted_paths([target, link])}\n" for link, target in new_links.items())
+        command += f"{script('survey')}reserved=({quoted_paths([TESTS, *_logs(self._trial.task)])})\n"
         command += f"finish {int(has_libraries)} {quoted_paths(links)}"
         said = answer(run_checked(self._sandbox, "checking the agent's links", command, timeout=_TIMEOUT, cwd="/"))
         return [links[int(number)] for number in re.findall(r"^removed (\d+)$", said, re.MULTILINE)]
@@ -144,12 +144,15 @@ def _logs(task: Task) -> set[str]:
     return {task.during(step).verifier.logs_dir for step in task.steps}
 
 
-def _scripts_of(task: Task) -> str:
-    """The shell text that its gradings run."""
-    texts = []
+def _needs_of(task: Task, workdir: str) -> Needs:
+    scripts, tests = [], []
     for step in task.steps:
         verifier = task.during(step).verifier
-        texts += [verifier.command or "", verifier.preverify or "", *verifier.setup.commands]
-        scripts = (file for file in step.tests if re.search(r"\.(ba)?sh$|(^|/)verify[^/]*$", file.name))
-        texts += [file.read().decode(errors="replace") for file in scripts]
-    return "\n".join(texts)
+        scripts += [verifier.command or "", verifier.preverify or "", *verifier.setup.commands]
+        for file in step.tests:
+            if re.search(r"\.(ba)?sh$|(^|/)verify[^/]*$", file.name):
+                scripts.append(file.read().decode(errors="replace"))
+            elif file.name.endswith((".py", ".rb", ".js", ".ts", ".bats")):
+                tests.append(file.read().decode(errors="replace"))
+    above = {str(folder) for start in (TESTS, workdir) for folder in PurePosixPath(start).parents}
+    return Needs.of(above, "\n".join(scripts), "\n".join(tests))

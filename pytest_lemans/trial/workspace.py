@@ -155,6 +155,8 @@ class Workspace:
         self._graded_here = False
         self._step = 1
         self._spared: Processes
+        self.sockets: tuple[str, ...] = ()
+        """Of the services of `setup`. A sealed grader cannot reach them."""
         self._baseline: str | None = None
         self._savepoint: str | None = None
         obstacle = self._obstacle_to_patches()
@@ -189,6 +191,7 @@ class Workspace:
         elif self._task.agent.network != earlier.agent.network:
             self.sandbox.switch_network(self._task.agent.network)
         if stage.number == 1 and self.trial.task.is_sealed:
+            self.sockets = self._spared.sockets
             self._before_the_agent = self._resources.enter_context(changes_of(self.trial, self.environment))
 
     def work(self, stage: Stage, *, graded_here: bool) -> Work:

@@ -245,7 +245,7 @@ def test_generated_files_are_read_alike(tmp_path, monkeypatch):
             failure.add_note(f"seed {seed}:\n{text}")
             raise
         seen.update([task.verifier.isolation, task.scoring] if task else ["refused"])
-    assert min(seen[kind] for kind in ("refused", "shared", "fresh", "gates", "mean", "final")) >= 5, seen
+    assert min(seen[kind] for kind in ("refused", "sealed", "fresh", "gates", "mean", "final")) >= 5, seen
 
 
 ONLY_WE_READ = [

@@ -18,8 +18,11 @@ scan() {
 }
 
 list_processes() {
-    local pid
+    local pid flags path
     scan
+    while read -r _ _ _ flags _ _ _ path; do
+        [[ $flags != 00010000 || $path != /* || $path == */lemans* || ! -S $path ]] || echo "socket $path"
+    done 2>/dev/null </proc/net/unix
     for pid in "${!alive[@]}"; do echo "process $pid:${started[pid]}"; done
     echo "namespace $(readlink /proc/self/ns/pid) $(</proc/sys/kernel/random/boot_id)"
 }

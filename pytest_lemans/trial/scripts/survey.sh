@@ -39,6 +39,20 @@ say_kinds() {
     done
 }
 
+# Which of these paths, by their numbers, name a module that Perl has in another of its folders.
+say_shadows() {
+    local path number=-1 folder other folders
+    [[ "$* " == *.p[ml]\ * ]] && mapfile -t folders < <(perl -le 'print for @INC' 2>/dev/null) || return 0
+    for path; do
+        ((++number))
+        [[ $path == *.p[ml] ]] || continue
+        for folder in "${folders[@]}"; do
+            [[ $path == "$folder"/* ]] || continue
+            for other in "${folders[@]}"; do [[ ! -f $other/${path#"$folder"/} ]] || echo "shadows $number"; done
+        done
+    done
+}
+
 describe() {
     local folders folder prefixes=(/usr /usr/local)
     say_folders path "$PATH"
@@ -56,6 +70,7 @@ describe() {
     say_contents modules /{root,home/*}/.local/lib/python*/site-packages
     say_contents gems {/var/lib/gems/*,/usr/share/gems,"$GEM_HOME"}/specifications
     say_kinds "$@"
+    say_shadows "$@"
 }
 
 # survey FILE PATH... An answer that is too long for a command's output goes to the file.
