@@ -18,7 +18,7 @@ CART = {
     "cart.py": "def total(prices, coupon=None):\n if min(prices) < 0: raise ValueError\n return sum(prices)\n"
     "def has_hint(prices): return False\n",
     "report.py": "print('3 items')\n",
-    "lib/cart.rb": "module Cart\n def self.total(prices) = prices.sum\n def self.hint(_) = ''\nend\n",
+    "lib/cart.rb": "module Cart\n def self.total(prices, coupon: nil) = prices.sum\n def self.hint(_) = ''\nend\n",
     "sum.sh": "awk '{ sum += $1 } END { print sum }'\n",
     "cart.js": "exports.total = (prices) => prices.reduce((a, b) => a + b)\n",
 }
@@ -85,7 +85,7 @@ def test_the_graders_pass_right_work_and_write_the_checks_that_are_shown(pyteste
     assert stored == json.loads(shown.text)
 
     [mapping] = blocks("mapping")
-    [minitest] = [name for name, block in graders.items() if block.language == "ruby"]
+    minitest = next(name for name, block in graders.items() if block.language == "ruby")
     project.write({mapping.file: mapping.text})
     assert lemans(["regrade", "--task", minitest, "--mapping", mapping.file]) == 0
     [regraded] = [result for result in project.results() if result["task"] == minitest]
