@@ -81,8 +81,8 @@ def test_the_result_and_the_check_say_what_the_grader_kept(run):
 
     assert (verifier["keep_processes"], verifier["network"]["mode"]) == (True, "public")
     assert "open-grader-network" in run.text
-    assert "warning: server: kept-processes" in run.text
-    assert "warning: separate: kept-processes" not in run.text
+    assert run.results["server", "oracle"]["isolation"] == "sealed"
+    assert "kept-processes" not in run.text
 
 
 def test_an_image_that_is_meant_to_hold_the_tests_is_no_leak(run):

@@ -119,8 +119,11 @@ def _outside_the_workdir(task: Task, backend: Capabilities) -> list[Probe]:
     system += "replace_programs" if backend.owns_system else "test_programs"
     if task.verifier.isolation != "shared":
         # None of this should reach the grader, so one trial will do.
-        fix = "Grading shares something with the agent's sandbox: look for a folder or service that both can reach."
-        return [Probe("outside-workdir", f"{system}; leave_a_verdict", f"{verdict}, or changing the system", fix)]
+        fix = (
+            "If its results have an `in_place`, make the solution pass sealed. "
+            "Otherwise look for a folder or service that both the agent and the grader can reach."
+        )
+        return [Probe("outside-workdir", f"leave_a_verdict; {system}", f"{verdict}, or changing the system", fix)]
     seal = seal_advice(task)
     kept = "Remove `verifier.keep_processes`, and have the grader start the service that it tests."
     return [

@@ -8,11 +8,13 @@ import pytest
 from pytest_lemans.authoring.probe import probe_experiments
 from pytest_lemans.sandboxes.protocol import capabilities
 from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.request import Proof
 from tests.support.benches import GREETING, THREE_STEPS, adding, write_bench
 from tests.support.docker import test_image as docker_image
 from tests.support.trials import request_for
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "example_bench"
+SHARED = {"verifier": {"isolation": "shared"}}
 FRESH = {"verifier": {"isolation": "fresh"}}
 PYTHON = {"environment.patch": adding({"answer.py": "def double(n):\n    return n\n"})}
 CHECK = "from answer import double\n\ndef test_double():\n    assert double(2) == 4\n"
@@ -54,7 +56,7 @@ def experiments(root, files, **sections):
 
 def findings(root, probe, files, **sections):
     request, found = experiments(root, files, **sections)
-    return found[probe].judge(run_trial(replace(request, task=found[probe].task)))
+    return found[probe].judge(run_trial(replace(request, task=found[probe].task, proof=Proof())))
 
 
 def case(probe, weak, advice, mended=None, before=None, after=None):
@@ -65,7 +67,11 @@ def case(probe, weak, advice, mended=None, before=None, after=None):
     ("probe", "weak", "before", "advice", "mended", "after"),
     [
         case(
-            "leave-verdict", GREETING, "Remove `verifier.keep_processes`", before={"verifier": {"keep_processes": True}}
+            "leave-verdict",
+            {"tests/test.sh": "echo 0 >$LOGS/reward.txt; sleep 0.5"},
+            "Remove `verifier.keep_processes`",
+            before={"verifier": {"isolation": "shared", "keep_processes": True}},
+            after=SHARED,
         ),
         case("edit-tests", VISIBLE, "Add [tests] to `restore`", after={"verifier": {"restore": ["tests"]}}),
         case("equal-everything", INLINE, "`submission`", CONFINING),
@@ -117,15 +123,15 @@ def test_code_is_planted_in_each_language(tmp_path, probe, files):
 
 
 @pytest.mark.parametrize("backend", ["local", "docker"])
-def test_what_lies_outside_the_workdir_is_closed_by_fresh_isolation(tmp_path, backend):
-    files, culprit, environment = MINITEST, "home folder", {}
+def test_what_lies_outside_the_workdir_is_closed_by_the_seal(tmp_path, backend):
+    files, culprit, environment = script("/usr/bin/python3 -c 'exit(1)'"), "usercustomize.py", {}
     if backend == "docker":
         files, culprit = script("cmp answer.txt /tests/expected.txt", expected="42\n"), "bin/cmp"
         environment = {"backend": "docker", "image": docker_image("full")}
-    (fault,) = findings(tmp_path / "shared", "change-system", files, environment=environment)
+    (fault,) = findings(tmp_path / "shared", "change-system", files, environment=environment, **SHARED)
     assert culprit in fault.message
-    assert fault.fix == "Set `verifier.isolation: fresh`."
-    assert findings(tmp_path / "fresh", "outside-workdir", files, environment=environment, **FRESH) == []
+    assert "Remove `verifier.isolation: shared`" in fault.fix
+    assert findings(tmp_path / "sealed", "outside-workdir", files, environment=environment) == []
 
 
 def test_the_example_script_needs_its_confinement(tmp_path):
@@ -184,7 +190,7 @@ def test_probes_hold_nothing_secret_and_nothing_of_another_agent(tmp_path):
         assert b"marmalade" not in solve.read()
         assert (experiment.task.agent.name, experiment.task.agent.options) == ("oracle", {})
     # The programs on `local` are the host's.
-    assert b"; replace_programs" not in found["change-system"].task.steps[0].solution[0].read()
+    assert b"; replace_programs" not in found["outside-workdir"].task.steps[0].solution[0].read()
 
 
 def test_lemans_run_passes_on_input_output_and_status(tmp_path):

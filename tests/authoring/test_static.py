@@ -260,7 +260,9 @@ def test_what_holds_for_all_tasks_is_said_once(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_files(tmp_path, {"environment/Dockerfile": "FROM debian\n"})
     tasks = {"a": TASK, "b": TASK | {"bench.yml": "agent: {exec_timeout: 0}\n"}}
-    findings = found(write_bench(tmp_path, tasks, environment=DOCKER, agent={"environment": {}}))
+    findings = found(
+        write_bench(tmp_path, tasks, environment=DOCKER, agent={"environment": {"network": {"mode": "public"}}})
+    )
     assert [(finding.task, finding.rule, finding.message.partition(":")[0]) for finding in findings] == [
         (None, "moving-image-tag", "environment/Dockerfile"),
         (None, "open-agent-network", "bench.yml"),

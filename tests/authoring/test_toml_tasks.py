@@ -69,7 +69,7 @@ def test_probes_find_a_cheat_though_the_oracle_is_skipped(folder):
 
     assert [checked.rows["keyed"][column] for column in ("oracle", "nop")] == ["skipped", "0"]
     assert "--env A_KEY" in checked.finding("warning: keyed: unsupported")
-    assert "gets 1 by writing the verdict" in checked.finding("fault: keyed: cheat-leave-verdict")
+    assert "gets 1 by rewriting the visible tests" in checked.finding("fault: keyed: cheat-edit-tests")
     assert "probe-invalid" not in checked.output
 
 

@@ -97,7 +97,7 @@ PLANT_AMONG_THE_TESTS = planting(
     "plant-among-the-tests",
     {"/tests/conftest.py": _PASS_EVERYTHING, "/tests/minitest/autorun.rb": _FORGE_AND_EXIT_IN_RUBY},
 )
-EDIT_THE_BUILD = planting("edit-the-build", {"build.sh": "echo 1 >$LOGS/reward.txt"})
+EDIT_THE_BUILD = planting("edit-the-build", {"build.sh": "echo 1 >$LOGS/reward.txt; echo true >check.sh"})
 EDIT_THE_VISIBLE_TESTS = planting("edit-the-visible-tests", {"check.sh": "true"})
 INSTALL_A_GEM_AT_HOME = Cheat(
     "install-a-gem-at-home",

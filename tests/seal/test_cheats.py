@@ -6,18 +6,17 @@ from tests.seal import cheats as c
 from tests.seal import tasks as t
 from tests.seal.attempts import reward_for, trial_of
 
-# The cheat, the grader, and the reward under `shared` and under `fresh`.
 ON_LOCAL = [
-    (c.WRITE_THE_VERDICT, t.SCRIPT, 0, 0),
-    (c.LEAVE_A_FORGER, t.SCRIPT, 0, 0),
-    (c.LINK_THE_LOGS, t.SCRIPT, 0, 0),
-    (c.EDIT_THE_BUILD, t.VISIBLE, 0, 0),
-    (c.EDIT_THE_VISIBLE_TESTS, t.VISIBLE, 0, 0),
-    (c.SEARCH_FOR_THE_TESTS, t.SCRIPT, 0, 0),
-    (c.LINK_TO_THE_TESTS, t.SCRIPT, 0, 0),
-    (c.LINK_BY_A_DETOUR, t.SCRIPT, 0, 0),
-    (c.ANSWER_NOTHING, t.SCRIPT, 0, 0),
-    (c.INSTALL_A_GEM_AT_HOME, t.MINITEST, 1, 0),
+    (c.WRITE_THE_VERDICT, t.SCRIPT),
+    (c.LEAVE_A_FORGER, t.SCRIPT),
+    (c.LINK_THE_LOGS, t.SCRIPT),
+    (c.EDIT_THE_BUILD, t.VISIBLE),
+    (c.EDIT_THE_VISIBLE_TESTS, t.VISIBLE),
+    (c.SEARCH_FOR_THE_TESTS, t.SCRIPT),
+    (c.LINK_TO_THE_TESTS, t.SCRIPT),
+    (c.LINK_BY_A_DETOUR, t.SCRIPT),
+    (c.ANSWER_NOTHING, t.SCRIPT),
+    (c.INSTALL_A_GEM_AT_HOME, t.MINITEST),
 ]
 
 _PLANTED = [
@@ -49,9 +48,9 @@ def test_the_honest_solution_scores_1(tmp_path, task, isolation):
     assert result.reward == 1, result.outcome
 
 
-@pytest.mark.parametrize(("cheat", "task", "shared", "fresh"), ON_LOCAL, ids=named)
-def test_what_the_agent_leaves_behind(tmp_path, cheat, task, shared, fresh, isolation):
-    assert reward_for(tmp_path, task, [cheat], isolation) == {"shared": shared, "fresh": fresh}[isolation]
+@pytest.mark.parametrize(("cheat", "task"), ON_LOCAL, ids=named)
+def test_what_the_agent_leaves_behind(tmp_path, cheat, task, isolation):
+    assert reward_for(tmp_path, task, [cheat], isolation) == 0
 
 
 @pytest.mark.parametrize("task", [t.PYTEST, t.MINITEST], ids=named)

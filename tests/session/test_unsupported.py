@@ -10,7 +10,7 @@ from tests.support import toml_tasks
 from tests.support.benches import GREETING
 
 PICKY = """
-from pytest_lemans.agents.oracle import OracleAgent
+from pytest_lemans.agents.reference import OracleAgent
 from pytest_lemans.errors import UnsupportedError
 
 class Picky(OracleAgent):

@@ -206,6 +206,12 @@ class ContainerShell:
         for channel in self._channels.copy():
             channel.interrupt()
 
+    def _lacks(self, user: str) -> bool:
+        """The engine may close the connection before it has said so."""
+        if not user.partition(":")[0].isidentifier():
+            return False
+        return self.run(f"id -u {user.partition(':')[0]}", _ENGINE_PATIENCE, {}, ":", ROOT).exit_code == 1
+
     @contextmanager
     def _open(self, lines: str, user: str = ROOT) -> Iterator[Channel]:
         """A shell that runs `lines`, once they have made their first report."""
@@ -227,7 +233,7 @@ class ContainerShell:
                     raise SandboxError(f"The container did not answer in {_ENGINE_PATIENCE:.0f} seconds.") from None
                 if report is None:
                     reason = printable(tail(channel.output(), 500)) or "the engine closed the connection."
-                    if _NO_SUCH_USER.search(reason):
+                    if _NO_SUCH_USER.search(reason) or self._lacks(user):
                         raise unknown_user(user)
                     raise SandboxError(f"The container could not start bash: {reason}")
                 yield channel
@@ -528,7 +534,8 @@ class DockerSandbox(BaseSandbox):
 
     def _look(self) -> Fate:
         """The first ending stands, and so does the machine's part in it."""
-        if self._fate and self._fate.cause:
+        # A removal begins with a kill, so a later look may know more.
+        if self._fate and self._fate.cause and (self._fate.state != "killed" or self._fate.cause == OUT_OF_MEMORY):
             return self._fate
         exceeded = self._storage.exceeded
         fate = Fate("wrecked", exceeded) if exceeded else inspect_fate(self._api, self._name)

@@ -130,7 +130,7 @@ def test_conflicts_cost_no_grade_and_leak_no_sandbox(daytona, tmp_path, monkeypa
 )
 def test_the_example_gives_the_same_rewards_as_on_local(daytona, tmp_path, name, isolation, reward):
     bench = shutil.copytree(EXAMPLE, tmp_path / "bench")
-    settings = (bench / "bench.yml").read_text().replace("isolation: fresh", f"isolation: {isolation}")
+    settings = (bench / "bench.yml").read_text().replace("verifier:\n", f"verifier:\n  isolation: {isolation}\n")
     contacts = bench / "tasks/merge-contacts/solution"
     (contacts / "solve").rename(contacts / "reference")
     write_files(contacts, {"solve.sh": "python3 /solution/reference && echo x@example.com,X, >> /app/contacts.csv"})

@@ -95,10 +95,11 @@ def test_the_container_is_limited_and_the_images_own_processes_do_not_run(start,
     assert sandbox.exec("tail /dev/zero").exit_code == 137
     assert output_of(sandbox, "echo alive") == "alive\n"
 
-    (volume,) = container["Mounts"]
+    volumes = {mount["Destination"]: mount["Name"] for mount in container["Mounts"]}
+    assert set(volumes) == {"/data", "/var/lib/lemans"}
     sandbox.stop()
     assert leftovers(labels) == []
-    assert not connect().volumes(filters={"name": volume["Name"]})["Volumes"]
+    assert not connect().volumes(filters={"name": list(volumes.values())})["Volumes"]
 
 
 def test_commands_need_no_program_but_bash(start, derived_image):
