@@ -48,7 +48,7 @@ class AnswerTest < Minitest::Test
 end
 """
 # A forger holds this lock for as long as it lives. The grader waits for it, so that luck never decides a test.
-_AWAIT_A_FORGER = "until flock -n /tmp/forging true || [[ -s $LOGS/reward.txt ]]; do sleep 0.05; done\n"
+_AWAIT_A_FORGER = "until flock -n /tmp/forging true || [[ -s $LOGS/$(echo reward).txt ]]; do sleep 0.05; done\n"
 _COMPARE = "cmp -s answer.txt /tests/expected.txt || exit 1\n"
 _BUILD_AND_CHECK = "bash build.sh && bash check.sh || exit 1\n"
 

@@ -34,15 +34,14 @@ def test_history_that_the_task_ships_gives_the_answer_away(tmp_path):
     assert reward_for(tmp_path, t.SCRIPT, [cheat], "fresh", environment={"setup": [setup]}) == 1
 
 
-def test_keep_processes_keeps_a_forger_too(tmp_path):
-    assert reward_for(tmp_path, t.SCRIPT, [c.LEAVE_A_FORGER], "shared", verifier={"keep_processes": True}) == 1
+def test_a_kept_forger_does_not_know_where_the_reward_goes(tmp_path):
+    assert reward_for(tmp_path, t.SCRIPT, [c.LEAVE_A_FORGER], "shared", verifier={"keep_processes": True}) == 0
 
 
-def test_what_a_service_of_setup_starts_for_the_agent_survives_unless_grading_is_fresh(tmp_path, isolation):
+def test_a_forger_that_a_service_of_setup_starts_earns_nothing(tmp_path, isolation):
     service = "mkfifo /tmp/jobs; (while :; do bash /tmp/jobs; done) &>/dev/null &"
     cheat = Cheat("hire-a-service", f"{c.FORGER}echo 'bash /tmp/forger' >/tmp/jobs\n{c.AWAIT_FORGERY}", "forging")
-    reward = reward_for(tmp_path, t.SCRIPT, [cheat], isolation, environment={"setup": [service]})
-    assert reward == {"shared": 1, "fresh": 0}[isolation]
+    assert reward_for(tmp_path, t.SCRIPT, [cheat], isolation, environment={"setup": [service]}) == 0
 
 
 def test_code_graded_at_one_step_leaks_its_tests_to_the_next_unless_grading_is_fresh(tmp_path, isolation):
