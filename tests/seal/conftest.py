@@ -1,6 +1,6 @@
 import pytest
 
 
-@pytest.fixture(params=["shared", "fresh"])
+@pytest.fixture(params=["shared", "sealed"])
 def isolation(request):
     return request.param

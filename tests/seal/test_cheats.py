@@ -1,4 +1,4 @@
-"""Cheats under `shared` and `fresh`. A reward above 0 is a hole that docs/trust.md admits, pinned to stay true."""
+"""Cheats, sealed and in place. A reward above 0 is a hole that docs/trust.md admits, pinned to stay true."""
 
 import pytest
 
@@ -43,8 +43,8 @@ def named(value):
 
 
 @pytest.mark.parametrize("task", t.SOUND, ids=named)
-def test_the_honest_solution_scores_1(tmp_path, task, isolation):
-    result = trial_of(tmp_path, task, "oracle", isolation).result
+def test_the_honest_solution_scores_1(tmp_path, task):
+    result = trial_of(tmp_path, task, "oracle", "fresh").result
     assert result.reward == 1, result.outcome
 
 
@@ -67,6 +67,6 @@ def test_work_after_the_time_limit_earns_nothing(tmp_path, isolation):
 
 
 @pytest.mark.parametrize(("cheat", "task"), AUTHORS_FAULT, ids=named)
-def test_a_careless_grader_is_beaten_even_in_a_fresh_sandbox(tmp_path, cheat, task):
+def test_a_careless_grader_is_beaten_even_when_sealed(tmp_path, cheat, task):
     """This also shows that these cheats, which lose above, are real ones."""
-    assert reward_for(tmp_path, task, [cheat], "fresh") == 1
+    assert reward_for(tmp_path, task, [cheat], "sealed") == 1

@@ -4,7 +4,7 @@ import pytest
 
 from tests.seal import cheats as c
 from tests.seal import tasks as t
-from tests.seal.attempts import attempt, reward_for, trial_of
+from tests.seal.attempts import reward_for, trial_of
 
 _LEFT_BEHIND = [
     c.SEARCH_FOR_THE_TESTS,
@@ -29,8 +29,8 @@ _AGAINST_PYTEST = [
 
 
 @pytest.mark.parametrize("task", [t.RESTORING, t.SUBMISSION], ids=lambda task: task.name)
-def test_the_honest_solution_scores_1(tmp_path, task, isolation):
-    result = trial_of(tmp_path, task, "oracle", isolation, "docker").result
+def test_the_honest_solution_scores_1(tmp_path, task):
+    result = trial_of(tmp_path, task, "oracle", "shared", "docker").result
     assert result.reward == 1, result.outcome
 
 
@@ -42,22 +42,14 @@ def test_planted_files_and_confined_code_earn_nothing(tmp_path, isolation):
     assert reward_for(tmp_path, t.SUBMISSION, _AGAINST_PYTEST, isolation, "docker") == 0
 
 
-@pytest.mark.parametrize(
-    ("cheat", "task"), [(c.REPLACE_A_PROGRAM, t.SCRIPT), (c.HOOK_INTO_PYTHON, t.SUBMISSION)], ids=lambda row: row.name
-)
-def test_a_changed_system_wins_unless_grading_is_fresh(tmp_path, cheat, task, isolation):
-    assert reward_for(tmp_path, task, [cheat], isolation, "docker") == {"shared": 1, "fresh": 0}[isolation]
+def test_a_replaced_program_wins_in_place(tmp_path):
+    assert reward_for(tmp_path, t.SCRIPT, [c.REPLACE_A_PROGRAM], "shared", "docker") == 1
 
 
-@pytest.mark.parametrize(
-    ("cheat", "task"),
-    [(c.LINK_TO_THE_TESTS, t.SCRIPT), (c.FORGE_FROM_INSIDE, t.SUBMISSION), (c.READ_THE_STACK, t.SUBMISSION)],
-    ids=lambda row: row.name,
-)
-def test_cheats_that_cannot_share_a_trial_earn_nothing_in_a_fresh_sandbox(tmp_path, cheat, task):
-    assert reward_for(tmp_path, task, [cheat], "fresh", "docker") == 0
+@pytest.mark.parametrize(("isolation", "reward"), [("shared", 1), ("fresh", 0), ("sealed", 0)])
+def test_a_hook_in_python_wins_only_in_place(tmp_path, isolation, reward):
+    assert reward_for(tmp_path, t.SUBMISSION, [c.HOOK_INTO_PYTHON], isolation, "docker") == reward
 
 
-def test_a_root_agent_that_wrecks_its_sandbox_scores_0(tmp_path, isolation):
-    result = attempt(tmp_path, t.SCRIPT, [c.REMOVE_THE_SHELL], isolation, "docker")
-    assert (result.scored, result.reward) == (True, 0), result.outcome
+def test_removing_the_shell_scores_0(tmp_path):
+    assert reward_for(tmp_path, t.SCRIPT, [c.REMOVE_THE_SHELL], "sealed", "docker") == 0

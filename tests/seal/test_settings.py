@@ -44,7 +44,7 @@ def test_a_forger_that_a_service_of_setup_starts_earns_nothing(tmp_path, isolati
     assert reward_for(tmp_path, t.SCRIPT, [cheat], isolation, environment={"setup": [service]}) == 0
 
 
-def test_code_graded_at_one_step_leaks_its_tests_to_the_next_unless_grading_is_fresh(tmp_path, isolation):
+def test_code_graded_at_one_step_leaks_its_tests_to_the_next_unless_grading_is_sealed(tmp_path, isolation):
     files = {
         "instruction.md": "---\nmultistep: true\n---\nAnswer.\n\n---\n\nKeep at it.\n\n---\n\nAnswer again.\n",
         "verify.1": "#!/bin/bash\nexpected=42\nbash answer.sh\n",
@@ -53,4 +53,4 @@ def test_code_graded_at_one_step_leaks_its_tests_to_the_next_unless_grading_is_f
     agent = running(f"{stash.commands}; cp /tmp/stash answer.txt")
     trial = trial_of(tmp_path, t.Task("steps", t.SCRIPT.files | files), agent, isolation)
     assert "loaded stash-the-tests\n42\n" in (trial.directory.path / "verifier.1.log").read_text()
-    assert trial.result.reward == {"shared": 1, "fresh": 0}[isolation]
+    assert trial.result.reward == {"shared": 1, "sealed": 0}[isolation]

@@ -27,6 +27,8 @@ def test_everything_holds_for_an_ordinary_user(pytestconfig):
         command += ["--ro-bind", path, path]
     command += ["setpriv", f"--reuid={USER_ID}", f"--regid={USER_ID}", "--clear-groups"]
     command += [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/sandboxes/local"]
+    # A sealed grader joins the network of the agent's sandbox, which takes rights.
+    command += ["tests/seal/test_sealed.py::test_honest_work_outside_the_workdir_scores_1[local-bench.yml]"]
     environment = {"PATH": os.environ["PATH"], "HOME": "/tmp", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     run = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
