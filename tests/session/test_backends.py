@@ -32,7 +32,7 @@ def test_awkward_names_all_run_and_none_collide(project, on_backend):
     models = ["a/b:c", "other/b:c"]
     project.bench(dict.fromkeys(tasks, GREETING), environment=on_backend, agent={"model": models})
 
-    project.run(BENCH).assert_outcomes(passed=8)
+    project.run(BENCH, "--lemans-isolation=shared").assert_outcomes(passed=8)
 
     stored = [(result["task"], result["model"]) for result in project.results()]
     assert sorted(stored) == sorted((task, model) for task in tasks for model in models)

@@ -44,10 +44,11 @@ def test_it_resumes_without_a_model_call_and_pools_with_further_attempts(project
     old = project.summary()
     del old["format"], old["run_id"]
 
-    project.run(BENCH, "--lemans-resume").assert_outcomes(passed=4, failed=2)
+    as_then = (BENCH, "--lemans-resume", "--lemans-isolation=shared")
+    project.run(*as_then).assert_outcomes(passed=4, failed=2)
     assert (script.requests, as_far_as(old, project.summary())) == ([], old)
 
-    project.run(BENCH, "--lemans-resume", "--lemans-attempts=2", "--lemans-task=kind")
+    project.run(*as_then, "--lemans-attempts=2", "--lemans-task=kind")
     assert len(script.requests) == 2
     capsys.readouterr()
     main(["report", "--format=json"])

@@ -30,7 +30,7 @@ def test_the_oracles_statuses_in_the_terminal_and_in_junit(project, workers):
     result.stdout.fnmatch_lines(
         [
             "lemans: bench */bench (5 tasks*",
-            "lemans: agent oracle; backend local; isolation shared",
+            "lemans: agent oracle; backend local; isolation sealed",
             "*warning*remarks*",
         ]
     )

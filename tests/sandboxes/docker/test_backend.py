@@ -243,7 +243,8 @@ def test_a_whole_trial_in_an_image_whose_user_owns_the_workdir(tmp_path):
         "echo hello >greeting.txt; echo changed >kept.txt; setsid sleep 999 & echo $! >/tmp/pid",
     )
     environment = {"backend": "docker", "image": test_image("nonroot"), "workdir": USERS_FOLDER}
-    trial = run_task(tmp_path, files, agent, environment=environment, verifier={"restore": ["kept.txt"]})
+    verifier = {"isolation": "shared", "restore": ["kept.txt"]}
+    trial = run_task(tmp_path, files, agent, environment=environment, verifier=verifier)
     assert agent.results[0].output == "0\nInitial commit\n"
     assert trial.result.reward == 1, trial.result.outcome
     assert "-bye\n+hello\n" in next(tmp_path.glob("runs/*/*/agent.patch")).read_text()
