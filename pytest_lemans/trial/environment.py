@@ -3,7 +3,7 @@
 import posixpath
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -14,7 +14,7 @@ from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.graders.grader import Grader, grader_for, is_graded, list_plugins, plugins_in
 from pytest_lemans.sandboxes.archive import Parcel, spool, storage_bytes
 from pytest_lemans.sandboxes.changes import watch
-from pytest_lemans.sandboxes.common import APPLY_PATCH, empty_directories, remove_directories, run_checked
+from pytest_lemans.sandboxes.common import APPLY_PATCH, CommandError, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.leftovers import sandbox_labels
 from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, granted, network_of
 from pytest_lemans.text import one_line
@@ -290,6 +290,13 @@ def open_logs(sandbox: Sandbox, task: Task) -> None:
 
 def needs_preparing(step: Step) -> bool:
     return bool(step.files or step.setup or step.healthcheck)
+
+
+def prepare_untouched(sandbox: Sandbox, trial: Trial, steps: int) -> None:
+    """A grader may need the files of the first `steps`, while their setup may need work that nobody did here."""
+    for step in filter(needs_preparing, trial.task.steps[:steps]):
+        with suppress(CommandError):
+            prepare_step(sandbox, trial, step)
 
 
 def prepare_step(sandbox: Sandbox, trial: Trial, step: Step) -> None:

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from pytest_lemans.bench.task import Task
@@ -21,15 +20,14 @@ from pytest_lemans.graders.grader import (
 )
 from pytest_lemans.graders.watching import Watch, watch_for
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch, is_plain_file, member_name, read_member
-from pytest_lemans.sandboxes.common import CommandError, empty_directories, run_checked
+from pytest_lemans.sandboxes.common import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, call, holds_the_system, other_user_id
 from pytest_lemans.trial.environment import (
     Tests,
     Trial,
-    needs_preparing,
-    prepare_step,
+    prepare_untouched,
     run_setup,
     setup_files,
 )
@@ -210,9 +208,7 @@ class Grading:
     def _leaves_strays_itself(self, logs: Logs) -> bool:
         """A program of the image may write the verdict. It then does so where no agent has worked, too."""
         with self.trial.start() as untouched:
-            for step in filter(needs_preparing, self.task.steps[: self.stage.number]):
-                with suppress(CommandError):
-                    prepare_step(untouched.main, self.trial, step)
+            prepare_untouched(untouched.main, self.trial, self.stage.number)
             watch = self._watch()
             self._run(untouched.main, f"verifier.{_UNTOUCHED}.log", watch)
             return not self._logs(untouched.main, watch).strays.keys().isdisjoint(logs.strays)

@@ -18,7 +18,7 @@ from pytest_lemans.sandboxes.common import CommandError
 from pytest_lemans.sandboxes.protocol import Sandbox, limit_storage, network_of
 from pytest_lemans.text import listed
 from pytest_lemans.trial.agent import AgentTurns
-from pytest_lemans.trial.environment import Environment, Tests, Trial, needs_preparing, packed, prepare_step
+from pytest_lemans.trial.environment import Environment, Tests, Trial, packed, prepare_untouched
 from pytest_lemans.trial.grade import Grading, OutageError
 from pytest_lemans.trial.handover import Handover, InPlace, Sealed, Work, collected, handover_of, store_collected
 from pytest_lemans.trial.record import DETAIL_LIMIT, TrialFailure, TrialRecord, blame, outcome_of
@@ -267,10 +267,7 @@ def _control(trial: Trial, tests: Tests, stage: Stage, work: Work | None, handov
     with ExitStack() as resources:
         if not work:
             work = Work(resources.enter_context(trial.start()), final=True)
-            for step in filter(needs_preparing, trial.task.steps[: stage.number]):
-                # The grader may need a step's files, while its setup may need work that nobody did here.
-                with suppress(CommandError):
-                    prepare_step(work.environment.main, trial, step)
+            prepare_untouched(work.environment.main, trial, stage.number)
         handover = handover or handover_of(trial.task)
         with _grading(trial, work, handover, tests, stage, is_control=True) as (grading, sandbox):
             grading.as_a_control(sandbox, name)
