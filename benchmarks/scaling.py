@@ -32,9 +32,9 @@ LAST_MESSAGES = "messages.json"
 # In a process of its own: a command's peak memory is never reported as less than that of the process that started it.
 OUR_PART = """
 import json, pathlib, sys, time, timeit
-from pytest_lemans.gateway.requests import read_chat_request
+from pytest_lemans.gateway.apis.chat import checked
 request = json.loads(pathlib.Path(sys.argv[1]).read_bytes())
-send = lambda: read_chat_request(json.dumps(request).encode(), "")
+send = lambda: checked(json.loads(json.dumps(request)))
 call = timeit.Timer(send, "import gc; gc.enable()", time.process_time)
 print(call.timeit(20) / 20)
 """

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from miniswen.protocols import ContextOverflow, CostLimit, Ending, Failure, Reply, Spend
+from miniswen.protocols import ContextOverflow, CostLimit, Ending, Failure, Reply, Spend, StepLimit
 
 # JSON over HTTP over a unix socket.
 
@@ -38,8 +38,12 @@ def post(
 
 # Only a guard against a gateway that hangs: a working one gives up on the provider sooner.
 _TIMEOUT = 3600
-ROUTE = "/v1/chat/completions"
-_ENDINGS: dict[str, type[Ending]] = {"context_overflow": ContextOverflow, "cost_limit": CostLimit}
+ROUTE = "/miniswen/turn"
+_ENDINGS: dict[str, type[Ending]] = {
+    "context_overflow": ContextOverflow,
+    "cost_limit": CostLimit,
+    "step_limit": StepLimit,
+}
 
 
 class GatewayModel:

@@ -35,6 +35,12 @@ _CALL_TIMEOUT = 1200
 # With the retries before it, a call must end within the hour that a gateway's clients wait.
 _LONGEST_CALL_TIMEOUT = 2700
 SMALLEST_THINKING_BUDGET = 1024
+_LONGEST_KNOWN_OUTPUT = 128_000
+# What a request can do without. Its tools and the format of its answer are not among them.
+_HINTS = (
+    *("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs"),
+    *("seed", "stop", "verbosity", "parallel_tool_calls", "n"),
+)
 
 # By name, since litellm's HTTP libraries are not ours to import.
 _NEVER_SENT = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "PoolTimeout", "ProxyError"}
@@ -51,7 +57,7 @@ class Endpoint:
         With `look_up`, a missing price is looked for in today's price list.
         """
         self.model = model
-        self.name, _, self._effort = model.partition("#")
+        self.name, _, self.effort = model.partition("#")
         self._model_id, provider = _locate(self.name)
         require_login(self.name, provider)
         self.pricing, searched = self._pricing(provider, prices), ""
@@ -64,14 +70,18 @@ class Endpoint:
                 f'it in bench.yml, in dollars per million tokens (0 is allowed): agent: {{prices: {{"{self.name}": '
                 f"{{input: 1.25, output: 10}}}}}}{searched}"
             )
-        self._thinking_budget = _thinking_budget(self.name, self._model_id, provider, self._effort)
+        if self.effort and _as_sent(self._model_id, provider, self.effort) is None:
+            raise UnusableModel(
+                f"model {self.name} does not take the reasoning effort {self.effort!r}. Remove #{self.effort} from its "
+                "name, or, if it is a reasoning model, use an effort that it knows, such as low, medium or high."
+            )
         self.timeout = _call_timeout()
         self._longest_output = _registry_entry(self.name).get("max_output_tokens") or 0
         self.output_cap = min(max_output_tokens, self._longest_output or max_output_tokens)
-        if self._thinking_budget and 0 < self.output_cap <= SMALLEST_THINKING_BUDGET:
+        if _thinking_budget(self._model_id, provider, self.effort) and 0 < self.output_cap <= SMALLEST_THINKING_BUDGET:
             raise UnusableModel(
                 f"model {model} cannot think within {self.output_cap} tokens. Set agent.max_output_tokens above "
-                f"{SMALLEST_THINKING_BUDGET}, or remove #{self._effort}."
+                f"{SMALLEST_THINKING_BUDGET}, or remove #{self.effort}."
             )
 
     def _pricing(self, provider: str, prices: Prices | None) -> Pricing:
@@ -83,6 +93,29 @@ class Endpoint:
     def unanswered(self) -> ProviderError:
         """The model may have been writing all that time, so this is spend of an unknown size."""
         return ProviderError(f"it got no reply in {self.timeout:g} s", "unanswered", self.pricing.unknown())
+
+    def cap(self, asked: object) -> int:
+        """The tokens that a reply may have, if a request asks for so many. 0 is for no cap."""
+        own = min(asked, self._longest_output or asked) if isinstance(asked, int) else 0
+        return min((cap for cap in (self.output_cap, own) if cap > 0), default=0)
+
+    def dearest(self, request: dict[str, Any], size: int) -> float:
+        """The most that a request of any API, and of so many bytes, can cost."""
+        cap = self.cap(request.get("max_tokens") or request.get("max_output_tokens"))
+        return self.pricing.dearest(size, request.get("n", 1) * (cap or self._longest_output or _LONGEST_KNOWN_OUTPUT))
+
+    def unfit(self, request: dict[str, Any]) -> list[str]:
+        """The settings of a chat completion that this model is known to reject, or that its own effort replaces."""
+        sent = functools.partial(_as_sent, self._model_id, self.pricing.provider)
+        asked = request.get("reasoning_effort")
+        effort = self.effort or (asked if asked and sent(asked) is not None else None)
+        unfit = ["reasoning_effort"] if asked and asked != effort else []
+        # Claude takes no sampling settings while it thinks.
+        fixed = ("temperature", "top_p") if "thinking" in (sent(effort) or {}) else ()
+        hints = [name for name in _HINTS if name in request]
+        return unfit + [
+            name for name in hints if name in fixed or sent(effort, name, json.dumps(request[name])) is None
+        ]
 
     async def complete(self, request: dict[str, Any]) -> Reply:
         """One attempt at a chat completion. Raises `ProviderError`."""
@@ -107,16 +140,17 @@ class Endpoint:
         arguments.update(
             model=self.name, max_retries=0, timeout=2 * self.timeout, **login_arguments(self.pricing.provider)
         )
-        if self._effort:
-            arguments["reasoning_effort"] = self._effort
-        caps = [cap for cap in (self.output_cap, request.get("max_tokens")) if cap]
+        if effort := self.effort or request.get("reasoning_effort"):
+            arguments["reasoning_effort"] = effort
+        budget = _thinking_budget(self._model_id, self.pricing.provider, effort)
         # Left to itself, litellm allows a model that thinks on a budget only 4,096 tokens beyond it.
-        if cap := min(caps, default=self._longest_output if self._thinking_budget else 0):
+        if cap := self.cap(request.get("max_tokens")) or (self._longest_output if budget else 0):
             arguments["max_tokens"] = cap
-        if 0 < cap <= self._thinking_budget:
+        if 0 < cap <= budget:
             # Anthropic wants a budget below the cap, and the answer needs room too.
             del arguments["reasoning_effort"]
-            arguments["thinking"] = {"type": "enabled", "budget_tokens": max(cap // 2, SMALLEST_THINKING_BUDGET)}
+            if cap > SMALLEST_THINKING_BUDGET:
+                arguments["thinking"] = {"type": "enabled", "budget_tokens": max(cap // 2, SMALLEST_THINKING_BUDGET)}
         return arguments
 
     def _checked(self, completion: dict[str, Any], body: dict[str, Any]) -> Reply:
@@ -208,17 +242,21 @@ def _call_timeout() -> float:
     )
 
 
-def _thinking_budget(name: str, model_id: str, provider: str, effort: str) -> int:
-    """The tokens that litellm turns `effort` into, as it does for older Claude models. Otherwise 0."""
-    if not effort:
-        return 0
+@functools.lru_cache(maxsize=256)
+def _as_sent(
+    model_id: str, provider: str, effort: str | None, name: str = "seed", value: str = "null"
+) -> dict[str, Any] | None:
+    """What litellm makes of an effort and one more setting, whose value is JSON. None if it knows them to fail."""
     try:
-        sent = litellm().get_optional_params(model=model_id, custom_llm_provider=provider, reasoning_effort=effort)
-    except Exception as error:  # The class varies by provider.
-        raise UnusableModel(
-            f"model {name} does not take the reasoning effort {effort!r}. Remove #{effort} from its name, or, if it "
-            "is a reasoning model, use an effort that it knows, such as low, medium or high."
-        ) from error
+        given = {"reasoning_effort": effort, name: json.loads(value)}
+        return dict(litellm().get_optional_params(model=model_id, custom_llm_provider=provider, **given))
+    except Exception:  # The class varies by provider.
+        return None
+
+
+def _thinking_budget(model_id: str, provider: str, effort: str | None) -> int:
+    """The tokens that litellm turns `effort` into, as it does for older Claude models. Otherwise 0."""
+    sent = (_as_sent(model_id, provider, effort) if effort else None) or {}
     return int((sent.get("thinking") or {}).get("budget_tokens") or 0)
 
 

@@ -160,10 +160,11 @@ def explained(error: ProviderError, model: str, *, first_call: bool) -> tuple[Ki
 
 
 def is_first_call(request: Mapping[str, Any]) -> bool:
-    """Whether nothing that the model wrote is in a request of any of the three APIs."""
-    history = request.get("messages") or request.get("input")
-    return not isinstance(history, list) or not any(
-        item.get("role") == "assistant" or str(item.get("type")).endswith("_call") for item in history
+    """Whether nothing that the model wrote is in a request of any API."""
+    history = request.get("messages") or request.get("input") or request.get("contents")
+    items = [item for item in history if isinstance(item, dict)] if isinstance(history, list) else []
+    return not request.get("previous_response_id") and not any(
+        item.get("role") in ("assistant", "model") or str(item.get("type")).endswith("_call") for item in items
     )
 
 
@@ -210,22 +211,26 @@ class Backoff:
 
 
 class Retrier:
-    """Serves one call at a time. Build it inside the event loop."""
+    """Time that overlapping calls lose together counts once. Build it inside the event loop."""
 
     def __init__(self, backoff: Backoff | None = None) -> None:
         self._backoff = backoff or Backoff()
         self._lost = 0.0
-        self._losing_since: float | None = None
+        self._counted_until = 0.0
+        self._losing_since: list[float] = []
         self._stopped = asyncio.Event()
 
     @property
     def waited(self) -> float:
         """Seconds spent on failed attempts and on pauses, a pause in progress included."""
-        return self._lost + (0 if self._losing_since is None else time.monotonic() - self._losing_since)
+        now = time.monotonic()
+        return self._lost + now - max(min(self._losing_since, default=now), self._counted_until)
 
-    def excuse(self, seconds: float) -> None:
-        """Count time that the provider wasted on a call that then worked."""
-        self._lost += seconds
+    def excuse(self, since: float) -> None:
+        """Count the time from then until now as the provider's."""
+        now = time.monotonic()
+        self._lost += now - max(min([since, *self._losing_since]), self._counted_until)
+        self._counted_until = now
 
     def stop(self) -> None:
         """End a pause at once and retry no more. An attempt in flight goes on."""
@@ -265,9 +270,10 @@ class Retrier:
                 raise ProviderError("gave up waiting for the provider's rate limit to end", "passing")
 
     async def _pause(self, seconds: float, since: float) -> None:
-        self._losing_since = since
+        self._losing_since.append(since)
         try:
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), seconds)
         finally:
-            self._lost, self._losing_since = self.waited, None
+            self._losing_since.remove(since)
+            self.excuse(since)

@@ -129,6 +129,7 @@ _CACHE_WRITE_FACTOR = 1.25
 _HOUR_WRITE_FACTOR = 2
 _RESIDENCIES = {"eu.api.openai.com": "eu", "us.api.openai.com": "us"}
 _BYTES_PER_TOKEN = 4
+_FEWEST_BYTES_PER_TOKEN = 2
 _USUAL_OUTPUT_TOKENS = 500
 
 
@@ -226,6 +227,13 @@ class Pricing:
     def guess(self, request_bytes: int) -> float:
         """What to set aside for such a call, where no other gives a better idea."""
         return self._cost(Tokens(request_bytes // _BYTES_PER_TOKEN, _USUAL_OUTPUT_TOKENS), {}, None) or 0.0
+
+    def dearest(self, request_bytes: int, output_tokens: int) -> float:
+        """The most that a call can cost. Infinite where only its bill will tell."""
+        given = request_bytes // _FEWEST_BYTES_PER_TOKEN
+        cost = self._cost(Tokens(given, output_tokens, written=given), {}, None)
+        cost = self.unknown().cost_usd if cost is None else cost
+        return math.inf if cost is None else cost
 
     def _cost(self, tokens: Tokens, usage: dict[str, Any], service_tier: Any) -> float | None:
         if self.prices:

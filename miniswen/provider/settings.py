@@ -25,8 +25,10 @@ _SETTINGS = {
 
 
 @functools.cache
-def litellm() -> Any:
-    """The module. The first call takes seconds."""
+def litellm(part: str = "") -> Any:
+    """The module, or one below it. The first call takes seconds."""
+    if part:
+        return importlib.import_module(f"{litellm().__name__}.{part}")
     os.environ.update(_SETTINGS)
     module: Any = importlib.import_module("litellm")
     module.suppress_debug_info = True

@@ -23,7 +23,6 @@ from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant
-from pytest_lemans.gateway.requests import require_api
 from pytest_lemans.results.model import CostSource, OutcomeName, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
 from pytest_lemans.sandboxes.protocol import Sandbox
@@ -313,8 +312,6 @@ class ClaudeCodeAgent(Agent):
         self._settings = settings
         self._model = model
         self._launch = Launch(settings, model)
-        if self.uses_gateway:
-            require_api(model, "messages")
 
     @property
     def uses_gateway(self) -> bool:

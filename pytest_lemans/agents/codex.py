@@ -34,7 +34,6 @@ from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Network, Task
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.client import Grant
-from pytest_lemans.gateway.requests import require_api
 from pytest_lemans.results.files import as_dict
 from pytest_lemans.results.model import CostSource, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
@@ -296,10 +295,10 @@ class CodexAgent(Agent):
         self._model_id = name.split("/", 1)[-1]
         self._config = _config_of(settings.options) | ({"model_reasoning_effort": effort} if effort else {})
         if not settings.expose_credentials:
-            require_api(model, "responses")
-        elif name not in (self._model_id, f"openai/{self._model_id}"):
+            return
+        if name not in (self._model_id, f"openai/{self._model_id}"):
             raise ConfigError(f"a ChatGPT subscription cannot call {model}; name the model as openai/ID")
-        elif settings.cost_limit:
+        if settings.cost_limit:
             raise ConfigError(
                 "codex cannot keep to agent.cost_limit with agent.expose_credentials, since its calls then bypass "
                 "the gateway; remove one of the two"

@@ -4,8 +4,8 @@ import asyncio
 import errno
 import math
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -13,8 +13,9 @@ from typing import Any, Protocol, TypeVar
 from miniswen.protocols import Spend
 from miniswen.provider.endpoint import Endpoint
 from miniswen.provider.faults import Backoff, Kind, ProviderError, Retrier, explained, is_first_call
+from pytest_lemans.gateway.apis.common import Json, Memory, Reason, Refusal
 from pytest_lemans.gateway.client import SharedBudget
-from pytest_lemans.gateway.requests import Reason, Refusal
+from pytest_lemans.gateway.traffic import Traffic
 from pytest_lemans.results import ledger
 from pytest_lemans.results.model import CostSource
 
@@ -26,6 +27,13 @@ _REASONS: dict[Kind, Reason] = {
 }
 # No model that is at work needs more than this, and a second for each token that it writes.
 _STALL_SECONDS = 60
+_MOST_AT_ONCE = 32
+_MOST_NOTED = 8
+_FINAL: tuple[Reason, ...] = ("cost_limit", "step_limit", "accounting")
+
+
+class NotCalled(Exception):
+    """An attempt that reached no model, and so cost nothing."""
 
 
 class Billed(Protocol):
@@ -44,8 +52,11 @@ class Account:
         cost_limit: float | None,
         ledger_file: Path,
         step: int,
+        step_limit: int = 0,
+        traffic: Traffic | None = None,
         backoff: Backoff | None = None,
         shared_budget: SharedBudget | None = None,
+        in_flight_in_the_run: list[float] | None = None,
     ) -> None:
         self.model = endpoint.model
         self.endpoint = endpoint
@@ -55,24 +66,52 @@ class Account:
         self.turns = 0
         self.first_turn_after: float | None = None
         self.stalled = False
-        # What came of the Messages and Responses calls.
-        self.ending: dict[str, str] | None = None
+        self.traffic = traffic
+        self.memory = Memory()
+        self.missing_routes: set[str] = set()
+        self.notes: dict[str, list[str]] = {}
+        self.ending: dict[str, Any] | None = None
         self.given_up: Refusal | None = None
         self._shared_budget = shared_budget
         self._cost_limit = cost_limit
         self._ledger_file = ledger_file
         self._step = step
+        self._step_limit = step_limit
         self._opened = time.monotonic()
         self._spends: list[ledger.Spend] = []
         self._storing: list[asyncio.Task[None]] = []
         self._closed = False
         self._retrier = Retrier(backoff)
-        # Calls take turns, so that no more than one can pass the cost limit.
-        self._turn = asyncio.Lock()
+        # The most that each call in flight can cost.
+        self._in_flight: list[float] = []
+        self._in_flight_in_the_run = [] if in_flight_in_the_run is None else in_flight_in_the_run
+        self._landed = asyncio.Condition()
 
     @property
     def waited(self) -> float:
         return self._retrier.waited
+
+    def note(self, model: object, ignored: Iterable[str]) -> None:
+        """Keeps for the result where a client did not get what it asked for."""
+        name = self.endpoint.name
+        is_own = model is None or f"/{name}".endswith(f"/{model}") or model in (self.model, f"openai/{name}")
+        for key, words in (("asked_for_model", () if is_own else [str(model)]), ("ignored_fields", ignored)):
+            for word in words:
+                noted = self.notes.setdefault(key, [])
+                if word[:100] not in noted and len(noted) < _MOST_NOTED:
+                    noted.append(word[:100])
+
+    def fitted(self, request: Json) -> Json:
+        """A client may take the model for another, and ask for settings that this one rejects."""
+        unfit = self.endpoint.unfit(request)
+        self.note(None, unfit)
+        return {name: value for name, value in request.items() if name not in unfit}
+
+    def end(self, refusal: Refusal, *, in_conversation: bool = False) -> None:
+        """Notes why the latest call got no reply."""
+        final = refusal.reason in _FINAL or self.given_up is not None
+        self.ending = {"reason": refusal.reason, "message": str(refusal)}
+        self.ending |= {"final": final, "in_conversation": in_conversation}
 
     async def metered(
         self,
@@ -87,8 +126,7 @@ class Account:
 
         `size` is the request's, in bytes. `lost` gets the failed attempts that may be billed. Raises `Refusal`.
         """
-        async with self._turn:
-            self.admit()
+        async with self._room_for(self.endpoint.dearest(request, size)):
             try:
                 return await self._retrier.call(lambda: self._attempt(partial(call, request), size, lost), wanted)
             except ProviderError as error:
@@ -99,12 +137,40 @@ class Account:
                     self.uncounted = message
                 raise Refusal(_REASONS.get(kind, "provider"), message) from error
 
+    @asynccontextmanager
+    async def _room_for(self, dearest: float) -> AsyncIterator[None]:
+        """A call waits while those in flight could use up a limit, so that no more than one can pass it."""
+        async with self._landed:
+            await self._landed.wait_for(self._has_room)
+            self.admit()
+            self._in_flight.append(dearest)
+            self._in_flight_in_the_run.append(dearest)
+        try:
+            yield
+        finally:
+            self._in_flight.remove(dearest)
+            self._in_flight_in_the_run.remove(dearest)
+            async with self._landed:
+                self._landed.notify_all()
+
+    def _has_room(self) -> bool:
+        if not self._in_flight:
+            return True
+        limit, budget = self._cost_limit, self._shared_budget
+        return (
+            len(self._in_flight) < _MOST_AT_ONCE
+            and self.turns + len(self._in_flight) < (self._step_limit or math.inf)
+            and (limit is None or ledger.presumed_cost(self._spends) + sum(self._in_flight) < limit)
+            and (budget is None or sum(self._in_flight_in_the_run) < budget.left())
+        )
+
     async def close(self) -> None:
-        """Admit no more calls, and wait for the one in flight."""
+        """Admit no more calls, and wait for those in flight."""
         self._closed = True
         self._retrier.stop()
-        async with self._turn:
-            pass
+        async with self._landed:
+            await self._landed.wait_for(lambda: not self._in_flight)
+        self.memory, self.traffic = Memory(), None
 
     async def settle(self) -> None:
         """Close, and wait until the ledger has taken every call."""
@@ -120,6 +186,8 @@ class Account:
             if ledger.presumed_cost([spend for spend in self._spends if spend.turns]) >= limit:
                 raise Refusal("cost_limit", f"the cost limit of ${limit:g} is spent")
             raise Refusal("provider", f"calls that the provider failed may have used up the cost limit of ${limit:g}")
+        if 0 < self._step_limit <= self.turns:
+            raise Refusal("step_limit", f"the limit of {self._step_limit} model calls is reached")
         if self._shared_budget and self._shared_budget.left() <= 0:
             self.over_budget = True
             raise Refusal("cost_limit", f"the run's budget of ${self._shared_budget.cap:g} is spent")
@@ -138,6 +206,9 @@ class Account:
                 lost.append(error.spend)
             self._record(begun, error.spend or (Spend(cost_usd=0) if is_turn else None), turns=int(is_turn))
             raise
+        except NotCalled:
+            self._record(begun, None, turns=0)
+            raise
         except Exception:
             self._record(begun, Spend(), turns=0)
             raise
@@ -152,7 +223,7 @@ class Account:
         now = time.monotonic()
         self.stalled = now - started > _STALL_SECONDS + (spend.output_tokens or math.inf)
         if self.stalled:
-            self._retrier.excuse(now - started)
+            self._retrier.excuse(started)
         if not self.turns:
             self.first_turn_after = now - self._opened - self.waited
         self.turns += 1

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -84,7 +84,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 # Which host serves a model. A resume asks before any gateway runs, so this never imports litellm.
 
-_PROGRAMS = ("claude-code", "codex")
+_PASSED_ON = {"claude-code": ("anthropic", "openrouter"), "codex": ("openai", "openrouter")}
 _CLOUDS_OF_CLAUDE_CODE = ("BEDROCK", "VERTEX", "FOUNDRY")
 
 
@@ -95,8 +95,8 @@ def endpoint_host(agent: AgentSettings, model: str) -> str:
     if agent.expose_credentials and agent.name == "codex":
         return host_of(str(_table(agent.options.get("config")).get("openai_base_url") or "")) or "chatgpt.com"
     provider = provider_of(model.partition("#")[0])
-    # The programs' calls are passed on as they are, so litellm's proxy and OpenRouter's routing do not apply.
-    if agent.name in _PROGRAMS:
+    # These calls are passed on as they are, so litellm's proxy and OpenRouter's routing do not apply.
+    if provider in _PASSED_ON.get(agent.name, ()):
         return _named(provider, base_url(provider))
     if os.environ.get("USE_LITELLM_PROXY", "").strip().lower() == "true":
         provider = "litellm_proxy"
@@ -238,6 +238,7 @@ _CONTROL_TIMEOUT = 300
 _CLOSE_TIMEOUT = 3600
 _OUTCOMES: dict[str, OutcomeName] = {
     "cost_limit": "cost_ceiling_reached",
+    "step_limit": "step_limit_reached",
     "accounting": "accounting_error",
     "context_overflow": "completed",
     "refusal": "completed",
@@ -250,8 +251,12 @@ class Ending:
     """Why the latest call got no reply."""
 
     reason: str
-    """A `refusal.Reason`."""
+    """A `Reason` of the gateway's."""
     message: str
+    final: bool = False
+    """No further call will be served."""
+    in_conversation: bool = False
+    """The request held an earlier reply. So it is the program's own, and no stray one from the model's shell."""
 
     @property
     def outcome(self) -> OutcomeName:
@@ -274,6 +279,8 @@ class GrantReport:
     """Seconds from the grant to the first of them, without those `waited`."""
     stalled: bool = False
     """The last of them took far longer than its length explains."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """Where a client did not get what it asked for."""
 
 
 class GatewayClient:
@@ -297,6 +304,8 @@ class GatewayClient:
         max_output_tokens: int,
         ledger: Path,
         step: int,
+        step_limit: int = 0,
+        traffic: Path | None = None,
         shared_budget: SharedBudget | None = None,
     ) -> "Grant":
         """Each call is in `ledger` from its start, and its cost before its reply is sent. Raises as `check`."""
@@ -309,6 +318,8 @@ class GatewayClient:
             max_output_tokens=max_output_tokens,
             ledger=str(ledger.absolute()),
             step=step,
+            step_limit=step_limit,
+            traffic=traffic and str(traffic.absolute()),
             shared_budget=shared_budget and {"path": str(shared_budget.path), "cap": shared_budget.cap},
         )
         return Grant(self.address, reply["token"])

@@ -10,22 +10,21 @@ import socket
 import sys
 import threading
 from collections import defaultdict
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from miniswen.protocols import Reply, Spend
 from miniswen.provider.endpoint import Endpoint
-from miniswen.provider.faults import Backoff, ProviderError, UnusableModel
+from miniswen.provider.faults import Backoff, UnusableModel
 from miniswen.provider.pricing import Prices
 from miniswen.provider.settings import litellm
 from pytest_lemans.gateway.account import Account
+from pytest_lemans.gateway.apis.common import Refusal
+from pytest_lemans.gateway.calls import Calls
 from pytest_lemans.gateway.client import SHUTDOWN_GRACE, SharedBudget
-from pytest_lemans.gateway.passthrough import Passthrough
-from pytest_lemans.gateway.requests import Refusal, read_chat_request
+from pytest_lemans.gateway.traffic import Traffic
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.text import one_line
 
@@ -39,15 +38,14 @@ class Gateway:
     def __init__(self) -> None:
         self._accounts: dict[str, Account] = {}
         self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
+        self._in_flight: list[float] = []
         self._redactor = Redactor.from_environment()
 
     async def listen(self, control: socket.socket, model: socket.socket) -> None:
-        grants: dict[str, Handler] = {"/grant": self._grant, "/waited": self._waited, "/close": self._close}
-        await self._serve(
-            control, {"/check": self._check, "/throttled": self._throttled, "/ending": self._ending, **grants}
-        )
-        passthrough = Passthrough(self._account, self._explain)
-        await self._serve(model, {"/v1/chat/completions": self._chat, **passthrough.routes})
+        handlers: dict[str, Handler] = {"/check": self._check, "/throttled": self._throttled, "/grant": self._grant}
+        handlers |= {"/waited": self._waited, "/ending": self._ending, "/close": self._close}
+        await self._serve(control, [web.post(path, handler) for path, handler in handlers.items()])
+        await self._serve(model, [web.route("*", "/{path:.*}", Calls(self._account, self._explain).serve)])
 
     async def drain(self, seconds: float) -> None:
         """Close every grant. A call that is still in flight after `seconds` stays in its ledger as it began."""
@@ -55,16 +53,18 @@ class Gateway:
         if closing:
             await asyncio.wait(closing, timeout=seconds)
 
-    async def _serve(self, listener: socket.socket, routes: dict[str, Handler]) -> None:
+    async def _serve(self, listener: socket.socket, routes: list[web.RouteDef]) -> None:
         @web.middleware
         async def explain_failures(request: web.Request, handler: Handler) -> web.StreamResponse:
             try:
                 return await handler(request)
             except Exception as error:
-                return self._refuse(error)
+                refusal = self._explain(error)
+                body = {"error": {"type": refusal.reason, "message": str(refusal)}}
+                return web.json_response(body, status=refusal.status)
 
         application = web.Application(middlewares=[explain_failures], client_max_size=_LARGEST_REQUEST)
-        application.add_routes(web.post(path, handler) for path, handler in routes.items())
+        application.add_routes(routes)
         # A call whose client has gone is billed all the same, so its handler must run to the end.
         runner = web.AppRunner(application, access_log=None, handler_cancellation=False)
         await runner.setup()
@@ -90,6 +90,9 @@ class Gateway:
             cost_limit=body["cost_limit"],
             ledger_file=Path(body["ledger"]),
             step=body["step"],
+            step_limit=body["step_limit"],
+            traffic=body["traffic"] and Traffic(Path(body["traffic"])),
+            in_flight_in_the_run=self._in_flight,
             backoff=self._backoff(body["model"]),
             shared_budget=body["shared_budget"]
             and SharedBudget(Path(body["shared_budget"]["path"]), body["shared_budget"]["cap"]),
@@ -116,36 +119,9 @@ class Gateway:
                 "turns": account.turns,
                 "first_turn_after": account.first_turn_after,
                 "stalled": account.stalled,
+                "notes": {name: self._safe(", ".join(names)) for name, names in account.notes.items()},
             }
         )
-
-    async def _chat(self, request: web.Request) -> web.Response:
-        account = self._account(request.headers.get("Authorization", "").removeprefix("Bearer "))
-        body = await request.read()
-        fields = read_chat_request(body, account.model)
-        lost: list[Spend] = []
-        try:
-            reply = await account.metered(
-                account.endpoint.complete,
-                fields,
-                size=len(body),
-                wanted=lambda: request.transport is not None,
-                lost=lost,
-            )
-        except Refusal as refusal:
-            error = refusal.__cause__
-            if refusal.reason not in ("refusal", "malformed") or not isinstance(error, ProviderError):
-                if refusal.reason == "provider":
-                    account.ending = {"reason": refusal.reason, "message": self._safe(str(refusal))}
-                return self._refuse(refusal, lost=list(map(asdict, lost)))
-            reply = Reply.of_error(self._safe(str(error)), error.spend, refused=refusal.reason == "refusal")
-        account.ending = None
-        return web.json_response({**reply.completion, "spend": asdict(reply.spend), "lost": list(map(asdict, lost))})
-
-    def _refuse(self, error: Exception, **more: Any) -> web.Response:
-        refusal = self._explain(error)
-        body = {"error": {"type": refusal.reason, "message": str(refusal)}, **more}
-        return web.json_response(body, status=refusal.status)
 
     def _account(self, token: str) -> Account:
         if token not in self._accounts:

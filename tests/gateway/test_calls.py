@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from miniswen.gateway_model import post
+from miniswen.gateway_model import ROUTE, post
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.ledger import read_spend
@@ -25,7 +25,6 @@ from tests.support.provider import (
     wait_until,
 )
 
-ROUTE = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 CACHED = {**USAGE, "prompt_tokens_details": {"cached_tokens": 900}}
 script = shared_provider().script

@@ -15,8 +15,8 @@ from miniswen.provider import faults, pricing
 from miniswen.provider.endpoint import Endpoint, LitellmModel
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.gateway import account
+from pytest_lemans.gateway.apis.common import Refusal
 from pytest_lemans.gateway.client import SharedBudget
-from pytest_lemans.gateway.requests import Refusal
 from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.ledger import read_spend, usage_of
 from tests.gateway.test_passthrough import REPLY, Caller

@@ -7,10 +7,10 @@ from contextlib import closing
 from typing import NamedTuple
 
 import pytest
+from pytest_lemans.gateway.requests import require_api
 
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.gateway.requests import require_api
 from pytest_lemans.results.ledger import read_spend, usage_of
 from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, shared_gateway, wait_until
 from tests.support.streams import (

@@ -2,14 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from miniswen.gateway_model import post
+from miniswen.gateway_model import ROUTE, post
 from pytest_lemans.bench.task import Prices
 from tests.support.provider import PRICES, failure, reply, shared_gateway, shared_provider, wait_until
 
 
 def call(grant):
     body = {"messages": [{"role": "user", "content": "Hello"}]}
-    return post(grant.socket, "/v1/chat/completions", body, token=grant.token, timeout=120)[0]
+    return post(grant.socket, ROUTE, body, token=grant.token, timeout=120)[0]
 
 
 def test_one_rate_limit_pauses_that_model_and_no_other(tmp_path):

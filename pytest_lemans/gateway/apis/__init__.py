@@ -1,0 +1,1 @@
+"""The model APIs that a client may speak to the gateway."""
