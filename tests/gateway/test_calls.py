@@ -169,27 +169,35 @@ def test_parallel_calls_pass_the_cost_limit_by_one_call_at_most(grant_for, ledge
 @pytest.mark.parametrize(
     "fields",
     [
-        {"model": "openai/another"},
-        {"input_cost_per_token": 0},
-        {"mock_response": "free"},
-        {"extra_body": {"plugins": [{"id": "web"}]}},
         {"web_search_options": {}},
+        {"plugins": [{"id": "web"}]},
+        {"models": ["another"]},
+        {"service_tier": "priority"},
+        {"modalities": ["text", "audio"]},
         {"tools": [{"type": "web_search_preview"}]},
-        {"tools": [{"type": "function", "function": {"name": "f"}, "googleSearch": {}}]},
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
-        {"api_base": shared_provider().environment["OPENAI_API_BASE"]},
+        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1/"}}]}]},
+        {"messages": [{"role": "user", "content": [{"type": "file", "file": {"file_id": "stored"}}]}]},
         {"messages": [{"role": "assistant", "thinking_blocks": [{"type": "document"}]}]},
-        {"stream": True},
         {"messages": []},
     ],
 )
-def test_only_listed_fields_reach_the_provider(grant_for, fields):
+def test_what_would_reach_the_web_or_spend_unmetered_is_refused(grant_for, fields):
     scripted = script(reply("Hi"))
 
-    assert refusal(grant_for(scripted.model), **fields)["type"] == (
-        "forbidden" if "model" in fields else "invalid_request"
-    )
+    assert refusal(grant_for(scripted.model), **fields)["type"] == "invalid_request"
     assert scripted.requests == []
+
+
+def test_only_listed_fields_reach_litellm_and_the_provider(grant_for):
+    scripted = script(reply("Hi"))
+    tool = {"type": "function", "function": {"name": "f"}}
+    fields = {"model": "openai/another", "input_cost_per_token": 0, "mock_response": "free", "api_key": "mine"}
+    fields |= {"extra_body": {"plugins": [{"id": "web"}]}, "tools": [tool | {"googleSearch": {}}]}
+
+    _, body = call(grant_for(scripted.model), **fields)
+
+    assert (body["choices"][0]["message"]["content"], body["spend"]["cost_usd"]) == ("Hi", COST_PER_REPLY)
+    assert scripted.requests == [{**HELLO, "model": scripted.model.partition("/")[2], "tools": [tool]}]
 
 
 def test_a_token_is_needed_and_gives_no_control(grant_for):
@@ -198,7 +206,7 @@ def test_a_token_is_needed_and_gives_no_control(grant_for):
     assert post(grant.socket, ROUTE, HELLO, timeout=120)[0] == 401
     assert post(grant.socket, ROUTE, HELLO, timeout=120, token="guess")[0] == 401
     for route in ("/check", "/grant", "/waited", "/close"):
-        assert post(grant.socket, route, {"token": grant.token}, timeout=120, token=grant.token)[0] == 400
+        assert post(grant.socket, route, {"token": grant.token}, timeout=120, token=grant.token)[0] == 404
     assert call(grant)[0] == 200
     assert Path(shared_gateway().address).stat().st_mode & 0o777 == 0o700
 

@@ -7,10 +7,8 @@ from contextlib import closing
 from typing import NamedTuple
 
 import pytest
-from pytest_lemans.gateway.requests import require_api
 
 from pytest_lemans.bench.task import Prices
-from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.ledger import read_spend, usage_of
 from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, shared_gateway, wait_until
 from tests.support.streams import (
@@ -158,7 +156,6 @@ def said(*content):
 LINKED_IMAGE = {"type": "image", "source": {"type": "url", "url": URL}}
 REFUSED = {
     "messages": [
-        {"model": "another"},
         {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         {"tools": [{"type": "web_fetch_20250910", "name": "web_fetch"}]},
         {"tools": [{"type": "code_execution_20250825", "name": "code_execution"}]},
@@ -176,7 +173,6 @@ REFUSED = {
         {"messages": [7]},
     ],
     "responses": [
-        {"model": "another"},
         {"models": ["another"]},
         {"tools": [{"type": "web_search"}]},
         {"tools": [{"type": "mcp", "server_url": URL}]},
@@ -202,24 +198,17 @@ INLINE_IMAGE = {
 @either_api
 def test_nothing_makes_the_provider_fetch_run_or_recall(caller, api):
     program = caller(api, REPLY[api]("Hi"))
-    online = {"model": program.script.model.partition("/")[2] + ":online"}
+    name = program.script.model.partition("/")[2]
 
-    for fields in [online, *REFUSED[api]]:
+    for fields in REFUSED[api]:
         assert program.call(**fields).status == 400, fields
-        assert program.grant.ending().reason in ("forbidden", "invalid_request"), fields
+        assert program.grant.ending().reason == "invalid_request", fields
     assert program.script.requests == []
 
-    assert program.call(**INLINE_IMAGE[api]).status == 200
+    assert program.call(**INLINE_IMAGE[api], model=f"{name}:online", not_yet_known=True).status == 200
     assert program.grant.ending() is None
-
-
-def test_a_provider_that_lacks_the_api_is_refused(caller):
-    program = caller("messages", message("Hi"), model="openai/wrong-api")
-
-    assert "Anthropic Messages" in program.call().text
-    assert program.script.requests == []
-    with pytest.raises(ConfigError, match="openai/ID or openrouter/ID"):
-        require_api("anthropic/claude-sonnet-4-5", "responses")
+    assert [(request["model"], "not_yet_known" in request) for request in program.script.requests] == [(name, False)]
+    assert program.grant.close().notes["asked_for_model"] == f"{name}:online"
 
 
 def test_the_output_cap_holds_and_leaves_a_valid_thinking_budget(caller):
@@ -334,7 +323,7 @@ def test_waiting_clients_are_pinged_and_billed_even_if_they_hang_up(tmp_path):
     connections = [program.send() for program in (patient, impatient, unlucky)]
     replies = [connection.getresponse() for connection in connections]
 
-    assert [reply.readline() for reply in replies] == [b"event: ping\n"] * 3
+    assert [reply.readline() for reply in replies] == [b"event: ping\n", b"event: ping\n", b": ping\n"]
     replies[1].close()
     connections[1].close()
     held.release.set()

@@ -207,11 +207,13 @@ _REASONING = ("reasoning_content", "reasoning_details", "thinking_blocks", "reas
 
 def remember_reasoning(message: Json, memory: Memory) -> None:
     if key := _key_of(message):
-        memory.reasoning[key] = None if key in memory.reasoning else message
+        memory.reasoning.setdefault(key, []).append(message)
 
 
 def with_reasoning(messages: list[Json], memory: Memory) -> list[Json]:
-    return [_restored(each, said) if (said := memory.reasoning.get(_key_of(each))) else each for each in messages]
+    newest_first = {key: reversed(said) for key, said in memory.reasoning.items()}
+    pairs = ((each, next(newest_first.get(_key_of(each), iter(())), None)) for each in reversed(messages))
+    return [_restored(each, said) if said else each for each, said in pairs][::-1]
 
 
 def _restored(message: Json, said: Json) -> Json:

@@ -44,8 +44,8 @@ class Refusal(Exception):
 class Memory:
     """What a provider would have kept of one trial's replies, or a client may fail to send back."""
 
-    reasoning: dict[str, Json | None] = field(default_factory=dict)
-    """A reply's message, by the id of its first tool call. None where a provider has used that id twice."""
+    reasoning: dict[str, list[Json]] = field(default_factory=dict)
+    """The replies' messages, by the id of their first tool call. Some providers use an id again."""
     responses: dict[str, tuple[str | None, list[Json]]] = field(default_factory=dict)
     """By a response's id: that of the one before it, and the items that it added."""
     items: dict[str, Json] = field(default_factory=dict)

@@ -115,9 +115,7 @@ class ResponsesCall(NativeCall):
         )
         reply: Json = response.model_dump(mode="json", exclude_none=True, warnings=False)
         output = [item for item in reply["output"] if item["type"] != "message" or _text_of(item, "content")]
-        # Clients require the summary, and OpenAI's own reasoning has no role.
-        reply["output"] = [{"summary": [], **item} if item["type"] == "reasoning" else item for item in output]
-        return reply
+        return reply | {"output": [_as_reasoning(item) if item["type"] == "reasoning" else item for item in output]}
 
     def events(self, reply: Json) -> Iterator[bytes]:
         numbers = itertools.count()
@@ -167,6 +165,13 @@ class ResponsesCall(NativeCall):
         code = "context_length_exceeded" if refusal.reason == "context_overflow" else "invalid_prompt"
         response = {"status": "failed", "error": cls.error(refusal)["error"] | {"code": code}}
         return event({"type": "response.failed", "response": response}, "response.failed")
+
+
+def _as_reasoning(item: Json) -> Json:
+    """litellm gives it the shape of a message, which strict clients cannot read."""
+    kept = {name: item[name] for name in ("type", "id", "encrypted_content") if name in item}
+    text = _text_of(item, "content") or _text_of(item, "summary")
+    return kept | {"summary": [{"type": "summary_text", "text": text}] if text else []}
 
 
 def _call_of(item: Json) -> Json:
