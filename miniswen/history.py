@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -124,6 +125,18 @@ class History:
             self.cost_source = source
 
     @property
+    def text_mode(self) -> bool:
+        """Whether commands travel as text. They are stored as calls all the same."""
+        return self._opened_with("text_mode")
+
+    @property
+    def has_agents_md(self) -> bool:
+        return self._opened_with("agents_md")
+
+    def _opened_with(self, mark: str) -> bool:
+        return len(self.messages) > 1 and self.messages[1].get(mark) is True
+
+    @property
     def steps(self) -> int:
         return len(self.turns) + self.dropped_steps
 
@@ -169,7 +182,9 @@ class History:
             self.turns.append(message)
             self._known_costs.append(message["metrics"]["cost_usd"] or 0)
             self._unknown_turns += message["metrics"]["cost_usd"] is None
-        if message["content"] or "tool_calls" in message:
+        if self.text_mode:
+            self._chat.append(_as_text(message))
+        elif message["content"] or "tool_calls" in message:
             self._chat.append(_as_chat(message))
 
     def _metric(self, name: str) -> list[Any]:
@@ -215,6 +230,12 @@ def _as_chat(message: Message) -> dict[str, Any]:
     return chat
 
 
+def _as_text(message: Message) -> dict[str, Any]:
+    """Even an empty reply keeps its place, since many models' templates insist that the roles take turns."""
+    role = "user" if message["role"] == "tool" else message["role"]
+    return {"role": role, "content": message["content"] or "(no reply)", **_to_send(message)}
+
+
 # Turns a model's reply into a message of the history, and says what is wrong with it.
 
 
@@ -227,10 +248,11 @@ class Turn:
     provider_fault: str | None = None
     """What is wrong with it that is not the model's doing."""
 
-    @property
-    def correction(self) -> str:
+    def correction(self, *, text_mode: bool) -> str:
         """What the model is told about the fault."""
         reason = self.message.get("finish_reason")
+        if text_mode:
+            return prompts.TEXT_CUT_SHORT if reason == "length" else prompts.TEXT_FORMAT_ERROR.format(fault=self.fault)
         if reason == "length" or (reason == "tool_calls" and "invalid_tool_calls" not in self.message):
             return prompts.CUT_SHORT
         return prompts.FORMAT_ERROR.format(fault=self.fault)
@@ -240,7 +262,7 @@ class _BadCall(Exception):
     pass
 
 
-def read_turn(reply: Reply) -> Turn:
+def read_turn(reply: Reply, *, text_mode: bool = False) -> Turn:
     completion = _without_lone_surrogates(reply.completion)
     choice = (completion.get("choices") or [{}])[0]
     said = choice.get("message") or {}
@@ -265,13 +287,50 @@ def read_turn(reply: Reply) -> Turn:
         return Turn(message, "the reply was refused" if refused else "the tool call could not be read", refused)
     if not said or not (calls or refused or message["content"] or reply.spend.output_tokens):
         return Turn(message, provider_fault="the provider sent an empty completion")
-    if not calls:
+    if not calls and not text_mode:
         return Turn(message, "the reply held no tool call", refused)
     try:
+        if text_mode:
+            arguments = json.dumps({"command": _command_in(message["content"])})
+            calls = [{"id": f"text_{uuid.uuid4().hex[:12]}", "name": "bash", "arguments": arguments}]
         return Turn({**message, "tool_calls": [_checked(call) for call in calls]})
     except _BadCall as fault:
         unsigned = [{key: call.get(key) for key in ("id", "name", "arguments")} for call in calls]
-        return Turn({**message, "invalid_tool_calls": unsigned}, str(fault), refused)
+        return Turn({**message, "invalid_tool_calls": unsigned} if calls else message, str(fault), refused)
+
+
+_OPENING_FENCE = re.compile(r"(?<!`)(`{3,})(?:bash|sh|shell)[ \t]*$", re.IGNORECASE)
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?[ \t]*['"\\]?([A-Za-z_][\w.-]*)""")
+
+
+def _command_in(reply: str) -> str:
+    """Of several blocks none is run, since a model that writes on has made up what the first one printed."""
+    if reply.lstrip().startswith("<think>"):
+        reply = reply.partition("</think>")[2]
+    lines = reply.replace("\r\n", "\n").split("\n")
+    last_seen = {line.strip(): number for number, line in enumerate(lines)}
+    blocks: list[list[str]] = []
+    fence = end_of_document = indent = ""
+    for number, line in enumerate(lines):
+        bare = line.strip()
+        if not fence:
+            if opening := _OPENING_FENCE.search(line):
+                fence, indent = opening[1], line[: len(line) - len(line.lstrip())]
+                blocks.append([])
+        elif not end_of_document and bare.startswith(fence) and not bare.strip("`"):
+            fence = ""
+        else:
+            blocks[-1].append(line.removeprefix(indent))
+            # A fence inside a here-document is part of the file that it writes.
+            if end_of_document:
+                end_of_document = "" if bare == end_of_document else end_of_document
+            elif (document := _HERE_DOCUMENT.search(line)) and last_seen.get(document[1], 0) > number:
+                end_of_document = document[1]
+    if fence:
+        raise _BadCall("a code block was not closed")
+    if len(blocks) != 1:
+        raise _BadCall(f"the reply held {len(blocks) or 'no'} bash code blocks")
+    return "\n".join(blocks[0])
 
 
 def _checked(call: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from miniswen import __version__
 from miniswen.history import History, Result, Turn, read_turn
-from miniswen.prompts import BASH_TOOL, DEFAULT, Prompts, fill, observe, submission_in
+from miniswen.prompts import BASH_TOOL, DEFAULT, READ_NOTES, Prompts, fill, notes_in, observe, submission_in
 from miniswen.protocols import (
     CostLimit,
     Ending,
@@ -90,10 +90,16 @@ class Loop:
             return Result(ending.status, self._history, detail=str(ending) or None, elapsed=self._elapsed())
 
     def _open(self, instruction: str) -> None:
-        machine = self._shell.run("uname -srvm", self._limits.command_seconds, _QUIET_PROGRAMS).text.strip()
-        for role, template in (("system", self._prompts.system_template), ("user", self._prompts.instance_template)):
-            content = fill(template, instruction=instruction.strip(), machine=machine[:500])
-            self._history.add({"role": role, "content": content})
+        prompts, seconds = self._prompts, self._limits.command_seconds
+        machine = self._shell.run("uname -srvm", seconds, _QUIET_PROGRAMS).text.strip()
+        notes = notes_in(self._shell.run(READ_NOTES, seconds, _QUIET_PROGRAMS)) if prompts.agents_md else ""
+        values = {"instruction": instruction.strip(), "machine": machine[:500]}
+        self._history.add({"role": "system", "content": fill(prompts.system_template, **values)})
+        task = fill(prompts.instance_template, **values)
+        # Marked on the message, so that they hold wherever the conversation is taken up again.
+        marks = {"agents_md": bool(notes), "text_mode": not prompts.tool_calls}
+        content = task.rstrip() + notes if notes else task
+        self._history.add({"role": "user", "content": content, **{name: True for name in marks if marks[name]}})
 
     def _elapsed(self) -> float:
         return self._seconds_before + self._clock()
@@ -114,12 +120,13 @@ class Loop:
             raise TimeLimit
 
     def _ask(self) -> Turn:
+        tools = [] if self._history.text_mode else [BASH_TOOL]
         try:
-            reply = self._model.complete(self._history.as_chat(), [BASH_TOOL], self._history.cache_id)
+            reply = self._model.complete(self._history.as_chat(), tools, self._history.cache_id)
         except Ending as ending:
             self._history.add_lost(ending.lost)
             raise
-        turn = read_turn(reply)
+        turn = read_turn(reply, text_mode=self._history.text_mode)
         self._history.add_lost(reply.lost)
         self._history.add(turn.message)
         self._history.note_cost_source(reply.spend.cost_source)
@@ -140,7 +147,7 @@ class Loop:
             raise TooManyFormatErrors(
                 f"{MAX_FORMAT_ERRORS} malformed replies in a row; in the last, {turn.fault}{said}"
             )
-        self._history.add({"role": "user", "content": turn.correction})
+        self._history.add({"role": "user", "content": turn.correction(text_mode=self._history.text_mode)})
 
     def _command_seconds(self) -> float:
         """A harness cuts a command off at the time limit, but knows nothing of the time before a recovery."""
@@ -171,6 +178,8 @@ def trajectory(
     config = {
         "system_template": prompts.system_template,
         "instance_template": prompts.instance_template,
+        "agents_md": prompts.agents_md,
+        "tool_calls": not history.text_mode,
         "step_limit": limits.steps,
         "cost_limit": limits.cost_usd,
         "wall_time_limit_seconds": limits.seconds,

@@ -14,6 +14,16 @@ SUBMIT_MARKER = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 _SYSTEM = "You are an assistant who gets work done by operating a computer."
 
+_BY_TOOL = """\
+Your only tool is `bash`. Use it to read files, change them and run programs.
+
+- In every reply, say briefly what you are thinking, then call `bash` at least once."""
+
+_BY_TEXT = """\
+You read files, change them and run programs by writing bash in a code block. The next message shows what it printed.
+
+- In every reply, say briefly what you are thinking, then end with exactly one code block that opens with ```bash."""
+
 _INSTANCE = f"""\
 # Task
 
@@ -21,9 +31,7 @@ _INSTANCE = f"""\
 
 # How to work
 
-Your only tool is `bash`. Use it to read files, change them and run programs.
-
-- In every reply, say briefly what you are thinking, then call `bash` at least once.
+{_BY_TOOL}
 - Each command gets a new shell that starts in the working directory. A `cd` or a variable lasts only for \
 that command, so write `cd src && DEBUG=1 make` when you need them.
 - Nobody is there to answer a prompt, so avoid editors and other interactive programs.
@@ -84,6 +92,22 @@ Nothing was run: your reply ended before it held a complete tool call.
 
 Reply again, more briefly, with exactly one call to the `bash` tool."""
 
+TEXT_FORMAT_ERROR = f"""\
+Nothing was run: {{fault}}.
+
+End every reply with exactly one code block, such as:
+
+```bash
+ls
+```
+
+If you are done, put `echo {SUBMIT_MARKER}` in it and nothing else."""
+
+TEXT_CUT_SHORT = """\
+Nothing was run: your reply was cut off.
+
+Reply again, more briefly, with exactly one code block that opens with ```bash."""
+
 _LONG_OUTPUT = (
     "The middle of this output was left out. Narrow the command, or send it to a file and read that in parts."
 )
@@ -112,17 +136,25 @@ class Prompts:
 
     system_template: str = _SYSTEM
     instance_template: str = _INSTANCE
+    agents_md: bool = True
+    """Whether the second ends with the workdir's AGENTS.md."""
+    tool_calls: bool = True
+    """Without them, the model is sent no tool and writes each command in a code block."""
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Prompts:
         """Raises `ValueError`, whose text starts with the option's name."""
         known = [field.name for field in fields(cls)]
-        for name, template in options.items():
+        for name, value in options.items():
             if name not in known:
-                raise ValueError(f"{name} is not an option of miniswen, which takes {' and '.join(known)}")
-            if not isinstance(template, str) or not template.strip():
+                raise ValueError(f"{name} is not an option of miniswen, which takes {', '.join(known)}")
+            if isinstance(getattr(cls, name), bool):
+                if not isinstance(value, bool):
+                    raise ValueError(f"{name} must be true or false")
+            elif not isinstance(value, str) or not value.strip():
                 raise ValueError(f"{name} must be text, and not empty")
-        prompts = cls(**options)
+        usual = _INSTANCE if options.get("tool_calls", True) else _INSTANCE.replace(_BY_TOOL, _BY_TEXT)
+        prompts = cls(**{"instance_template": usual, **options})
         if "instruction" not in _PLACEHOLDER.findall(prompts.instance_template):
             raise ValueError("instance_template must hold {{instruction}}, or the model would never see its task")
         return prompts
@@ -134,6 +166,29 @@ DEFAULT = Prompts()
 def fill(template: str, **values: str) -> str:
     """In one pass, so that a placeholder inside an instruction stays as it is."""
     return _PLACEHOLDER.sub(lambda match: values[match[1]], template)
+
+
+# The workdir's AGENTS.md. A command reads it, so it is seen with no more rights than the model has.
+
+_MOST_NOTES = 32 * 1024
+_NOTES_BEGIN = "AGENTS.md begins"
+# A repository's link could lead to the user's keys, and a pipe would never end.
+READ_NOTES = f"""\
+[[ -f AGENTS.md ]] && here=$(pwd -P) && [[ ! -L AGENTS.md || $(realpath AGENTS.md) == "${{here%/}}"/* ]] &&
+  echo {_NOTES_BEGIN} && head -c {_MOST_NOTES + 1} AGENTS.md"""
+
+
+def notes_in(output: Output) -> str:
+    """What to add to the task, from the output of READ_NOTES. Nothing if there is no such file."""
+    content = output.text.partition(f"{_NOTES_BEGIN}\n")[2].encode(errors="replace")
+    text = content[:_MOST_NOTES].decode("utf-8-sig", "ignore").replace("\0", "").replace("\r\n", "\n").strip()
+    if output.exit_code or not text:
+        return ""
+    rest = "\n\nThe file goes on. Read the rest if you need it." if len(content) > _MOST_NOTES else ""
+    return (
+        "\n\n# AGENTS.md\n\nThe working directory has these notes for agents. Where they and the task disagree, "
+        f"follow the task.\n\n<notes>\n{text}\n</notes>{rest}\n"
+    )
 
 
 # What a command's output means, and how much of it the model sees.

@@ -22,6 +22,9 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--max-cost", type=_amount, metavar="DOLLARS", help="stop once this much is spent (0 is off)")
     add("--exec-timeout", type=_amount, default=30, metavar="SECONDS", help="for one command (default: 30)")
     add("--max-output-tokens", type=_count, default=0, metavar="N", help="for one reply")
+    add("--prices", type=_prices, metavar="IN,OUT[,CACHED]", help="dollars per million tokens (0 is allowed)")
+    add("--no-tool-calls", action="store_true", help="for a model without tools: it writes commands in code blocks")
+    add("--no-agents-md", action="store_true", help="do not show the model the workdir's AGENTS.md")
     add("--workdir", metavar="DIR", help="where commands start (default: here, or the container's own)")
     add("--results-path", metavar="PATH", help="write the status, messages and totals as JSON")
     add("--atif-path", metavar="PATH", help="write the trajectory in ATIF")
@@ -69,6 +72,12 @@ def _amount(text: str) -> float:
     if not 0 <= amount < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
     return amount
+
+
+def _prices(text: str) -> list[float]:
+    if text.count(",") not in (1, 2):
+        raise argparse.ArgumentTypeError(f"{text!r} is not two or three prices, such as 1.25,10 or 1.25,10,0.125")
+    return [_amount(price) for price in text.split(",")]
 
 
 def _hosts(text: str) -> list[str]:

@@ -6,6 +6,7 @@ import codecs
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -21,6 +22,7 @@ from miniswen.cli.jail import Jail
 from miniswen.cli.shell import ContainerShell, LocalShell, conceal_own_environment, environment_without_keys
 from miniswen.history import History, Result, read_result
 from miniswen.loop import Limits, Loop, trajectory
+from miniswen.prompts import Prompts
 from miniswen.protocols import Failure, Message, Shell
 from miniswen.provider import pricing
 from miniswen.provider.endpoint import LitellmModel
@@ -137,7 +139,7 @@ def run(arguments: Namespace) -> int:
                 if signal.getsignal(number) != signal.SIG_IGN:
                     signal.signal(number, _interrupt)
             result = _converse(arguments, limits, saved, progress, stack)
-        except (Failure, UnusableModel) as failure:
+        except Failure as failure:
             result = replace(saved, status=Failure.status, submission=None, detail=str(failure))
         _ignore_signals()
         written = _write_files(arguments, limits, result)
@@ -151,20 +153,41 @@ def _converse(arguments: Namespace, limits: Limits, saved: Result, progress: Pro
         raise Failure("the task is empty; give one with -p")
     conceal_own_environment()
     shell = _shell(arguments, stack)
-    if not arguments.no_refresh_registry:
+    if os.environ.get("MINISWEN_DEBUG") == "1":
+        logging.basicConfig()
+        logging.getLogger("httpx").setLevel(logging.INFO)
+        logging.getLogger("LiteLLM").setLevel(logging.INFO)
+    model = _model(arguments)
+    started = time.monotonic()
+    loop = Loop(
+        model,
+        shell,
+        limits,
+        elapsed=lambda: time.monotonic() - started - model.waited,
+        journal=progress.show,
+        prompts=_prompts(arguments, text_mode=arguments.no_tool_calls),
+    )
+    return loop.resume(saved, instruction)
+
+
+def _prompts(arguments: Namespace, *, text_mode: bool) -> Prompts:
+    return Prompts.from_options({"agents_md": not arguments.no_agents_md, "tool_calls": not text_mode})
+
+
+def _model(arguments: Namespace) -> LitellmModel:
+    prices = pricing.Prices(*arguments.prices) if arguments.prices else None
+    if not (prices or arguments.no_refresh_registry):
         try:
             _refresh_prices()
         except pricing.NoPriceList as failure:
             complain(f"warning: {failure}; going on with the prices at hand")
     _adopt_stored_price(arguments.model.partition("#")[0])
-    if os.environ.get("MINISWEN_DEBUG") == "1":
-        logging.basicConfig()
-        logging.getLogger("httpx").setLevel(logging.INFO)
-        logging.getLogger("LiteLLM").setLevel(logging.INFO)
-    model = LitellmModel(arguments.model, max_output_tokens=arguments.max_output_tokens)
-    started = time.monotonic()
-    loop = Loop(model, shell, limits, elapsed=lambda: time.monotonic() - started - model.waited, journal=progress.show)
-    return loop.resume(saved, instruction)
+    try:
+        return LitellmModel(arguments.model, prices, arguments.max_output_tokens)
+    except UnusableModel as error:
+        # Its advice is for a bench.
+        said = re.sub(r"in bench\.yml,(.*?): .*", r"with a flag,\1: --prices 1.25,10", str(error))
+        raise Failure(said.replace("agent.max_output_tokens", "--max-output-tokens")) from None
 
 
 def _price_file() -> Path:
@@ -257,6 +280,7 @@ def _write_files(arguments: Namespace, limits: Limits, result: Result) -> bool:
         model=arguments.model,
         limits=limits,
         max_output_tokens=arguments.max_output_tokens,
+        prompts=_prompts(arguments, text_mode=result.history.text_mode),
     )
     files = {arguments.results_path: result.to_json(), arguments.atif_path: json.dumps(atif, indent=2) + "\n"}
     written = True

@@ -300,6 +300,8 @@ class LitellmModel:
     def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
         # A copy, because litellm edits messages in place.
         request = json.loads(json.dumps({"messages": messages, "tools": tools, "prompt_cache_key": cache_id}))
+        if not tools:
+            del request["tools"]
         billed: list[Spend] = []
         try:
             return replace(self._reply(request, billed), lost=billed)

@@ -22,6 +22,7 @@ from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.results.files import read_json
+from pytest_lemans.results.identity import AGENTS_MD
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult, Sandbox
@@ -93,6 +94,7 @@ def _response_of(result: Result, context: AgentContext, model: str, settings: Ag
             prompts=_prompts_of(settings),
         ),
         raw_result=result.to_json(),
+        notes={AGENTS_MD: "read"} if result.history.has_agents_md else {},
     )
 
 

@@ -10,6 +10,9 @@ from pytest_lemans.results.model import Result
 
 FILES = "the task's files"
 BENCH_FILES = "the bench's files"
+AGENTS_MD = "AGENTS.md"
+READERS_OF_AGENTS_MD = ("miniswen", "miniswen-installed")
+"""Since format 2. A trial in which one of them was shown that file has an agent's note of its name."""
 _ENDPOINT = "the model's endpoint"
 _ISOLATION = "verifier.isolation"
 # The gem stores no settings, but it has only one way to grade.
@@ -33,11 +36,16 @@ class Identity(NamedTuple):
     settings: str | None
     """As JSON, so that many trials can share one text. They are compared by value, never with a default."""
     endpoint: str | None
+    agents_md: bool | None = None
+    """True if miniswen reads one, and False if it is a miniswen that never did. Only these two differ."""
 
     @classmethod
     def of(cls, result: Result) -> "Identity":
         settings = settings_text(result.settings) if result.settings else None
-        return cls(result.task_digest, result.files_digest, result.profile_digest, settings, result.endpoint)
+        read = True if AGENTS_MD in (result.agent_notes or ()) else None
+        if result.agent in READERS_OF_AGENTS_MD and (result.format or 0) < 2:
+            read = False
+        return cls(result.task_digest, result.files_digest, result.profile_digest, settings, result.endpoint, read)
 
     def differences(self, other: "Identity") -> list[str]:
         """In a user's words. None at all means that the two trials measured the same thing."""
@@ -54,6 +62,9 @@ class Identity(NamedTuple):
             found += [_NETWORK] if known and not _has_the_gems_network(known) else []
         if self.endpoint and other.endpoint and self.endpoint != other.endpoint:
             found.append(_ENDPOINT)
+        if False in (reads := (self.agents_md, other.agents_md)):
+            found = [name for name in found if name != "agent.options.agents_md"]
+            found += [f"whether miniswen reads {AGENTS_MD}"] if True in reads else []
         return found
 
     def grading_differences(self, other: "Identity") -> list[str]:

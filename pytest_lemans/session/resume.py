@@ -61,6 +61,8 @@ def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
         today, same = identity_of(cell.task, cell.model, redactor), []
         trials = furthest(stored)
         rows = versioned([Row.from_result(trial.result) for trial in trials], all_versions=True)
+        if any(row.identity.agents_md and not today.differences(row.identity) for row in rows):
+            today = today._replace(agents_md=True)
         for trial, row in zip(trials, rows, strict=True):
             if differences := today.differences(row.identity):
                 resumption.others += [differences] if row.scored else []

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pytest_lemans import __version__
 from pytest_lemans.bench.digests import instruction_digest, settings_digest, stored_settings
@@ -21,7 +21,7 @@ from pytest_lemans.graders.grader import Grade
 from pytest_lemans.reports.audit.findings import Layout
 from pytest_lemans.reports.audit.report import excuses_of, needs_audit, rules_met
 from pytest_lemans.results.files import plain, remove_unfinished_writes
-from pytest_lemans.results.identity import Identity, settings_text
+from pytest_lemans.results.identity import AGENTS_MD, READERS_OF_AGENTS_MD, Identity, settings_text
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import FORMAT, REFERENCE_AGENTS, Outcome, OutcomeName, Phase, Result, StepResult, Usage
 from pytest_lemans.results.redaction import Redactor
@@ -77,7 +77,17 @@ _MAX_HELD_BACK = 100
 def identity_of(task: Task, model: str | None, redactor: Redactor) -> Identity:
     """As it would be read back from the stored result of such a trial."""
     settings = settings_text(plain(stored_settings(task, model), redactor.text))
-    return Identity(task.task_digest, task.files_digest, task.profile_digest, settings, _endpoint(task, model))
+    digests = task.task_digest, task.files_digest, task.profile_digest
+    return Identity(*digests, settings, _endpoint(task, model), _reads_agents_md(task) or None)
+
+
+def _reads_agents_md(task: Task) -> bool:
+    """As far as the host can tell. One that comes with an image or from `setup` shows only in a trial."""
+    if task.agent.name not in READERS_OF_AGENTS_MD or task.agent.options.get("agents_md") is False:
+        return False
+    workdir = PurePosixPath(task.environment.workdir)
+    placed = (workdir / file.name for file in (*task.agent.files, *task.environment.files))
+    return workdir / AGENTS_MD in placed or any((task.directory / "environment").rglob(AGENTS_MD))
 
 
 def _endpoint(task: Task, model: str | None) -> str | None:

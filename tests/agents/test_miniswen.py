@@ -8,12 +8,16 @@ from dataclasses import replace
 
 import pytest
 
+from miniswen.prompts import SUBMIT_MARKER
 from pytest_lemans.agents.miniswen import MiniswenAgent
 from pytest_lemans.bench.task import AgentTerms
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import GatewayClient, GatewayProcess, Grant, SharedBudget
+from pytest_lemans.results.identity import Identity
+from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.record import identity_of
 from tests.support.atif import assert_valid
 from tests.support.benches import stored_results, write_bench
 from tests.support.provider import (
@@ -297,11 +301,39 @@ def test_its_prompts_are_options_and_the_trajectory_shows_them(request_of):
     assert_valid(atif)
 
 
+@pytest.mark.parametrize("agent", ["miniswen", "miniswen-installed"])
+def test_it_reads_agents_md_and_solves_without_tool_calls(request_of, tmp_path, agent):
+    (tmp_path / "bench").mkdir()
+    (tmp_path / "bench/notes.md").write_text("Use tabs.")
+    # The installed loop is killed, and the host's must go on in the same way.
+    first = SOLVE if agent == "miniswen" else f"{SOLVE}; kill -KILL $PPID"
+    scripted = script(*(reply(f"```bash\n{block}\n```") for block in (first, f"echo {SUBMIT_MARKER}")))
+    request = request_of(scripted.model, name=agent, options={"tool_calls": False}, files=[["notes.md", "AGENTS.md"]])
+
+    trial = run_trial(request)
+
+    assert (trial.result.reward, trial.result.usage.steps, trial.result.agent_notes["AGENTS.md"]) == (1, 2, "read")
+    last = scripted.requests[-1]
+    assert "tools" not in last
+    assert [message["role"] for message in last["messages"]] == ["system", "user", "assistant", "user"]
+    assert json.dumps(last).count("Use tabs.") == 1
+    assert_valid(stored(trial, "trajectory.json"))
+
+    def differences_from_format_1(**options):
+        task = replace(request.task, agent=replace(request.task.agent, options={"tool_calls": False, **options}))
+        old = Identity.of(trial.result.model_copy(update={"format": 1, "agent_notes": None}))
+        return identity_of(task, scripted.model, Redactor.from_environment()).differences(old)
+
+    assert differences_from_format_1() == ["whether miniswen reads AGENTS.md"]
+    assert differences_from_format_1(agents_md=False) == []
+
+
 @pytest.mark.parametrize(
     ("options", "fault"),
     [
         ({"system_prompt": "Hi."}, "agent.options.system_prompt is not an option"),
         ({"instance_template": "Do {instruction}."}, "agent.options.instance_template must hold {{instruction}}"),
+        ({"agents_md": "no"}, "agent.options.agents_md must be true or false"),
         ({"system_template": ["Hi."]}, "agent.options.system_template must be text"),
     ],
 )

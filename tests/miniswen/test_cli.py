@@ -11,7 +11,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from tests.support.atif import assert_valid
-from tests.support.provider import KEY, bash, shared_provider, submit, wait_until
+from tests.support.provider import KEY, bash, reply, shared_provider, submit, wait_until
 
 
 @pytest.fixture
@@ -78,12 +78,32 @@ def test_a_run_is_interrupted_and_then_continued_in_a_jail_on_stored_prices(star
     assert_valid(json.loads((tmp_path / "new/a.json").read_text()))
 
 
+def test_a_model_without_tools_or_a_listed_price_is_continued_as_it_began(start, tmp_path):
+    blocks = ("echo Changed. > AGENTS.md", "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    scripted = shared_provider().script(*(reply(f"```bash\n{block}\n```") for block in blocks))
+    (tmp_path / "AGENTS.md").write_text("Use tabs.")
+    common = ("-m", scripted.model, "--results-path=r.json", "--atif-path=a.json", "--prices=2,10", "-q")
+
+    assert finish(start(*common, "-p", "Tidy up.", "--no-tool-calls", "--max-cost=0.003")) == (1, "", "")
+    assert finish(start(*common, "--continue-from=r.json")) == (0, "", "")
+
+    result, atif = (json.loads((tmp_path / name).read_text()) for name in ("r.json", "a.json"))
+    assert (result["cost_usd"], result["cost_source"]["name"]) == (0.006, "agent_prices")
+    assert ["tools" in request for request in scripted.requests] == [False, False]
+    assert [message["role"] for message in scripted.requests[1]["messages"]] == ["system", "user", "assistant", "user"]
+    assert "Use tabs." in scripted.requests[1]["messages"][1]["content"]
+    assert atif["steps"][2]["tool_calls"][0]["arguments"] == {"command": blocks[0]}
+    assert_valid(atif)
+
+
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
         ("-p task", "name a model"),
         ("-m openai/x", "give a task"),
         ("-m openai/x -p task --max-cost nan", "not a number"),
+        ("-m openai/x -p task --prices 1", "two or three prices"),
+        ("-m openai/x -p task", "(0 is allowed): --prices 1.25,10\n"),
         ("-m openai/x -p task --allow-hosts a.test", "without --jail"),
         ("-m openai/x --continue-from none.json", "cannot read none.json"),
         ("-m openai/x -p task --results-path site", "cannot write site"),

@@ -23,11 +23,14 @@ SPEND = Spend(1000, 100, 900, 40, 0.25, {"name": "model_registry"})
 class Conversation:
     """Both the model and the shell of one run. Each command takes one second of its clock."""
 
-    def __init__(self, *replies, instruction="Do {it}.", **limits):
-        self.replies = iter(replies)
+    def __init__(self, *replies, instruction="Do {it}.", options=(), workdir=None, **limits):
+        self.replies, self.workdir = iter(replies), workdir
         self.requests, self.commands, self.journal = [], [], []
         self.limits = Limits(**limits)
-        loop = Loop(self, self, self.limits, elapsed=lambda: len(self.commands) - 1, journal=self.journal.append)
+        chosen = prompts.Prompts.from_options({"agents_md": bool(workdir), **dict(options)})
+        loop = Loop(
+            self, self, self.limits, elapsed=lambda: len(self.commands) - 1, journal=self.journal.append, prompts=chosen
+        )
         self.result = loop.run(instruction)
         self.stored = json.loads(self.result.to_json())
 
@@ -37,8 +40,8 @@ class Conversation:
 
     def run(self, command, timeout, environment):
         self.commands.append(command)
-        done = subprocess.run(["bash", "-c", command], env=environment, capture_output=True, text=True)
-        return Output(done.returncode, done.stdout)
+        done = subprocess.run(["bash", "-c", command], env=environment, capture_output=True, cwd=self.workdir)
+        return Output(done.returncode, done.stdout.decode(errors="replace"))
 
     def seen(self):
         return [json.loads(message["content"]) for message in self.journal if message["role"] == "tool"]
@@ -203,6 +206,83 @@ def test_the_trajectory_joins_each_call_to_its_result_and_holds_no_signature():
     }
     assert "signed-by-the-provider" not in json.dumps(atif)
     assert run.requests[1][2]["thinking_blocks"] == blocks
+
+
+@pytest.mark.parametrize(
+    ("making", "shown"),
+    [
+        (
+            r"printf '\xef\xbb\xbf{{machine}}\0.\r\n\xff' > AGENTS.md",
+            "<notes>\n{{machine}}.\n\ufffd\n</notes>\n",
+        ),
+        ("echo Linked. > CLAUDE.md; ln -s CLAUDE.md AGENTS.md", "<notes>\nLinked.\n</notes>\n"),
+        ("yes é | head -c 9999999 > AGENTS.md", "é\n</notes>\n\nThe file goes on. Read the rest if you need it.\n"),
+        ("echo Private. > ../work-key; ln -s ../work-key AGENTS.md", None),
+        ("mkfifo AGENTS.md", None),
+        ("mkdir AGENTS.md", None),
+        ("echo > AGENTS.md", None),
+        ("true", None),
+    ],
+    ids=range(8),
+)
+def test_agents_md_ends_the_task_if_it_is_a_file_of_the_workdir(tmp_path, making, shown):
+    (workdir := tmp_path / "work").mkdir()
+    subprocess.run(["bash", "-c", making], cwd=workdir, check=True)
+
+    task = Conversation(submit(), workdir=workdir).requests[0][1]["content"]
+    without = Conversation(submit(), workdir=workdir, options={"agents_md": False}).requests[0][1]["content"]
+
+    assert task.endswith(shown) if shown else task == without
+    assert task.startswith(without)
+    assert "AGENTS.md" not in without
+    assert len(task.encode()) < 35_000
+
+
+SUBMIT_AS_TEXT = reply(f"Done.\n```bash\necho {MARKER}\n```")
+
+
+@pytest.mark.parametrize(
+    ("text", "printed"),
+    [
+        ("Look: ```sh\r\necho a\r\necho b\r\n```\r\nThen more.", "a\nb\n"),
+        ("```bash\ncat <<'END'\n```bash\nls\n```\nEND\n```", "```bash\nls\n```\n"),
+        ("````bash\necho '\n```\n'\n````", "\n```\n\n"),
+        ("1. Run:\n   ```bash\n   cat <<END\n    a\n   END\n   ```", " a\n"),
+        ("```bash\nn=2; echo $((1 << n))\n```", "4\n"),
+        ("<think>\n```bash\necho no\n```\n</think>\n```python\nno\n```\n```bash\necho a\n```", "a\n"),
+    ],
+    ids=range(6),
+)
+def test_in_text_mode_the_code_block_is_run(text, printed):
+    run = Conversation(reply(text), SUBMIT_AS_TEXT, options={"tool_calls": False})
+
+    assert (run.result.status, run.seen()[0]["output"]) == ("submitted", printed)
+    assert run.requests[1][2:] == [
+        {"role": "assistant", "content": text},
+        {"role": "user", "content": run.journal[3]["content"]},
+    ]
+    assert "tool" not in run.requests[0][1]["content"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "fault"),
+    [
+        (reply("I would run `ls`."), "no bash code blocks"),
+        (bash("ls", text=None), "no bash code blocks"),
+        (reply(f"```bash\nls\n```\nIt worked.\n```bash\necho {MARKER}\n```"), "2 bash code blocks"),
+        (reply("```bash\nrm -r bu"), "not closed"),
+        (reply("```bash\nrm -r bu", finish_reason="length"), "cut off"),
+        (reply("```bash\nls \0\n```"), "NUL"),
+    ],
+    ids=range(6),
+)
+def test_in_text_mode_anything_else_runs_nothing(bad, fault):
+    run = Conversation(bad, bad, bad, options={"tool_calls": False})
+
+    assert (run.result.status, run.seen()) == ("format_error", [])
+    assert [message["role"] for message in run.requests[1]] == ["system", "user", "assistant", "user"]
+    assert fault in run.requests[1][3]["content"]
+    assert "tool" not in run.requests[1][3]["content"]
 
 
 def test_it_is_python_3_9_syntax_and_imports_without_any_library():

@@ -11,6 +11,8 @@ from tests.support.stored import store
 SETTINGS = {"agent": {"timeout": 60, "files": []}, "verifier": {"isolation": "shared", "timeout": 60}}
 OURS = {"format": 2, "task_digest": "t", "profile_digest": "p", "settings": SETTINGS, "endpoint": "a.example"}
 GEM = {"format": None, "settings": None, "endpoint": None}
+MINISWEN = {"agent": "miniswen"}
+READ_NOTES = {"agent_notes": {"AGENTS.md": "read"}}
 
 
 def setting(section, **values):
@@ -43,6 +45,9 @@ def days(rows):
         ({"endpoint": None}, {}, None),
         ({}, setting("agent", user=None), None),
         ({}, setting("agent", user="nobody"), "agent.user"),
+        (MINISWEN | {"format": 1}, MINISWEN, None),
+        (MINISWEN | {"format": 1}, MINISWEN | READ_NOTES, "whether miniswen reads AGENTS.md"),
+        (MINISWEN, MINISWEN | READ_NOTES, None),
         (GEM, {}, None),
         (GEM, {"profile_digest": "q"}, "the bench's files"),
         (GEM, setting("verifier", isolation="fresh"), "verifier.isolation"),
