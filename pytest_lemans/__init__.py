@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_lemans.agents.command import CommandAgent
     from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
     from pytest_lemans.api import load_bench, read_results, run
     from pytest_lemans.bench.task import Bench, Task
@@ -33,6 +34,7 @@ __all__ = [
     "Backend",
     "Bench",
     "Capabilities",
+    "CommandAgent",
     "ConfigError",
     "ExecResult",
     "GatewayError",
@@ -53,7 +55,7 @@ __all__ = [
 ]
 
 # The lightest first.
-_HOMES = ("errors", "results.model", "bench.task", "sandboxes.protocol", "agents.protocol", "api")
+_HOMES = ("errors", "results.model", "bench.task", "sandboxes.protocol", "agents.protocol", "agents.command", "api")
 
 if not TYPE_CHECKING:
 

@@ -24,6 +24,7 @@ class RunOptions(TypedDict, total=False):
     task: str | Iterable[str]
     tag: str | Iterable[str]
     agent: str
+    agent_command: str
     model: str | Iterable[str]
     backend: str
     isolation: str

@@ -21,7 +21,7 @@ from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.results.files import json_object
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch_files
 from pytest_lemans.sandboxes.common import empty_directories, run_checked
-from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.sandboxes.protocol import INSTALL_DIRECTORY, Sandbox
 from pytest_lemans.text import one_line
 
 # A port on the sandbox's loopback that leads to the gateway, under any network policy.
@@ -91,6 +91,9 @@ AGENT_DIRECTORY = "/var/lib/lemans/agent"
 """Outside the workdir and writable on every backend. It lasts through the steps of a trial."""
 INPUT_DIRECTORY = f"{AGENT_DIRECTORY}/input"
 OUTPUT_DIRECTORY = f"{AGENT_DIRECTORY}/output"
+
+HOST_PROGRAMS = f"{INSTALL_DIRECTORY}/host"
+"""Where the trials of a run share what was uploaded once."""
 
 _PROGRAMS = f"{AGENT_DIRECTORY}/bin"
 _OUTPUT_LIMIT = 64 * MEGABYTE

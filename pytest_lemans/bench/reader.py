@@ -154,8 +154,12 @@ class EffectiveSettings:
 
 def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, problems: Problems) -> AgentSettings:
     output_cap, network = overrides.max_output_tokens, section.environment.network
+    name, options = overrides.agent or section.name or "", section.options
+    if overrides.agent_command:
+        # Another agent's options would mean nothing to this one.
+        options = {**(options if section.name in (name, None, "") else {}), "command": overrides.agent_command}
     return AgentSettings(
-        name=overrides.agent or section.name or "",
+        name=name,
         timeout=section.timeout,
         step_limit=section.step_limit,
         cost_limit=section.cost_limit or None,
@@ -168,7 +172,7 @@ def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, 
             for model, prices in section.prices.items()
             if prices.input is not None and prices.output is not None
         },
-        options=section.options,
+        options=options,
         files=_agent_files(section.files, hasher, problems),
         concurrency=section.concurrency,
         expose_credentials=section.expose_credentials,

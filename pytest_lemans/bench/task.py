@@ -271,6 +271,8 @@ class Overrides:
     private_hosts: tuple[str, ...] = ()
     """Added to every `public` policy."""
     max_output_tokens: int | None = None
+    agent_command: str | None = None
+    """The option `command` of the agent."""
 
 
 @dataclass(frozen=True)

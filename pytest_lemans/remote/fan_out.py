@@ -76,11 +76,13 @@ class FanOut:
         self._models = tuple(dict.fromkeys([*options.model, *read.model]))
         self._names = [unicodedata.normalize("NFC", name) for name in (*options.task, *read.task)]
         self._tags = read.tag
-        self.overrides = Overrides(agent=read.agent, models=self._models, backend=read.backend)
+        agent = read.agent or (read.agent_command and "command")
+        self.overrides = Overrides(agent, self._models, read.backend, agent_command=read.agent_command)
         self.bench = load_bench(options.bench, self.overrides)
         self._tasks = self._chosen_tasks()
         self._passed_on += task_variable_arguments(options)
         self._passed_on += [f"--agent={read.agent}"] if read.agent else []
+        self._passed_on += [f"--agent-command={read.agent_command}"] if read.agent_command else []
         self._passed_on += [f"--attempts={read.attempts}"] if read.attempts is not None else []
         backends = backend_arguments(task.environment.backend for task in self._tasks)
         self._passed_on += [f"--backend={read.backend}"] if read.backend else backends
@@ -193,7 +195,7 @@ def _read_args(options: argparse.Namespace) -> tuple[argparse.Namespace, list[st
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for repeatable in ("--task", "--tag", "--model", "--env"):
         parser.add_argument(repeatable, action="append", default=[])
-    for single in ("--agent", "--backend", "--bench", "--runs-dir", "--shard"):
+    for single in ("--agent", "--agent-command", "--backend", "--bench", "--runs-dir", "--shard"):
         parser.add_argument(single)
     parser.add_argument("-r", "--require")
     parser.add_argument("-k", "--attempts", type=int)

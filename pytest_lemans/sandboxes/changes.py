@@ -8,9 +8,9 @@ import os
 import shlex
 import shutil
 import tarfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import IO
 
 from pytest_lemans.errors import TransferError
@@ -34,9 +34,15 @@ class Changes:
     gone: Collection[str]
     """What the image has and the sandbox has not, or has as another kind of thing."""
     size: int
+    borrowed: Mapping[str, tarfile.TarFile] = field(default_factory=dict)
+    """The archives of those paths whose content lies in another."""
+
+    def content(self, path: str) -> IO[bytes] | None:
+        file = self.file(path)
+        return self.borrowed.get(path, self.archive).extractfile(file) if file.isreg() else None
 
     def read(self, path: str, limit: int = MEGABYTE) -> bytes:
-        content = self.archive.extractfile(self.file(path)) if self.file(path).isreg() else None
+        content = self.content(path)
         return content.read(limit) if content else b""
 
     def file(self, path: str) -> tarfile.TarInfo:
@@ -52,10 +58,21 @@ class Changes:
             getattr(ours, key) != getattr(theirs, key) for key in ("type", "mode", "uid", "gid", "size", "linkname")
         ):
             return False
-        first, second = (
-            (self.archive.extractfile(ours), other.archive.extractfile(theirs)) if ours.isreg() else (None, None)
-        )
+        first, second = self.content(path), other.content(path)
         return not first or not second or all(part == second.read(MEGABYTE) for part in _parts(first))
+
+    def without(self, before: "Changes", after: "Changes") -> "Changes":
+        """As if what happened between those two never had. What has been changed again since stays."""
+        kept = {path: self.file(path) for path in self.entries if not self.same_as(after, path)}
+        removed_since = after.entries.keys() - self.entries.keys()
+        earlier = before.entries.keys() - kept.keys() - removed_since
+        entries = kept | {path: before.file(path) for path in earlier}
+        for path in kept:
+            while (path := path.rpartition("/")[0]) in self.entries and path not in entries:
+                entries[path] = self.entries[path]
+        gone = dict.fromkeys([*before.gone, *(path for path in self.gone if path not in after.gone)])
+        borrowed = dict.fromkeys(earlier, before.archive)
+        return replace(self, entries=dict(sorted(entries.items())), gone=gone, borrowed=borrowed)
 
 
 def _parts(file: IO[bytes]) -> Iterator[bytes]:
@@ -98,7 +115,7 @@ def load(sandbox: Sandbox, remove: Collection[str], files: Iterable[tuple[str, t
                 header.name, original = path[1:], source.file(path)
                 if original.isreg() and (first := first_names.setdefault(id(original), header.name)) != header.name:
                     header.type, header.linkname, header.size = tarfile.LNKTYPE, first, 0
-                sent.addfile(header, source.archive.extractfile(original) if header.isreg() else None)
+                sent.addfile(header, source.content(path) if header.isreg() else None)
                 sent.members.clear()  # type: ignore[attr-defined]
             is_empty = not sent.offset
         buffer.seek(0)

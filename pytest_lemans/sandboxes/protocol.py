@@ -23,6 +23,8 @@ Granted = dict[str, float | Literal["not enforced"]]
 
 HARNESS_DIRECTORIES = ("/tests", "/solution", "/logs", "/lemans", "/var/lib/lemans")
 """Folders that commands and uploads can always write. A backend may allow them to be emptied but not removed."""
+INSTALL_DIRECTORY = "/var/lib/lemans/installed"
+"""Where an agent's program is installed."""
 
 
 class Wrecked(SandboxError):
@@ -53,6 +55,14 @@ class ExecResult:
     """Tells a real timeout from a command that exits with 124 by itself."""
 
 
+class SharedFolder(NamedTuple):
+    """What several sandboxes of one run have as their INSTALL_DIRECTORY. The first finds it empty, and fills it."""
+
+    path: Path
+    """In the run's temporary folder. A backend that keeps the files elsewhere lists that among its leftovers."""
+    writable: bool = False
+
+
 @dataclass(frozen=True)
 class SandboxSpec:
     environment: EnvironmentSettings
@@ -74,6 +84,8 @@ class SandboxSpec:
     """What `network()` of a running sandbox gave. The new one is then on that very network, loopback included."""
     progress: Callable[[str], None] = lambda line: None
     """Shows the user one line about something slow, such as a build."""
+    shared: SharedFolder | None = None
+    """Given only to a backend that `shares_folders`."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,8 @@ class Capabilities:
     """Whether a sandbox ends at `environment.sandbox_ttl`."""
     billed: bool = False
     """Whether a service charges for sandboxes and for building their images."""
+    shares_folders: bool = False
+    """Whether it honours `SandboxSpec.shared`."""
 
 
 class Sandbox(Protocol):

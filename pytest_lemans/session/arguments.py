@@ -159,7 +159,8 @@ def _names_trials(path: Path) -> bool:
 
 def _is_only_the_project(config: pytest.Config, path: Path) -> bool:
     """A project's folder stands for its tests, even if a task lies among them, unless a bench or an agent is named."""
-    if bench_file(path) or is_toml_task(path) or config.getoption("lemans_agent") or config.getoption("lemans_model"):
+    flags = ("lemans_agent", "lemans_agent_command", "lemans_model")
+    if bench_file(path) or is_toml_task(path) or any(map(config.getoption, flags)):
         return False
     bench = find_bench(path)
     if bench and bench_file(bench):

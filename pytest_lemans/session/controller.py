@@ -49,6 +49,7 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
     agent = "oracle" if request.by_ini and not chosen.agent and not chosen.models else chosen.agent
     overrides = Overrides(
         agent=agent,
+        agent_command=chosen.agent_command,
         models=chosen.models,
         backend=chosen.backend,
         isolation=chosen.isolation,

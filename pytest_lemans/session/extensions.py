@@ -23,6 +23,7 @@ def builtin_agents() -> Mapping[str, type[Agent]]:
         {
             "claude-code": "agents.claude_code:ClaudeCodeAgent",
             "codex": "agents.codex:CodexAgent",
+            "command": "agents.command:CommandAgent",
             "miniswen": "agents.miniswen:MiniswenAgent",
             "miniswen-installed": "agents.miniswen:MiniswenInstalledAgent",
             "nop": "agents.reference:NopAgent",

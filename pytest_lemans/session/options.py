@@ -28,6 +28,7 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("task", "args", "NAME", "Run only this task. Repeatable."),
     ("tag", "args", "TAG", "Run only the tasks with this tag. Repeatable."),
     ("agent", "string", "NAME", "Use this agent instead of the bench's."),
+    ("agent_command", "string", "CMD", "Use this command line as the agent. It gets $INSTRUCTION and $MODEL."),
     ("model", "args", "MODEL", "Use this model instead of the bench's. Repeatable."),
     ("backend", "string", "NAME", "Use this sandbox backend instead of the bench's."),
     ("isolation", "string", "MODE", "Where the grader runs: sealed, fresh or shared."),
@@ -91,6 +92,7 @@ class Options(NamedTuple):
     tasks: tuple[str, ...]
     tags: tuple[str, ...]
     agent: str | None
+    agent_command: str | None
     models: tuple[str, ...]
     backend: str | None
     isolation: Literal["sealed", "fresh", "shared"] | None
@@ -137,11 +139,17 @@ def read(config: pytest.Config) -> Options:
     def given(name: str) -> _Given:
         return _given(config, name)
 
-    runs = given("runs_dir")
+    runs, agent, command = given("runs_dir"), given("agent").value, given("agent_command").value
+    if config.getoption("lemans_agent_command") is not None:
+        agent = config.getoption("lemans_agent")
+    elif config.getoption("lemans_agent") not in (None, "command"):
+        # The flag of either beats the ini key of the other.
+        command = None
     options = Options(
         tasks=given("task").names(),
         tags=given("tag").names(),
-        agent=given("agent").value,
+        agent=agent or (command and "command"),
+        agent_command=command,
         models=given("model").names(),
         backend=given("backend").value,
         isolation=given("isolation").value,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 import pluggy
 
+from pytest_lemans.agents.command import CommandAgent
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
@@ -276,7 +277,9 @@ class Runner:
 
     def needs_model(self, cell: Cell) -> bool:
         agent = None if cell.task.unsupported else self._agents.get(cell.task.agent.name)
-        if agent is None or not agent.uses_model or (cell.restart and not cell.restart.needs_agent(cell.task)):
+        if agent is None or not (agent.uses_model or issubclass(agent, CommandAgent)):
+            return False
+        if cell.restart and not cell.restart.needs_agent(cell.task):
             return False
         try:
             return agent(cell.task.agent, cell.model).uses_gateway
@@ -307,6 +310,7 @@ class Runner:
             host_variables=plan.options.host_variables,
             progress=self._link.tell,
             shared_budget=plan.shared_budget if cell.is_paid else None,
+            scratch=plan.scratch,
         )
         return TrialRequest(task, cell.model, cell.attempt, agent, self._built_backends[name], context, cell.restart)
 

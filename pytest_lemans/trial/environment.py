@@ -13,10 +13,10 @@ from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.graders.grader import Grader, grader_for, is_graded, list_plugins, plugins_in
 from pytest_lemans.sandboxes.archive import Parcel, spool, storage_bytes
-from pytest_lemans.sandboxes.changes import watch
+from pytest_lemans.sandboxes.changes import Changes, watch
 from pytest_lemans.sandboxes.common import APPLY_PATCH, CommandError, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.leftovers import sandbox_labels
-from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, granted, network_of
+from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, SharedFolder, granted, network_of
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, Processes, TaskSandbox, await_health, call, script, workdir_of
 from pytest_lemans.trial.record import TrialRecord, blame
@@ -175,6 +175,8 @@ class Environment:
     sandboxes: Mapping[str, Sandbox]
     idle_processes: int | None = None
     """How many the backend itself runs there. They are counted only for a task's own solution."""
+    around_install: tuple[Changes, Changes] | None = None
+    """Its changes before and after an agent's `install` ran in it."""
 
     @property
     def main(self) -> Sandbox:
@@ -212,11 +214,13 @@ class Trial:
         return TaskSandbox(sandbox, resolve({**self.task.environment.variables, **(variables or {})}, self.run), user)
 
     @contextmanager
-    def start(self, settings: EnvironmentSettings | None = None) -> Iterator[Environment]:
+    def start(
+        self, settings: EnvironmentSettings | None = None, shared: SharedFolder | None = None
+    ) -> Iterator[Environment]:
         """The agent's environment at the task's starting state, or with `settings` a grader's own."""
         with ExitStack() as running:
             with blame("environment_error"):
-                spec = sandbox_spec(self.request, self.record.result.trial, settings)
+                spec = replace(sandbox_spec(self.request, self.record.result.trial, settings), shared=shared)
                 sandbox, idle = self._start(spec, running), None
                 if not settings and self.task.is_sealed:
                     watch(sandbox)
@@ -234,6 +238,16 @@ class Trial:
                 bare = replace(spec.environment, runs_entrypoint=False, network=self.task.verifier.network)
                 sandbox = self._start(replace(spec, environment=bare, network_of=network_of(other.main)), running)
             yield Environment(other.settings, {MAIN: sandbox})
+
+    @contextmanager
+    def start_bare(self, shared: SharedFolder) -> Iterator[Environment]:
+        """A sandbox of the image with nothing of the task's, under the setup's network."""
+        with ExitStack() as running:
+            spec = sandbox_spec(self.request, self.record.result.trial)
+            bare = replace(spec.environment, runs_entrypoint=False)
+            sandbox = self._start(replace(spec, environment=bare, shared=shared), running)
+            watch(sandbox)
+            yield Environment(replace(bare, workdir=workdir_of(sandbox, bare)), {MAIN: sandbox})
 
     def in_place(self, *, keep_processes: bool) -> "Trial":
         """With `shared` isolation wherever it was `sealed`."""

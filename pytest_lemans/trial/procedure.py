@@ -21,6 +21,7 @@ from pytest_lemans.trial.agent import AgentTurns
 from pytest_lemans.trial.environment import Environment, Tests, Trial, packed, prepare_untouched
 from pytest_lemans.trial.grade import Grading, OutageError
 from pytest_lemans.trial.handover import Handover, InPlace, Sealed, Work, collected, handover_of, store_collected
+from pytest_lemans.trial.installation import installation_for
 from pytest_lemans.trial.record import DETAIL_LIMIT, TrialFailure, TrialRecord, blame, outcome_of
 from pytest_lemans.trial.request import Stage, TrialRequest, stages_of
 from pytest_lemans.trial.restart import Replay
@@ -53,12 +54,15 @@ def _work_and_grade(request: TrialRequest, record: TrialRecord, resources: ExitS
     with record.phase("environment_setup", "environment_error"):
         agent = Replay(request, request.restart) if request.restart else AgentTurns(request)
         trial = Trial(request, record, resources.enter_context(packed(task)))
-        environment = resources.enter_context(trial.start())
+        installation = installation_for(trial)
+        environment = resources.enter_context(trial.start(shared=installation.shared))
         workspace = Workspace(trial, environment, resources)
         if reason := _reason_to_unseal(request, environment):
             workspace.unseal(reason, keep_processes=not request.proof or request.proof.needs_processes)
         for step in task.steps:
             handover_of(workspace.trial.task.during(step))
+        if installation.script:
+            workspace.install(installation.script)
         agent.install(workspace)
         workspace.open()
         workspace.begin(stages[0])

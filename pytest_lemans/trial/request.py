@@ -78,6 +78,8 @@ class RunContext:
     progress: Callable[[str], None] = lambda line: None
     shared_budget: SharedBudget | None = None
     """The budget that this trial's spend counts against."""
+    scratch: Path | None = None
+    """A temporary folder that lasts as long as the run."""
 
 
 @dataclass(frozen=True)

@@ -108,12 +108,15 @@ def task_as_it_was_run(
     if result.variant and result.variant not in task.variants:
         raise ConfigError(f"{bench.directory} no longer has the variant {result.variant!r}")
     task = task.as_variant(result.variant)
+    name, options = agent or result.agent, task.agent.options
+    stored = (result.settings or {}).get("agent") or {}
     if max_output_tokens is None:
-        stored = (result.settings or {}).get("agent") or {}
         max_output_tokens = stored.get("max_output_tokens", task.agent.max_output_tokens)
+    if name == result.agent == "command" and "command" not in options:
+        options = stored.get("options", options)
     return replace(
         task,
-        agent=replace(task.agent, name=agent or result.agent, max_output_tokens=max_output_tokens),
+        agent=replace(task.agent, name=name, options=options, max_output_tokens=max_output_tokens),
         environment=replace(task.environment, backend=backend or result.backend or task.environment.backend),
     )
 

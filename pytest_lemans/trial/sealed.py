@@ -32,7 +32,7 @@ def changes_of(trial: Trial, environment: Environment, baseline: Changes | None 
     storage = storage_bytes(environment.settings)
     limit = baseline.size + storage if baseline else storage * _SETUP_MAY_EXCEED
     with saved(environment.main, limit, ignoring=(*_NOT_THE_WORK, *_logs(trial.task))) as changes:
-        yield changes
+        yield changes.without(*environment.around_install) if environment.around_install else changes
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """The agent's sandbox between its turns, and the patches of its work."""
 
-import posixpath
 import re
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 
 from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import LemansError, TransferError
@@ -25,6 +25,7 @@ from pytest_lemans.trial.environment import (
     prepare_step,
 )
 from pytest_lemans.trial.handover import Work
+from pytest_lemans.trial.installation import run_install
 from pytest_lemans.trial.record import TrialFailure, blame
 from pytest_lemans.trial.request import Stage
 from pytest_lemans.trial.sealed import changes_of, sealed_copy
@@ -34,6 +35,11 @@ from pytest_lemans.trial.sealed import changes_of, sealed_copy
 PATCH_LIMIT = 64 * MEGABYTE
 _PATCH_FILE = f"{STAGING}/patch"
 _STORE = "/var/lib/lemans/git"
+# The agent's program lies there too, and is needed in the next step.
+_MEND_PARENT = """
+[[ -d /var/lib/lemans && ! -L /var/lib/lemans ]] || rm -f /var/lib/lemans || exit
+mkdir -p /var/lib/lemans && { [[ -w /var/lib/lemans && -x /var/lib/lemans ]] || chmod u+rwx /var/lib/lemans; } || exit
+"""
 _STORE_LIMIT = 512 * MEGABYTE
 _TIMEOUT = 300
 BY_PRODUCTS = (
@@ -122,7 +128,7 @@ class Trees:
 
     def _reinstate(self, tree: str) -> None:
         if self._copied:
-            self._run("clearing the workdir's record", empty_directories(posixpath.dirname(_STORE)))
+            self._run("clearing the workdir's record", _MEND_PARENT + empty_directories(_STORE))
             self._copy.seek(0)
             self.sandbox.upload(self._copy, _STORE)
         else:
@@ -165,6 +171,17 @@ class Workspace:
             self._mark_incomplete(f"there is no agent.patch: {obstacle}")
         self.makes_patches = not obstacle
         self._record_start(first=True)
+
+    def install(self, script: str) -> None:
+        """Run an agent's `install` here. What it changes is in no patch, and in no sealed copy."""
+        if not self.trial.task.is_sealed:
+            run_install(self.trial, self.sandbox, script)
+            self._record_start(first=True)
+            return
+        before = self._resources.enter_context(changes_of(self.trial, self.environment))
+        run_install(self.trial, self.sandbox, script)
+        after = self._resources.enter_context(changes_of(self.trial, self.environment))
+        self.environment = replace(self.environment, around_install=(before, after))
 
     def open(self) -> None:
         """Hand it to the agent. What runs now belongs to the task, and is never killed."""

@@ -97,7 +97,7 @@ def test_the_extensions_run_a_trial(pytester):
     project = Project(pytester)
     project.write({"agent.py": agent.text, "backend.py": backend.text, "tools/greeting": "hello\n"})
     options = {"command": f"cp '{project.path}/tools/greeting' greeting.txt"}
-    project.bench(agent={"name": "command", "options": options}, environment={"backend": "toolbox"})
+    project.bench(agent={"name": "fixer", "options": options}, environment={"backend": "toolbox"})
     required = ("--lemans-require=agent.py", "--lemans-require=backend.py")
     project.run(BENCH, *required, "--lemans-no-proof").assert_outcomes(passed=1)
 

@@ -6,7 +6,7 @@ from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 
 
 class DockerBackend:
-    capabilities = Capabilities(owns_system=True)
+    capabilities = Capabilities(owns_system=True, shares_folders=True)
 
     def check(self, spec: SandboxSpec) -> None:
         from pytest_lemans.sandboxes.docker.container import check_engine

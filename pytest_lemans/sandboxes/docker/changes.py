@@ -28,7 +28,7 @@ from pytest_lemans.sandboxes.docker.container import (
     start_container,
 )
 from pytest_lemans.sandboxes.docker.engine import engine_errors
-from pytest_lemans.sandboxes.protocol import SandboxSpec
+from pytest_lemans.sandboxes.protocol import INSTALL_DIRECTORY, SandboxSpec
 from pytest_lemans.text import printable
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class ContainerChanges:
     def save(self, archive: IO[bytes], limit: int) -> list[str]:
         with engine_errors("inspecting the container"):
             facts = self._api.inspect_container(self._container)
-        volumes = sorted({mount["Destination"] for mount in facts["Mounts"]} - {HARNESS_VOLUME})
+        volumes = sorted({mount["Destination"] for mount in facts["Mounts"]} - {HARNESS_VOLUME, INSTALL_DIRECTORY})
         with tarfile.open(fileobj=archive, mode="w") as output:
             writer = _Writer(output, limit)
             gone = self._from_the_overlay(writer, volumes) if self._observes(facts) else self._from_the_diff(writer)

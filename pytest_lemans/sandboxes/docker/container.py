@@ -31,8 +31,16 @@ from pytest_lemans.sandboxes.common import (
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.docker.images import INPUTS_LABEL
 from pytest_lemans.sandboxes.docker.network import remove_network
-from pytest_lemans.sandboxes.leftovers import BACKEND
-from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, DiskFull, Fate, Granted, Leftover, SandboxSpec
+from pytest_lemans.sandboxes.leftovers import BACKEND, TRIAL
+from pytest_lemans.sandboxes.protocol import (
+    INSTALL_DIRECTORY,
+    NOT_ENFORCED,
+    DiskFull,
+    Fate,
+    Granted,
+    Leftover,
+    SandboxSpec,
+)
 from pytest_lemans.text import printable, tail
 
 ROOT = "0"
@@ -108,7 +116,13 @@ def run_container(
 ) -> None:
     resources, facts = spec.environment.resources, engine_facts(api)
     # In a volume, the harness's own files are no part of the container's changes.
-    host = {"pids_limit": PROCESS_LIMIT, "mounts": [Mount(HARNESS_VOLUME, None, no_copy=True)], **network}
+    mounts = [Mount(HARNESS_VOLUME, None, no_copy=True)]
+    if shared := spec.shared:
+        # It outlasts the trial that fills it.
+        labels = {key: value for key, value in labels_for(spec).items() if key != TRIAL}
+        volume = f"lemans-{shared.path.name}"
+        mounts.append(Mount(INSTALL_DIRECTORY, volume, read_only=not shared.writable, no_copy=True, labels=labels))
+    host = {"pids_limit": PROCESS_LIMIT, "mounts": mounts, **network}
     if resources.memory:
         host["mem_limit"] = host["memswap_limit"] = resources.memory * MEGABYTE
     # An engine drops the other limits where it cannot enforce them, but refuses this one.
@@ -172,28 +186,38 @@ def cause_of_death(api: APIClient, name: str) -> str | None:
 
 
 def remove_container(api: APIClient, name: str) -> None:
+    _remove(f"the container {name}", partial(api.remove_container, name, force=True, v=True))
+
+
+def _remove_volume(api: APIClient, name: str) -> None:
+    _remove(f"the volume {name}", partial(api.remove_volume, name))
+
+
+def _remove(what: str, remove: Callable[[], object]) -> None:
     deadline = time.monotonic() + _REMOVAL_PATIENCE
-    with engine_errors(f"removing the container {name}"):
+    with engine_errors(f"removing {what}"):
         while True:
             try:
-                api.remove_container(name, force=True, v=True)
+                remove()
                 return
             except NotFound:
                 return
             except APIError as error:
-                # A conflict means that someone else is removing it.
+                # A conflict means that someone else is removing it, or the container that uses it.
                 if error.status_code != 409 or time.monotonic() > deadline:
                     raise
             time.sleep(0.1)
 
 
 def find_leftovers() -> list[Leftover]:
-    """Networks come last, since one cannot be removed while it is in use."""
+    """Networks and volumes come last, since one cannot be removed while it is in use."""
     api, ours = connect(), {"label": f"{BACKEND}=docker"}
     with engine_errors("listing containers"):
         containers, networks = api.containers(all=True, filters=ours), api.networks(filters=ours)
+        volumes = api.volumes(filters=ours)["Volumes"] or ()
     found = [((each["Names"] or [each["Id"]])[0].lstrip("/"), each, remove_container) for each in containers]
     found += [(each["Name"], each, remove_network) for each in networks]
+    found += [(each["Name"], each | {"Id": each["Name"]}, _remove_volume) for each in volumes]
     return [
         Leftover(
             name=name,

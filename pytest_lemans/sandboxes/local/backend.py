@@ -164,7 +164,7 @@ _UNLIMITED = Resources(None, None, None)
 
 
 class LocalBackend:
-    capabilities = Capabilities(runs_image=False, expires=False)
+    capabilities = Capabilities(runs_image=False, expires=False, shares_folders=True)
 
     def check(self, spec: SandboxSpec) -> None:
         _check_system()

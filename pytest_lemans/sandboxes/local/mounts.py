@@ -16,7 +16,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.sandboxes.protocol import HARNESS_DIRECTORIES, SandboxSpec
+from pytest_lemans.sandboxes.protocol import HARNESS_DIRECTORIES, INSTALL_DIRECTORY, SandboxSpec, SharedFolder
 
 # The system that a sandbox finds: what it borrows from the host, and the few files made up for it.
 
@@ -173,6 +173,7 @@ class Layout:
     links: dict[Path, str]
     folders: tuple[Path, ...]
     """Every writable folder that must exist at the start, mount point or not."""
+    shared: SharedFolder | None = None
 
     def private_folders(self) -> tuple[list[Path], list[Path]]:
         """The outermost writable folders, and what lies in them that is the host's or the harness's."""
@@ -210,7 +211,7 @@ def plan_layout(spec: SandboxSpec) -> Layout:
         _make_mount_point(path, mounts, links)
     for path in sorted([*mounts, *links]):
         _pin_parents(path, mounts)
-    return Layout(workdir, mounts, links, (*_ALWAYS_WRITABLE, workdir, *extra))
+    return Layout(workdir, mounts, links, (*_ALWAYS_WRITABLE, workdir, *extra), spec.shared)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -446,6 +447,9 @@ def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
         os.mkdir(folder)
         os.chmod(folder, 0o755)
         os.chown(folder, owner, owner)
+    if layout.shared and layout.shared.writable:
+        layout.shared.path.mkdir()
+        os.chown(layout.shared.path, owner, owner)
 
 
 def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], stage: str) -> list[str]:
@@ -456,6 +460,8 @@ def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], s
             Mount.EMPTY: ("--tmpfs",),
             Mount.WRITABLE: ("--bind", f"{scratch}/writable{path}"),
         }[kind]
+    if shared := layout.shared:
+        steps[Path(INSTALL_DIRECTORY)] = ("--bind" if shared.writable else "--ro-bind", str(shared.path))
     steps.update({path: ("--symlink", target) for path, target in (layout.links | _made_up_links()).items()})
     for path, descriptor in files.items():
         steps[path] = ("--perms", "0755" if path.parent.name == "bin" else "0644", "--file", str(descriptor))
