@@ -208,6 +208,11 @@ class Controller:
         if fatal := getattr(report, FATAL, None):
             self._fatal = self._fatal or fatal
             self.stop("stopping after a config error")
+        elif hasattr(report, WORD) and not self._fatal:
+            scored = report.when == "call"
+            if reason := self.run.false_start(report.nodeid, scored=scored):
+                self._fatal = printable(reason)
+                self.stop("stopping, since the agent cannot work")
         if self.stopping or self._session.shouldfail:
             self.run.turn_away_waiting_trials()
 

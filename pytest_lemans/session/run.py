@@ -36,6 +36,8 @@ from pytest_lemans.text import one_line
 from pytest_lemans.trial.record import TrialRecord, settle_abandoned
 from pytest_lemans.trial.request import Proof
 
+_FIRST_TRIALS = 3
+
 
 class Run:
     def __init__(self, plan: Plan, hook: pluggy.HookRelay, show: Callable[[str], None]) -> None:
@@ -54,6 +56,8 @@ class Run:
         self._locks = CellLocks(plan.options.runs_directory)
         self._proofs: dict[str, Proof] = {}
         self._crashes: Counter[str] = Counter()
+        self._scored_rows: set[object] = set()
+        self._failed_starts: dict[str, str] = {}
         self._lock = threading.RLock()
         self._started = time.time()
 
@@ -144,6 +148,39 @@ class Run:
         with self._lock:
             if self._budget:
                 self._budget.release(self.plan.cells[nodeid])
+
+    def false_start(self, nodeid: str, *, scored: bool) -> str | None:
+        """Given each trial that has ended. Says why the run should stop, if an agent's command cannot work at all.
+
+        It goes by the trials that began first, since those that fail end sooner than those that work.
+        """
+        cell = self.plan.cells[nodeid]
+        row = cell.place[1:]
+        if scored:
+            self._scored_rows.add(row)
+        if row in self._scored_rows or not self.tries.get(nodeid) or not self.runner.runs_a_command(cell):
+            return None
+        with suppress(OSError, ValueError):
+            if (ending := self.tries[nodeid][-1].load().outcome).name in ("agent_error", "environment_error"):
+                self._failed_starts[nodeid] = ending.detail or ending.name
+        to_try = {each.nodeid: each for each in self.selected if each.place[1:] == row}
+        to_try = {name: each for name, each in to_try.items() if name not in self.untried}
+        if to_try.keys() & self.plan.reused.keys() or to_try.keys() <= self._failed_starts.keys():
+            return None
+        # One task's image may be at fault, so its attempts alone are not enough.
+        tasks = min(_FIRST_TRIALS, len({each.task.name for each in to_try.values()}))
+        first: list[Cell] = []
+        for name in (name for name, tries in list(self.tries.items()) if tries and name in to_try):
+            if name not in self._failed_starts:
+                break
+            first.append(to_try[name])
+        if len(first) < _FIRST_TRIALS or len({each.task.name for each in first}) < tasks:
+            return None
+        last = self._failed_starts[first[-1].nodeid]
+        return (
+            f"the first {len(first)} trials of the agent {cell.task.agent.name} were all invalid, so the run stopped. "
+            f"Mend the cause, and go on with --lemans-resume. The last of them:\n{last}"
+        )
 
     def tell(self, line: str) -> None:
         self.show(f"lemans: {one_line(line)}")

@@ -287,6 +287,10 @@ class Runner:
             # The check before the first trial reports it.
             return False
 
+    def runs_a_command(self, cell: Cell) -> bool:
+        agent = None if cell.restart else self._agents.get(cell.task.agent.name)
+        return agent is not None and issubclass(agent, CommandAgent)
+
     def request(self, cell: Cell) -> TrialRequest:
         plan, task = self._plan, cell.task
         replays = cell.restart and cell.restart.mode == "replay"
