@@ -44,6 +44,7 @@ _OUTCOMES: dict[str, OutcomeName] = {
 class MiniswenAgent(Agent):
     uses_model = True
     recoverable = True
+    keeps_history = True
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         if model is None:

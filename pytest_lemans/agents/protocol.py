@@ -59,6 +59,8 @@ class Agent(Protocol):
     """Whether it needs a model."""
     recoverable: ClassVar[bool] = False
     """Whether it can continue from `AgentContext.history`."""
+    keeps_history: ClassVar[bool] = False
+    """Whether it journals every turn and returns its trajectory, so that its model calls need no recording."""
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         """May raise `ConfigError`. It touches nothing: one is also built to check each task before the run."""

@@ -21,7 +21,7 @@ from pytest_lemans.bench.task import AgentSettings, Prices
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.results.files import discard_folder, locked, make_folder, write_atomically
 from pytest_lemans.results.model import OutcomeName
-from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.results.redaction import Redactor, host_secrets
 from pytest_lemans.text import one_line
 
 # A gateway's address is a private folder. These are the files in it.
@@ -320,6 +320,8 @@ class GatewayClient:
             step=step,
             step_limit=step_limit,
             traffic=traffic and str(traffic.absolute()),
+            # Only this process knows which variables the bench has called secret.
+            secrets=host_secrets() if traffic else [],
             shared_budget=shared_budget and {"path": str(shared_budget.path), "cap": shared_budget.cap},
         )
         return Grant(self.address, reply["token"])

@@ -25,7 +25,7 @@ from pytest_lemans.gateway.apis.common import Refusal
 from pytest_lemans.gateway.calls import Calls
 from pytest_lemans.gateway.client import SHUTDOWN_GRACE, SharedBudget
 from pytest_lemans.gateway.traffic import Traffic
-from pytest_lemans.results.redaction import Redactor
+from pytest_lemans.results.redaction import Redactor, host_secrets
 from pytest_lemans.text import one_line
 
 # The gateway's two HTTP interfaces: one for the harness, one for whoever holds a token.
@@ -91,7 +91,8 @@ class Gateway:
             ledger_file=Path(body["ledger"]),
             step=body["step"],
             step_limit=body["step_limit"],
-            traffic=body["traffic"] and Traffic(Path(body["traffic"])),
+            traffic=body["traffic"]
+            and Traffic(Path(body["traffic"]), Redactor([token, *body["secrets"], *host_secrets()])),
             in_flight_in_the_run=self._in_flight,
             backoff=self._backoff(body["model"]),
             shared_budget=body["shared_budget"]

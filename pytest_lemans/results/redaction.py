@@ -52,15 +52,19 @@ class Redactor:
 
     @classmethod
     def from_environment(cls) -> Self:
-        """With the secrets of the current folder's `.env` files, which Daytona's SDK reads."""
-        tables = (os.environ, *map(read_env_file, _ENV_FILES))
-        return cls(value for table in tables for name, value in table.items() if _is_secret(name, value))
+        return cls(host_secrets())
 
     def text(self, text: str) -> str:
         return self._in_text.sub(FILTERED, text) if self._in_text else text
 
     def bytes(self, data: bytes) -> bytes:
         return self._in_bytes.sub(FILTERED.encode(), data) if self._in_bytes else data
+
+
+def host_secrets() -> list[str]:
+    """With those of the current folder's `.env` files, which Daytona's SDK reads."""
+    tables = (os.environ, *map(read_env_file, _ENV_FILES))
+    return [value for table in tables for name, value in table.items() if _is_secret(name, value)]
 
 
 def read_env_file(path: str) -> Mapping[str, str]:

@@ -12,6 +12,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
@@ -19,7 +20,10 @@ from pytest_lemans.agents.reference import OracleAgent
 from pytest_lemans.bench.task import Network, Task
 from pytest_lemans.errors import AccountingError, ConfigError, GatewayError, SandboxError
 from pytest_lemans.gateway.client import Grant, GrantReport, SharedBudget
-from pytest_lemans.results.ledger import Spend, append_spend, presumed_cost, read_spend, reserve_for
+from pytest_lemans.gateway.traffic import TRAFFIC
+from pytest_lemans.gateway.trajectory import trajectory_of
+from pytest_lemans.reports.actions import side_conversations
+from pytest_lemans.results.ledger import Spend, append_spend, presumed_cost, read_spend, reserve_for, usage_of
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.sandboxes.egress.rules import unreached_hosts
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox, limit_storage
@@ -249,7 +253,16 @@ def run_agent(
     if shared_budget and shared_budget.left() <= 0:
         raise TrialFailure("cancelled", _OVER_BUDGET)
     spends = read_spend(record.ledger)
-    grant = _grant(request, record, stage, _left(settings.cost_limit, spends)) if agent.uses_gateway else None
+    # An agent need not subclass `Agent`.
+    is_recorded = agent.uses_gateway and not getattr(agent, "keeps_history", False)
+    traffic = record.directory.path / stage.agent_name(TRAFFIC) if is_recorded else None
+    recovered_turns = sum(spend.turns for spend in spends if spend.step == stage.number)
+    if is_recorded and 0 < settings.step_limit <= recovered_turns:
+        _store(record, stage, AgentResponse(raw_result=history))
+        return outcome("step_limit_reached", "the recovered conversation had used all its turns")
+    turns = settings.step_limit and max(settings.step_limit - recovered_turns, 1)
+    cost_limit = _left(settings.cost_limit, spends)
+    grant = _grant(request, record, stage, cost_limit, turns, traffic) if agent.uses_gateway else None
     clock = AgentClock(settings.timeout, grant)
     variables = stage.step.solution_variables if isinstance(agent, OracleAgent) else {}
     sandbox = trial.acting(workspace.sandbox, settings.user, variables)
@@ -281,19 +294,30 @@ def run_agent(
     wait([work], GRACE_SECONDS if grant else 0)
     limited.stop()
     note(limited.commands)
+    own_spends = read_spend(record.ledger)[len(spends) :]
     if closing and closing.exception() and shared_budget:
-        _reserve_for_last_call(shared_budget, read_spend(record.ledger)[len(spends) :])
-    if closing and work.done() and work.exception():
-        _heed(record, closing.result())
-    response = work.result() if work.done() else AgentResponse("agent_timeout", "the agent did not stop by itself")
+        _reserve_for_last_call(shared_budget, own_spends)
+    if not work.done():
+        response, error = AgentResponse("agent_timeout", "the agent did not stop by itself"), None
+    else:
+        response = AgentResponse() if (error := work.exception()) else work.result()
+    if closing and not closing.exception():
+        response = replace(response, notes={**response.notes, **closing.result().notes})
+        if stopped := _ended_by_a_limit(response, error, closing.result()):
+            response, error = stopped, None
     if shared_budget and response.usage:
         shared_budget.add(response.usage.known_cost)
-    _store(record, stage, response)
+    recorded = _recorded(traffic, request, stage, response.notes, own_spends) if traffic else None
+    _store(record, stage, replace(response, trajectory=response.trajectory or recorded) if recorded else response)
+    trajectory = recorded or response.trajectory or {}
     # The commands of an agent that runs inside the sandbox show only here.
     if limited.ran_a_program:
-        note(commands_in(response.trajectory, settings.exec_timeout, trial.task.environment.workdir))
-    results = [step.get("observation") for step in (response.trajectory or {}).get("steps") or ()]
-    limited.read_complaints(json.dumps(results, ensure_ascii=False, default=str))
+        note(commands_in(trajectory, settings.exec_timeout, trial.task.environment.workdir))
+    if error:
+        if closing:
+            _heed(record, closing.result())
+        raise error
+    limited.read_complaints(_outputs_in(trajectory))
     refused = [*(record.result.refused_hosts or ()), *limited.refused_to_the_agent()]
     record.result.refused_hosts = list(dict.fromkeys(refused))[:_MOST_HOSTS] or None
     if response.stops_run:
@@ -303,6 +327,41 @@ def run_agent(
         if limited.ran_out_of_time or response.outcome == "agent_timeout":
             _require_fair_timeout(closing.result(), settings.timeout, recovering=history is not None)
     return _settle(record, response, limited.ran_out_of_time, settings.cost_limit)
+
+
+def _ended_by_a_limit(
+    response: AgentResponse, error: BaseException | None, report: GrantReport
+) -> AgentResponse | None:
+    """An agent that the gateway stops may take that for any kind of failure, or for none."""
+    ending = report.ending
+    if not ending or ending.reason not in ("step_limit", "cost_limit") or response.outcome == "accounting_error":
+        return None
+    if error and (not isinstance(error, Exception) or isinstance(error, SandboxError | ConfigError | AccountingError)):
+        return None
+    return replace(response, outcome=ending.outcome, detail=ending.message)
+
+
+def _recorded(
+    traffic: Path, request: TrialRequest, stage: Stage, notes: Mapping[str, str], spends: list[Spend]
+) -> dict[str, Any] | None:
+    """The trajectory of the calls that the gateway answered."""
+    try:
+        content = traffic.read_bytes()
+    except FileNotFoundError:
+        return None
+    return trajectory_of(
+        content,
+        agent=request.task.agent.name,
+        version=one_line(notes.get("version", "")) or "unknown",
+        model=request.model,
+        instruction=stage.step.instruction,
+        answered=usage_of(spend for spend in spends if spend.turns),
+    )
+
+
+def _outputs_in(trajectory: Mapping[str, Any]) -> str:
+    steps = (step for each in (trajectory, *side_conversations(trajectory)) for step in each.get("steps") or ())
+    return json.dumps([step.get("observation") for step in steps], ensure_ascii=False, default=str)
 
 
 def _left(cost_limit: float | None, spends: list[Spend]) -> float | None:
@@ -325,7 +384,9 @@ def _require_fair_timeout(report: GrantReport, timeout: float, *, recovering: bo
         raise TrialFailure("agent_error", f"the model's first reply did not come within agent.timeout ({timeout:g} s)")
 
 
-def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit: float | None) -> Grant:
+def _grant(
+    request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit: float | None, turns: int, traffic: Path | None
+) -> Grant:
     if not request.run.gateway or not request.model:
         raise GatewayError("this agent needs a model, and the run has no gateway for one")
     settings = request.task.agent
@@ -336,6 +397,8 @@ def _grant(request: TrialRequest, record: TrialRecord, stage: Stage, cost_limit:
         max_output_tokens=settings.max_output_tokens,
         ledger=record.ledger,
         step=stage.number,
+        step_limit=turns,
+        traffic=traffic,
         shared_budget=request.run.shared_budget,
     )
 

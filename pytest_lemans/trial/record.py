@@ -233,7 +233,7 @@ GRADING_FILE = re.compile(
 """The harness's files that belong to one grading."""
 TRIAL_FILE = re.compile(
     r"(result|trajectory|agent\.result)(\.\w+)*\.json|agent(\.\d+)*\.patch"
-    r"|(spend|agent\.history)(\.\d+)*\.jsonl|refused_hosts(\.\d+)*\.txt|previous_grades"
+    r"|(spend|agent\.history|agent\.traffic)(\.\d+)*\.jsonl|refused_hosts(\.\d+)*\.txt|previous_grades"
 )
 """Those that outlast it."""
 _HARNESS_FILE = re.compile(f"{GRADING_FILE.pattern}|{TRIAL_FILE.pattern}")

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from pytest_lemans.bench.task import Bench, Task
 from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.gateway.traffic import TRAFFIC
 from pytest_lemans.results.ledger import Spend, append_spend
 from pytest_lemans.results.model import Outcome, OutcomeName, Phase, RestartSource, Result, StepResult, Usage
 from pytest_lemans.results.redaction import FILTERED
@@ -195,7 +196,7 @@ def _flaw_of_an_older_patch(restart: Restart, stage: Stage) -> str | None:
 
 # A restart is an agent that replays what a stored trial did.
 
-_AGENT_FILES = ("trajectory.json", "agent.result.json", "agent.history.jsonl")
+_AGENT_FILES = ("trajectory.json", "agent.result.json", "agent.history.jsonl", TRAFFIC)
 
 
 class Replay(AgentTurns):

@@ -11,6 +11,7 @@ from typing import Any
 
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import LemansError, SandboxError, TransferError
+from pytest_lemans.reports.actions import commands_run
 from pytest_lemans.sandboxes.common import CommandError
 from pytest_lemans.sandboxes.protocol import DiskFull, Sandbox, Wrecked, fate_of, limit_storage
 from pytest_lemans.trial.commands import Processes
@@ -41,10 +42,7 @@ class Command:
 
 def commands_in(trajectory: Mapping[str, Any] | None, timeout: float, workdir: str) -> list[Command]:
     """Those of an agent that runs inside the sandbox, where the harness does not see them pass."""
-    calls = (call for step in (trajectory or {}).get("steps") or () for call in step.get("tool_calls") or ())
-    arguments = (call["arguments"] for call in calls if isinstance(call.get("arguments"), dict))
-    texts = (each.get("command") or each.get("cmd") for each in arguments)
-    return [Command(text, timeout, None, workdir) for text in texts if isinstance(text, str)]
+    return [Command(text, timeout, None, workdir) for text in commands_run(trajectory or {})]
 
 
 @dataclass(frozen=True)
