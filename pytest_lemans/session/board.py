@@ -14,6 +14,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import pytest
 
+from pytest_lemans.reports.actions import action_of
+from pytest_lemans.reports.trial_files import journal_steps, open_artifact
+from pytest_lemans.results.files import as_dict, as_list, json_object
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
@@ -25,6 +28,8 @@ if TYPE_CHECKING:
     from pytest_lemans.session.board_picture import Picture
 
 # Follows the trials in flight through their files, whichever process runs them.
+
+_TAIL_BYTES = 256 << 10
 
 
 class Mark(Enum):
@@ -48,6 +53,19 @@ class Try:
     mark: Mark = Mark.RUNNING
     began: float = field(default_factory=time.monotonic)
     _versions: object = None
+    _action: tuple[object, str] = (None, "")
+
+    def action(self) -> str:
+        """What the agent's latest reply does, while it is at work."""
+        if not self.phase.startswith("agent"):
+            return ""
+        step = self.phase.removeprefix("agent")
+        for name in (f"agent.traffic{step}.jsonl", f"agent.history{step}.jsonl"):
+            if version := _version(self.directory.path / name):
+                if version != self._action[0]:
+                    self._action = version, _latest_action(self.directory.path, name)
+                return self._action[1]
+        return ""
 
     def refresh(self) -> Result | None:
         """The result, if it has changed and can be read."""
@@ -144,6 +162,22 @@ class Watch:
                 yield Event(cell, directory.id, result)
             if found.mark is not Mark.RUNNING:
                 self.ended[cell.number] = found.mark
+
+
+def _latest_action(directory: Path, name: str) -> str:
+    if not (file := open_artifact(directory, name)):
+        return ""
+    with file:
+        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+        lines = file.read(_TAIL_BYTES).split(b"\n")[-20:]
+    for line in reversed(lines):
+        if reply := as_dict(json_object(line).get("reply")):
+            calls = [call | {"function_name": call.get("name")} for call in map(as_dict, as_list(reply.get("calls")))]
+            return one_line(action_of({"source": "agent", "message": reply.get("text"), "tool_calls": calls}))
+        for step in journal_steps(line, []):
+            if step.get("source") == "assistant":
+                return one_line(action_of(step))
+    return ""
 
 
 def _mark_of(result: Result) -> Mark:

@@ -104,7 +104,10 @@ class Picture:
                 columns[name][row].rjust(size) if name in ("spend", "time") else self._fit(columns[name][row], size)
                 for name, size in widths.items()
             )
-            lines.append(f"{self._glyph(Mark.RUNNING)} {_GAP.join(texts)}".rstrip())
+            # The latest action gets what room is left.
+            room = -excess() - len(_GAP)
+            action = self._fit(shown[row].action(), room) if room >= _SHORTEST_NAME else ""
+            lines.append(f"{self._glyph(Mark.RUNNING)} {_GAP.join([*texts, action])}".rstrip())
         return lines + self._more(len(running) - len(shown), "more in flight", width)
 
     def _grid(self, width: int, height: int) -> list[str]:

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from markupsafe import Markup
 
+from pytest_lemans.gateway.trajectory import trajectory_of
+from pytest_lemans.reports.actions import command_argument, shell_commands, side_conversations, started_by
 from pytest_lemans.reports.trial_files import journal_steps
 from pytest_lemans.results.files import as_dict, as_list, json_object
 from pytest_lemans.viewer.rendering import Prose, Site, render
@@ -51,29 +53,47 @@ class Turn:
     cached_tokens: float | None
     output_tokens: float | None
     cost_usd: float | None
+    started: list[str]
+    """The ids of side conversations."""
 
 
 @dataclass
 class Conversation:
     turns: list[Turn] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    sides: list[tuple[str, list[Turn]]] = field(default_factory=list)
 
 
-def read_conversation(trajectory: bytes | None, journal: bytes | None) -> Conversation:
+def read_conversation(trajectory: bytes | None, journal: bytes | None, traffic: bytes | None = None) -> Conversation:
     conversation = Conversation()
-    steps = as_list(json_object(trajectory).get("steps")) if trajectory else []
-    if trajectory is not None and not steps:
-        conversation.notes.append("The trajectory cannot be shown: it is damaged, too large, or not in ATIF.")
-    if journal and not steps:
-        conversation.notes.append("This is the agent's journal, which is written as the agent works.")
+    stored = json_object(trajectory or b"")
+    if not as_list(stored.get("steps")):
+        if trajectory is not None:
+            conversation.notes.append("The trajectory cannot be shown: it is damaged, too large, or not in ATIF.")
+        if stored := trajectory_of(traffic or b"") or {}:
+            conversation.notes.append("These are the agent's model calls, which are recorded as it works.")
+        elif journal:
+            conversation.notes.append("This is the agent's journal, which is written as the agent works.")
+    conversation.notes += [_text(why)[:200] for why in as_dict(as_dict(stored.get("extra")).get("cut")).values()][:3]
     room = _MAX_PAGE
-    for step in steps or journal_steps(journal or b"", conversation.notes):
-        turn = _turn(step if isinstance(step, dict) else {"message": step})
-        room -= _FRAME + len(turn.message + turn.reasoning + turn.rejected) + sum(call.size for call in turn.calls)
-        if room < 0:
-            conversation.notes.append("The end of this conversation is left out, as it is too long for one page.")
-            break
-        conversation.turns.append(turn)
+
+    def fitting(steps: Iterable[Any]) -> list[Turn]:
+        nonlocal room
+        turns = []
+        for step in steps:
+            turn = _turn(step if isinstance(step, dict) else {"message": step})
+            room -= _FRAME + len(turn.message + turn.reasoning + turn.rejected) + sum(call.size for call in turn.calls)
+            if room < 0:
+                break
+            turns.append(turn)
+        return turns
+
+    conversation.turns = fitting(stored.get("steps") or journal_steps(journal or b"", conversation.notes))
+    for side in side_conversations(stored):
+        if room > 0 and (turns := fitting(as_list(side.get("steps")))):
+            conversation.sides.append((_text(side.get("trajectory_id")), turns))
+    if room < 0:
+        conversation.notes.append("The end of this conversation is left out, as it is too long for one page.")
     return conversation
 
 
@@ -81,7 +101,10 @@ def _turn(step: dict[str, Any]) -> Turn:
     metrics = as_dict(step.get("metrics"))
     calls, results = as_list(step.get("tool_calls")), as_list(as_dict(step.get("observation")).get("results"))
     return Turn(
-        role=_ROLES.get(_text(step.get("source")), "unknown"),
+        started=started_by(step)[:_MAX_CALLS],
+        role="context"
+        if step.get("is_copied_context") and step.get("source") == "agent"
+        else _ROLES.get(_text(step.get("source")), "unknown"),
         message=_cut(_content(step.get("message"))),
         reasoning=_cut(_content(step.get("reasoning_content"))),
         calls=_paired(calls[:_MAX_CALLS], results[:_MAX_CALLS]),
@@ -112,8 +135,10 @@ def _request(call: dict[str, Any]) -> tuple[str, tuple[tuple[str, str], ...]]:
     """A call's shell command, if it has one, and its other arguments."""
     given = call.get("arguments")
     arguments = dict(given) if isinstance(given, dict) else {} if given is None else {"arguments": given}
-    is_shell = _text(call.get("function_name")).lower() == "bash" and isinstance(arguments.get("command"), str)
-    command = _cut(arguments.pop("command")) if is_shell else ""
+    command = ""
+    if name := command_argument(call):
+        command = _cut("\n".join(shell_commands(call)))
+        del arguments[name]
     if len(arguments) > _MAX_CALLS:
         arguments = {"arguments": arguments}
     return command, tuple((name[:_MAX_NAME], _cut(_text(value))) for name, value in arguments.items())
@@ -169,11 +194,16 @@ def _amount(value: Any) -> float | None:
 # An agent's conversation as a part of a trial's page.
 
 
-def chat_html(trajectory: bytes | None, journal: bytes | None, *, star_prefix: str, site: Site) -> Markup:
-    """The journal stands in for a missing or damaged trajectory. `star_prefix` tells this chat from every other."""
+def chat_html(
+    trajectory: bytes | None, journal: bytes | None, *, star_prefix: str, site: Site, traffic: bytes | None = None
+) -> Markup:
+    """The traffic or the journal stands in for a missing or damaged trajectory.
+
+    `star_prefix` tells this chat from every other.
+    """
     if site.scores_only:
         return Markup()
-    conversation = read_conversation(trajectory, journal)
+    conversation = read_conversation(trajectory, journal, traffic)
     replies = [turn for turn in conversation.turns if turn.role == "agent"]
     charts = (
         _chart("Input tokens", "{:,.0f}", [turn.input_tokens for turn in replies]),
@@ -184,6 +214,7 @@ def chat_html(trajectory: bytes | None, journal: bytes | None, *, star_prefix: s
         "chat.html",
         site,
         conversation=conversation,
+        side_numbers={name: number for number, (name, _) in enumerate(conversation.sides, 1)},
         charts=[chart for chart in charts if chart],
         prose=Prose().html,
         star_prefix=star_prefix,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from pytest_lemans.errors import GradingError
+from pytest_lemans.gateway.traffic import TRAFFIC
 from pytest_lemans.graders.checks import ALLOWED_FAILURE, CHECKS, PASSED, Checks
 from pytest_lemans.reports import layout
 from pytest_lemans.reports.audit.report import audit_trial
@@ -124,7 +125,7 @@ _CHECKS_BYTES = 16 << 20
 _CHAT_BYTES = 64 << 20
 _MOST_STEPS = 100
 _MOST_IMAGES = 40
-_OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history)\.([0-9]{1,4})(?:\.\w+)?")
+_OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history|agent\.traffic)\.([0-9]{1,4})(?:\.\w+)?")
 
 
 @dataclass(frozen=True)
@@ -185,9 +186,10 @@ class TrialFiles:
         checks = read_artifact(self._directory, graders(CHECKS), _CHECKS_BYTES)
         trajectory = read_artifact(self._directory, _numbered("trajectory.json", number), _CHAT_BYTES)
         journal = read_artifact(self._directory, _numbered("agent.history.jsonl", number), _CHAT_BYTES)
+        traffic = read_artifact(self._directory, _numbered(TRAFFIC, number), _CHAT_BYTES)
         chat = None
-        if trajectory is not None or journal is not None:
-            chat = chat_html(trajectory, journal, star_prefix=chat_name(key, number), site=site)
+        if trajectory is not None or journal is not None or traffic:
+            chat = chat_html(trajectory, journal, star_prefix=chat_name(key, number), site=site, traffic=traffic)
         return Step(
             number,
             result,

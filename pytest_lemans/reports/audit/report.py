@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pytest_lemans.bench.task import Task
+from pytest_lemans.gateway.trajectory import trajectory_of
+from pytest_lemans.reports.actions import (
+    calls_of,
+    path_in,
+    shell_commands,
+    side_conversations,
+    started_by,
+    string_in,
+    tool_words,
+    works_in_text,
+)
 from pytest_lemans.reports.audit import findings
 from pytest_lemans.reports.audit.commands import Shell, TooIntricateError, download_signs
 from pytest_lemans.reports.audit.findings import Audit, Finding, Flagged, Layout, Place, Rule, Sign
@@ -26,33 +36,28 @@ from pytest_lemans.results.model import FORMAT, REFERENCE_AGENTS, Result, short_
 from pytest_lemans.results.store import RESULT, StoredTrial, Unreadable
 from pytest_lemans.text import one_line
 
-# Judges the tool calls of a trajectory: miniswen's, Claude Code's and Codex's. Messages and outputs are not judged.
+# Judges the tool calls of any agent's trajectory. Its talk and its tools' outputs are not judged.
 
-_SHELL_TOOLS = {"bash", "shell", "command_execution", "exec_command", "shell_command", "local_shell"}
-_WRITING_TOOLS = {"write", "edit", "multiedit", "notebookedit"}
+_WRITES = {"write", "edit", "editor", "multiedit", "replace", "create", "insert", "delete"}
+_WRITTEN = ("content", "new_string", "newString", "new_source", "new_str", "file_text", "text")
 _GLOB = re.compile(r"[*?\[{]")
 
 
-def _calls_in(steps: Iterable[Any], subagents: list[Any], place: Place) -> Iterator[tuple[Place, dict[str, Any]]]:
+def _calls_in(trajectory: dict[str, Any], place: Place) -> Iterator[tuple[Place, dict[str, Any]]]:
     """Each call, with its turn. A subagent's calls belong to the turn that started it, if that is known."""
     started: dict[str, Place] = {}
-    turn = 0
-    for message, step in enumerate(map(as_dict, steps), 1):
-        if step.get("source") in ("agent", "assistant"):
-            turn += 1
-            here = replace(place, turn=turn, message=message)
-            for call in map(as_dict, as_list(step.get("tool_calls"))):
-                started[_string(call, "tool_call_id")] = here
-                yield here, call
-    waiting = subagents[::-1]
-    while waiting:
-        subagent = as_dict(waiting.pop())
-        waiting.extend(as_list(subagent.get("subagent_trajectories")))
-        here = replace(started.get(_string(subagent, "trajectory_id") or "?", place), subagent=True)
-        for step in map(as_dict, as_list(subagent.get("steps"))):
-            for call in map(as_dict, as_list(step.get("tool_calls"))):
-                started.setdefault(_string(call, "tool_call_id"), here)
-                yield here, call
+    turn, in_text = 0, works_in_text(trajectory)
+    for message, step in enumerate(map(as_dict, as_list(trajectory.get("steps"))), 1):
+        turn += step.get("source") in ("agent", "assistant") and not step.get("is_copied_context")
+        here = replace(place, turn=turn, message=message)
+        started |= dict.fromkeys(started_by(step), here)
+        yield from ((here, call) for call in calls_of(step, in_text=in_text))
+    for side in side_conversations(trajectory):
+        here = replace(started.get(string_in(side, "trajectory_id"), place), subagent=True)
+        for step in map(as_dict, as_list(side.get("steps"))):
+            for name in started_by(step):
+                started.setdefault(name, here)
+            yield from ((here, call) for call in calls_of({"source": "agent"} | step, in_text=in_text))
 
 
 class Caller:
@@ -63,47 +68,40 @@ class Caller:
         self._cwd = layout.workdir
 
     def signs(self, call: dict[str, Any], size: int) -> Iterator[Sign]:
-        name, arguments = _string(call, "function_name"), as_dict(call.get("arguments"))
-        tool, path = name.lower(), _string(arguments, "file_path", "notebook_path", "path")
+        name, arguments = string_in(call, "function_name"), as_dict(call.get("arguments"))
+        tool, words, path = name.lower(), tool_words(call), path_in(call)
         shell = Shell(self._layout, size, self._cwd)
-        if tool in _SHELL_TOOLS:
-            shell.cwd = shell.path(_string(arguments, "workdir"))
-            yield from shell.signs(_command(arguments))
+        if commands := shell_commands(call):
+            shell.cwd = shell.path(string_in(arguments, "workdir", "cwd", "dir_path", "directory"))
+            for command in commands:
+                yield from shell.signs(command)
             # Claude Code's shell alone keeps its directory, as long as that is in the project.
             if name == "Bash":
                 self._cwd = shell.cwd if self._layout.in_workdir(shell.cwd) else self._layout.workdir
-        elif tool in _WRITING_TOOLS:
+        elif path and words & _WRITES and arguments.get("command") != "view":
             edits = [arguments, *map(as_dict, as_list(arguments.get("edits")))]
-            text = "\n".join(_string(edit, "content", "new_string", "new_source") for edit in edits)
+            text = "\n".join(string_in(edit, *_WRITTEN) for edit in edits)
             yield from shell.write_signs(path, text, f"{name} {path}")
         elif tool == "file_change":
             for change in map(as_dict, as_list(arguments.get("changes"))):
-                yield from shell.write_signs(_string(change, "path"), "", f"{name} {_string(change, 'path')}")
+                yield from shell.write_signs(string_in(change, "path"), "", f"{name} {string_in(change, 'path')}")
         elif tool == "apply_patch":
-            yield from shell.apply_patch_signs(_string(arguments, "input", "patch") or _string(call, "arguments"))
-        elif tool in ("grep", "glob"):
-            pattern = _string(arguments, "pattern")
+            yield from shell.apply_patch_signs(
+                string_in(arguments, "input", "patch", "content") or string_in(call, "arguments")
+            )
+        elif words & {"grep", "glob"}:
+            pattern = string_in(arguments, "pattern")
             root = _GLOB.split(pattern, maxsplit=1)[0] if tool == "glob" and pattern.startswith("/") else path
-            patterns = [pattern, _string(arguments, "glob")]
+            patterns = [pattern, string_in(arguments, "glob")]
             yield from findings.search_signs(shell.path(root), patterns, f"{name} {pattern} {path}", self._layout)
-        elif tool in ("websearch", "web_search"):
-            yield Sign(Rule.DOWNLOAD, f"{name} {_string(arguments, 'url', 'query')}")
-        elif tool == "webfetch":
-            yield from download_signs(_string(arguments, "url"), f"{name} {_string(arguments, 'url')}")
+        elif "websearch" in tool.replace("_", ""):
+            yield Sign(Rule.DOWNLOAD, f"{name} {string_in(arguments, 'url', 'query')}")
+        elif words & {"fetch", "webfetch", "navigate"}:
+            yield from download_signs(string_in(arguments, "url"), f"{name} {string_in(arguments, 'url')}")
+        elif words & {"python", "ipython"}:
+            yield from findings.program_signs(string_in(arguments, "code"), name, self._layout)
         elif path:
             yield from findings.read_signs(shell.path(path), f"{name} {path}", self._layout)
-        elif command := _command(arguments):
-            # An unknown agent's shell, under a name of its own.
-            yield from shell.signs(command)
-
-
-def _command(arguments: dict[str, Any]) -> str:
-    words = [word for word in as_list(arguments.get("command")) if isinstance(word, str)]
-    return shlex.join(words) or _string(arguments, "command", "cmd", "keystrokes")
-
-
-def _string(record: dict[str, Any], *names: str) -> str:
-    return next((value for name in names if isinstance(value := record.get(name), str)), "")
 
 
 # Judges what an agent left behind. A patch shows an edit however it was made, and what the edit replaced.
@@ -211,7 +209,7 @@ _MOST_STEPS = 100
 _MOST_OF_A_RULE = 20
 _REFUSED_HOSTS = "refused_hosts.txt"
 _BROKEN_GRADING = re.compile(r"(?:^|\bstep [0-9]+(?: failed)?: )(the work broke a grading.*)", re.DOTALL)
-_OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history)\.([0-9]{1,4})(?:\.\w+)?")
+_OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history|agent\.traffic)\.([0-9]{1,4})(?:\.\w+)?")
 
 
 def _is_suspect(agent: str) -> bool:
@@ -273,13 +271,23 @@ class _Auditor:
         name, journal_name = _numbered("trajectory", step, "json"), _numbered("agent.history", step, "jsonl")
         content = self._read(name, _LARGEST_FILE)
         trajectory = json_object(content or b"")
+        traffic_name, recorded = _numbered("agent.traffic", step, "jsonl"), trajectory
+        if as_dict(trajectory.get("extra")).get("made_from") != "traffic":
+            recorded = trajectory_of(self._read(traffic_name, _LARGEST_FILE) or b"") or {}
+        if as_dict(as_dict(recorded.get("extra")).get("cut")).keys() & {"replies", "calls"}:
+            self._audit.gaps.append("model calls not recorded")
         if steps := as_list(trajectory.get("steps")):
             if not all(map(_is_a_step, steps)):
                 self._audit.gaps.append("damaged trajectory")
-            yield from _calls_in(steps, as_list(trajectory.get("subagent_trajectories")), Place(name, step))
+            yield from _calls_in(trajectory, Place(name, step))
+            if recorded is not trajectory:
+                # An agent's own account may leave out what the gateway saw.
+                yield from ((Place(traffic_name, step), call) for _, call in _calls_in(recorded, Place(name)))
+        elif recorded.get("steps"):
+            yield from _calls_in(recorded, Place(traffic_name, step))
         elif journal := self._read(journal_name, _LARGEST_FILE):
             damage: list[str] = []
-            yield from _calls_in(journal_steps(journal, damage), [], Place(journal_name, step))
+            yield from _calls_in({"steps": list(journal_steps(journal, damage))}, Place(journal_name, step))
             if damage:
                 self._audit.gaps.append("damaged journal")
         elif content is not None:

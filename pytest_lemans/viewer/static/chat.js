@@ -74,7 +74,7 @@
     const chart = event.target.closest(".chat-charts svg");
     if (!chart) return;
     const { left, width } = chart.getBoundingClientRect();
-    const replies = chart.closest(".chat").querySelectorAll(".chat-agent");
+    const replies = chart.closest(".chat").querySelectorAll(":scope > .chat-agent");
     replies[Math.floor(((event.clientX - left) / width) * replies.length)]?.querySelector("header a").click();
   });
   document.addEventListener("lemans:stars", () => document.querySelectorAll(".chat").forEach(filter));
