@@ -3,32 +3,25 @@
 import importlib.util
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pytest_lemans.agents.installed import (
-    INPUT_DIRECTORY,
-    ProgramRun,
-    gateway_url,
-    open_agent_directory,
-    provide_program,
-    run_program,
-    stopped_by,
-)
-from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
+from pytest_lemans.agents.command import CommandAgent, Launch, is_word, judged, with_events
+from pytest_lemans.agents.installed import INPUT_DIRECTORY, ProgramRun, out_of_quota, provide_program, stopped_by
+from pytest_lemans.agents.protocol import AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
-from pytest_lemans.errors import ConfigError, GatewayError
-from pytest_lemans.gateway.client import Grant
+from pytest_lemans.errors import ConfigError
+from pytest_lemans.gateway.client import provider_of
 from pytest_lemans.results.model import CostSource, OutcomeName, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line, tail
 
-# Claude Code's event stream as ATIF. The agent can write to that stream, so no field's type is taken on trust.
+# Claude Code's event stream as ATIF, for a login, whose calls pass no gateway. The agent can write to that stream, so
+# no field's type is taken on trust.
 
 Event = Mapping[str, Any]
 
@@ -176,7 +169,6 @@ def _count(record: Any, name: str) -> int:
 _CREDENTIALS = ("CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY")
 BASE_URL = "ANTHROPIC_BASE_URL"
 
-_OPTIONS = ("append_system_prompt", "args", "env")
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _SYSTEM_PROMPT = "system-prompt.txt"
 _FLAGS = (
@@ -207,56 +199,6 @@ _PATIENCE = {
 }
 
 
-class Launch:
-    def __init__(self, settings: AgentSettings, model: str) -> None:
-        name, _, self._effort = model.partition("#")
-        self._model_id = name.split("/", 1)[-1]
-        self._settings = settings
-        if self._effort and self._effort not in _EFFORTS:
-            raise ConfigError(f"model {model}: agent claude-code knows only the efforts {', '.join(_EFFORTS)}")
-        if unknown := sorted(map(str, settings.options.keys() - _OPTIONS)):
-            raise ConfigError(f"agent.options.{unknown[0]}: agent claude-code knows only {', '.join(_OPTIONS)}")
-        self._system_prompt = settings.options.get("append_system_prompt", "")
-        if not isinstance(self._system_prompt, str):
-            raise ConfigError("agent.options.append_system_prompt must be text")
-        self._extra_arguments = _arguments(settings.options.get("args", []))
-        self._extra_variables = _variables(settings.options.get("env", {}))
-        reserved = {*self._own_variables(), *_CREDENTIALS, BASE_URL, "ANTHROPIC_AUTH_TOKEN"}
-        if taken := sorted(self._extra_variables.keys() & reserved):
-            raise ConfigError(f"agent.options.env.{taken[0]} is set by the harness; remove it")
-
-    @property
-    def inputs(self) -> dict[str, bytes]:
-        return {_SYSTEM_PROMPT: self._system_prompt.encode(errors="replace")}
-
-    def arguments(self, cost_limit: float | None) -> list[str]:
-        optional = {
-            "--effort": self._effort,
-            "--max-turns": self._settings.step_limit,
-            "--max-budget-usd": cost_limit and f"{max(cost_limit, 1e-6):f}",
-            "--append-system-prompt-file": self._system_prompt and f"{INPUT_DIRECTORY}/{_SYSTEM_PROMPT}",
-        }
-        given = [f"{flag}={value}" for flag, value in optional.items() if value]
-        return [*_FLAGS, f"--model={self._model_id}", *given, *self._extra_arguments]
-
-    def variables(self, access: Mapping[str, str]) -> dict[str, str]:
-        """`access` holds the address and the credential. Any other that the image sets is blanked."""
-        blanks = dict.fromkeys((*_CREDENTIALS, "ANTHROPIC_AUTH_TOKEN"), "")
-        return {**self._extra_variables, **self._own_variables(), **blanks, **access}
-
-    def _own_variables(self) -> dict[str, str]:
-        settings = self._settings
-        variables = _SWITCHES | dict.fromkeys(_MODEL_VARIABLES, self._model_id)
-        if not settings.expose_credentials:
-            variables |= _PATIENCE
-        if settings.exec_timeout:
-            milliseconds = str(max(round(settings.exec_timeout * 1000), 1))
-            variables |= {"BASH_DEFAULT_TIMEOUT_MS": milliseconds, "BASH_MAX_TIMEOUT_MS": milliseconds}
-        if settings.max_output_tokens:
-            variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(settings.max_output_tokens)
-        return variables
-
-
 def _first_message(instruction: str) -> str:
     message: dict[str, Any] = {"type": "user", "message": {"role": "user", "content": instruction}}
     # It would be taken for a slash command. Not always, since this mark also keeps skills out of the first turn.
@@ -266,26 +208,13 @@ def _first_message(instruction: str) -> str:
 
 
 def _arguments(option: Any) -> list[str]:
-    if not isinstance(option, list | tuple) or not all(map(_is_word, option)):
+    if not isinstance(option, list | tuple) or not all(map(is_word, option)):
         raise ConfigError('agent.options.args must be a list of words, such as ["--tools", "Bash,Edit"]')
     words = list(map(str, option))
     for word in words:
         if (flag := word.partition("=")[0]) in _OWN_FLAGS:
             raise ConfigError(f"agent.options.args: {flag} is the harness's to set, from agent.model and the limits")
     return words
-
-
-def _variables(option: Any) -> dict[str, str]:
-    if not isinstance(option, Mapping):
-        raise ConfigError('agent.options.env must map names to values, such as {MAX_THINKING_TOKENS: "4000"}')
-    for name, value in option.items():
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) or not _is_word(value):
-            raise ConfigError(f"agent.options.env.{name} must be a variable's name, with text or a number as its value")
-    return {name: str(value) for name, value in option.items()}
-
-
-def _is_word(value: Any) -> bool:
-    return type(value) in (str, int, float) and "\0" not in str(value)
 
 
 # Anthropic's Claude Code program, run inside the sandbox.
@@ -295,7 +224,6 @@ _LIMITS: dict[str, OutcomeName] = {
     "error_max_turns": "step_limit_reached",
     "error_max_budget_usd": "cost_ceiling_reached",
 }
-_BAD_REQUESTS = ("invalid_request", "forbidden")
 _MODELS_OWN_FAULTS = (
     *("refusal", "max_tokens", "max_output_tokens", "model_context_window_exceeded"),
     *("image_error", "malformed_tool_use_exhausted"),
@@ -303,19 +231,24 @@ _MODELS_OWN_FAULTS = (
 _OVERFLOWS = ("prompt_too_long", "blocking_limit", "rapid_refill_breaker")
 
 
-class ClaudeCodeAgent(Agent):
-    uses_model = True
+class ClaudeCodeAgent(CommandAgent):
+    known_options = ("append_system_prompt", "args", "env", "install")
+    takes_login = True
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
-        if model is None:
-            raise ConfigError("agent claude-code needs a model: set agent.model in bench.yml, or pass --lemans-model")
-        self._settings = settings
-        self._model = model
-        self._launch = Launch(settings, model)
-
-    @property
-    def uses_gateway(self) -> bool:
-        return not self._settings.expose_credentials
+        super().__init__(settings, model)
+        name, _, self._effort = str(model).partition("#")
+        if self._effort and self._effort not in _EFFORTS:
+            if not self.uses_gateway or provider_of(name) == "anthropic":
+                raise ConfigError(f"model {model}: agent claude-code knows only the efforts {', '.join(_EFFORTS)}")
+            # Another maker's, which the gateway applies.
+            self._effort = ""
+        self._system_prompt = self.options.get("append_system_prompt", "")
+        if not isinstance(self._system_prompt, str):
+            raise ConfigError("agent.options.append_system_prompt must be text")
+        self._extra_arguments = _arguments(self.options.get("args", []))
+        if taken := sorted(self.options["env"].keys() & {*self._own_variables(), BASE_URL}):
+            raise ConfigError(f"agent.options.env.{taken[0]} is set by the harness; remove it")
 
     def check(self, task: Task) -> None:
         if self.uses_gateway:
@@ -330,70 +263,98 @@ class ClaudeCodeAgent(Agent):
                 f"{refusal}. Set agent.environment.network to {{mode: allowlist, hosts: [{host}]}}."
             )
 
+    def host_programs(self) -> Mapping[str, Path]:
+        package = importlib.util.find_spec("claude_agent_sdk")
+        binary = Path(package.origin).with_name("_bundled") / "claude" if package and package.origin else None
+        return {"bin/claude": binary} if binary and binary.is_file() else {}
+
     def install(self, task: Task, sandbox: Sandbox) -> None:
-        open_agent_directory(task, sandbox)
-        self._program = provide_program(sandbox, "claude", _host_binary(), extra="claude-code")
+        super().install(task, sandbox)
+        self._program = provide_program(sandbox, "claude", self.host_programs(), extra="claude-code")
 
     def run(self, context: AgentContext) -> AgentResponse:
-        if context.grant:
-            with gateway_url(context) as url:
-                # The program's own budget is left off, since it does not know the bench's prices.
-                ran = self._run(context, {BASE_URL: url, "ANTHROPIC_API_KEY": context.grant.token}, None)
-        elif context.cost_limit == 0:
+        if not context.grant and context.cost_limit == 0:
             return AgentResponse("cost_ceiling_reached")
-        else:
-            ran = self._run(context, _login(), context.cost_limit)
+        return super().run(context)
 
+    def _launch(self, context: AgentContext, url: str | None) -> Launch:
+        flags: dict[str, object] = {"--model": self.model_id, "--effort": self._effort}
+        flags["--append-system-prompt-file"] = self._system_prompt and f"{INPUT_DIRECTORY}/{_SYSTEM_PROMPT}"
+        if url and context.grant:
+            access = {BASE_URL: url, "ANTHROPIC_API_KEY": context.grant.token}
+        else:
+            access = _login()
+            flags["--max-turns"] = self.settings.step_limit
+            flags["--max-budget-usd"] = context.cost_limit and f"{max(context.cost_limit, 1e-6):f}"
+        given = [f"{flag}={value}" for flag, value in flags.items() if value]
+        inputs = {_SYSTEM_PROMPT: self._system_prompt, "stdin": _first_message(context.step.instruction)}
+        return Launch(
+            with_events([self._program.path, *_FLAGS, *given, *self._extra_arguments]),
+            self.options["env"] | self._own_variables() | access,
+            {name: text.encode(errors="replace") for name, text in inputs.items()},
+            writes_events=True,
+        )
+
+    def _own_variables(self) -> dict[str, str]:
+        """Any credential that the image sets is blanked."""
+        variables = _SWITCHES | dict.fromkeys(_MODEL_VARIABLES, self.model_id)
+        variables |= dict.fromkeys((*_CREDENTIALS, "ANTHROPIC_AUTH_TOKEN"), "")
+        if self.uses_gateway:
+            variables |= _PATIENCE
+        if self.settings.exec_timeout:
+            milliseconds = str(max(round(self.settings.exec_timeout * 1000), 1))
+            variables |= {"BASH_DEFAULT_TIMEOUT_MS": milliseconds, "BASH_MAX_TIMEOUT_MS": milliseconds}
+        if self.settings.max_output_tokens:
+            variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(self.settings.max_output_tokens)
+        return variables
+
+    def _response(self, context: AgentContext, ran: ProgramRun) -> AgentResponse:
         events = ran.events()
         result = next((event for event in reversed(events) if event.get("type") == "result"), None)
-        usage = reported_usage(result) if result else None
-        response = _ending(ran, events, result, self._model)
         if context.grant:
-            response = _metered(replace(response, stops_run=False), context.grant, result)
-            usage = usage and usage.model_copy(update={"cost_usd": None})
+            response = judged(ran, context.grant, "claude", ran.lost or _words_of(result) or ran.stderr)
         else:
-            response = self._self_reported(response, usage)
-        return replace(
-            response,
-            trajectory=trajectory(
-                events,
-                instruction=context.step.instruction,
-                session_id=context.session_id,
-                version=self._program.version,
-                model=self._model,
-                usage=usage,
-            ),
-            artifacts={"claude.jsonl": ran.stdout},
-            notes={"version": self._program.version},
-        )
+            response = self._self_reported(context, ran, events, result)
+        return replace(response, artifacts={"claude.jsonl": ran.stdout}, notes={"version": self._program.version})
 
-    def _run(self, context: AgentContext, access: dict[str, str], cost_limit: float | None) -> ProgramRun:
-        return run_program(
-            context,
-            [self._program.path, *self._launch.arguments(cost_limit)],
-            env=self._launch.variables(access),
-            stdin=_first_message(context.step.instruction),
-            inputs=self._launch.inputs,
-        )
-
-    def _self_reported(self, response: AgentResponse, usage: Usage | None) -> AgentResponse:
-        source = CostSource(name="claude_code", model=self._model)
-        usage = (usage or Usage()).model_copy(update={"cost_source": source})
+    def _self_reported(
+        self, context: AgentContext, ran: ProgramRun, events: Sequence[Event], result: Event | None
+    ) -> AgentResponse:
+        """Without the gateway, the program's word is all there is."""
+        model = str(self.model)
+        response = _out_of_quota(events, result) or _ending(ran, events, result, model)
+        usage = reported_usage(result) if result else Usage()
+        usage = usage.model_copy(update={"cost_source": CostSource(name="claude_code", model=model)})
         if usage.cost_usd is None and response.outcome != "agent_error":
             detail = f"the cost is unknown, since claude states it only at its end: {response.detail}"
-            return AgentResponse("accounting_error", detail, usage)
-        return replace(response, usage=usage)
+            response = AgentResponse("accounting_error", detail)
+        steps = trajectory(
+            events,
+            instruction=context.step.instruction,
+            session_id=context.session_id,
+            version=self._program.version,
+            model=model,
+            usage=usage,
+        )
+        return replace(response, usage=usage, trajectory=steps)
 
 
-def _ending(ran: ProgramRun, events: list[dict[str, object]], result: Event | None, model: str) -> AgentResponse:
-    """What the program itself tells of how it ended."""
+def _out_of_quota(events: Sequence[Event], result: Event | None) -> AgentResponse | None:
+    """The program may also wait for the reset until its time is up."""
+    limits = (_field(event, "rate_limit_info", dict) for event in reversed(events))
+    limit: Event = next(filter(None, limits), {})
+    if limit.get("status") != "rejected" or limit.get("isUsingOverage") or (result and _succeeded(result)):
+        return None
+    return out_of_quota(_words_of(result) or "claude was waiting for it", limit.get("resetsAt"))
+
+
+def _ending(ran: ProgramRun, events: Sequence[Event], result: Event | None, model: str) -> AgentResponse:
     if ran.timed_out:
         return AgentResponse("agent_timeout", "claude ran out of time")
     if ran.lost:
         return AgentResponse("completed", f"the agent spoiled claude's event stream: {ran.lost}")
     replies = [event for event in events if event.get("type") == "assistant"]
     if result is None:
-        # Once the model has a shell it can kill the program, and that must not spare it a 0.
         detail = f"claude ended with status {ran.exit_code} and no result\n{tail(ran.stderr)}".strip()
         return AgentResponse("completed" if replies else "agent_error", detail)
     if _succeeded(result):
@@ -401,30 +362,20 @@ def _ending(ran: ProgramRun, events: list[dict[str, object]], result: Event | No
     if limit := _LIMITS.get(str(result.get("subtype"))):
         return AgentResponse(limit)
     signs = [result.get("stop_reason"), result.get("terminal_reason"), *(reply.get("error") for reply in replies[-1:])]
-    said = result.get("result") or result.get("errors") or result.get("subtype")
+    said = f"claude stopped: {_words_of(result)}"
     # The program words its own errors as replies too.
     replied = any(not reply.get("error") for reply in replies)
     if any(sign in _MODELS_OWN_FAULTS or (replied and sign in _OVERFLOWS) for sign in signs):
-        return AgentResponse("completed", f"claude stopped: {one_line(str(said), 1000)}")
-    return stopped_by(f"claude stopped: {said}", model, replied=replied)
+        return AgentResponse("completed", one_line(said, 1000))
+    return stopped_by(said, model, replied=replied)
 
 
 def _succeeded(result: Event) -> bool:
     return result.get("subtype") == "success" and not result.get("is_error")
 
 
-def _metered(response: AgentResponse, grant: Grant, result: Event | None) -> AgentResponse:
-    """The gateway's word beats the event stream, which the agent can alter."""
-    try:
-        ending, turns = grant.ending(), grant.turns()
-    except GatewayError as error:
-        return AgentResponse("agent_error", str(error))
-    if result and _succeeded(result):
-        return response
-    # A bad request may be the agent's own, from its shell. It is a fault of ours only if the program stopped for it.
-    if ending and (ending.reason not in _BAD_REQUESTS or (result and response.outcome == "agent_error")):
-        return AgentResponse(ending.outcome, ending.message)
-    return replace(response, outcome="completed") if turns and response.outcome == "agent_error" else response
+def _words_of(result: Event | None) -> str:
+    return str(result.get("result") or result.get("errors") or result.get("subtype")) if result else ""
 
 
 def _login() -> dict[str, str]:
@@ -435,9 +386,3 @@ def _login() -> dict[str, str]:
         "with agent.expose_credentials, claude-code needs CLAUDE_CODE_OAUTH_TOKEN (from `claude setup-token`) "
         "or ANTHROPIC_API_KEY in the environment"
     )
-
-
-def _host_binary() -> Path | None:
-    package = importlib.util.find_spec("claude_agent_sdk")
-    binary = Path(package.origin).with_name("_bundled") / "claude" if package and package.origin else None
-    return binary if binary and binary.is_file() else None

@@ -10,30 +10,26 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from miniswen.provider import pricing
 from miniswen.provider.pricing import Prices, Tokens
 from pytest_lemans.agents.codex_thread import Thread, trajectory
+from pytest_lemans.agents.command import INSTRUCTION_FILE, STATE_DIRECTORY, CommandAgent, Launch, judged, with_events
 from pytest_lemans.agents.installed import (
-    AGENT_DIRECTORY,
     INPUT_DIRECTORY,
     OUTPUT_DIRECTORY,
     ProgramRun,
-    gateway_url,
-    open_agent_directory,
+    is_out_of_quota,
+    out_of_quota,
     provide_program,
-    renew_directories,
-    run_program,
     stopped_by,
-    upload_programs,
 )
-from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
+from pytest_lemans.agents.protocol import AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Network, Task
-from pytest_lemans.errors import ConfigError, GatewayError
-from pytest_lemans.gateway.client import Grant
+from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.files import as_dict
 from pytest_lemans.results.model import CostSource, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
@@ -74,8 +70,6 @@ _DAY_IN_MS = 24 * 3600 * 1000
 
 def _config_of(options: Mapping[str, Any]) -> dict[str, Any]:
     """The settings by dotted key, with those of `agent.options`. Raises `ConfigError`."""
-    if unknown := sorted(options.keys() - {"config"}):
-        raise ConfigError(f"agent.options: codex has no option {', '.join(unknown)}; its only option is config")
     config = options.get("config") or {}
     if not isinstance(config, Mapping):
         raise ConfigError("agent.options.config must map keys of Codex's config.toml to values")
@@ -221,82 +215,68 @@ def _registry_prices(model_id: str) -> Prices | None:
     return Prices(entry["input_cost_per_token"] * 1e6, entry["output_cost_per_token"] * 1e6, cached * 1e6)
 
 
-# Tells the failures of the agent, which are scored, from those of everything around it.
+# Without the gateway, only Codex's own words tell the failures of the agent from those of everything around it.
 
-# The model's commands can provoke these too, so they count only if Codex itself stopped at one.
-_BAD_REQUESTS = ("forbidden", "invalid_request")
 # How Codex words a reply that the output cap or a filter cut short.
 _CUT_SHORT = re.compile("reason: (max_output_tokens|content_filter)")
 
 
-def _ending_of(run: ProgramRun, grant: Grant | None, model: str, *, replies: int | None) -> AgentResponse:
-    """`replies` is Codex's own count of the model's replies. Where there is a gateway, its word counts instead."""
-    last = as_dict(next(reversed(run.events()), None))
+def _error_in(event: Mapping[str, Any]) -> str:
+    return str(as_dict(event.get("error")).get("message") or event.get("message") or "")
+
+
+def _self_reported(run: ProgramRun, last: Mapping[str, Any], model: str, *, replied: bool) -> AgentResponse:
     if run.exit_code == 0 and last.get("type") == "turn.completed":
         return AgentResponse()
-    failed = last.get("type") == "turn.failed"
-    if grant:
-        try:
-            ending, replies = grant.ending(), grant.turns()
-        except GatewayError as error:
-            return AgentResponse("agent_error", str(error))
-        if ending and (failed or ending.reason not in _BAD_REQUESTS):
-            return AgentResponse(ending.outcome, ending.message)
-    elif run.timed_out and (last.get("type") == "error" or not replies):
-        said = one_line(str(last.get("message", "no reply came")))
+    said = one_line(_error_in(last), 1000)
+    if is_out_of_quota(said):
+        return out_of_quota(said)
+    if run.timed_out and (said or not replied):
+        said = said or "no reply came"
         return AgentResponse("agent_error", f"codex ran out of time while it waited for its provider: {said}")
     if run.timed_out:
         return AgentResponse("agent_timeout", "codex ran out of time")
-    if failed:
-        said = "codex stopped: " + one_line(str(as_dict(last.get("error")).get("message")), 1000)
-        if _CUT_SHORT.search(said):
-            return AgentResponse("completed", said)
-        response = stopped_by(said, model, replied=bool(replies))
-        return replace(response, stops_run=False) if grant else response
+    if last.get("type") == "turn.failed":
+        said = f"codex stopped: {said}"
+        return AgentResponse("completed", said) if _CUT_SHORT.search(said) else stopped_by(said, model, replied=replied)
     # Once the model has a shell it can kill the program or spoil its output, and that must not spare it a 0.
     detail = f"codex ended with status {run.exit_code} and no result\n{run.lost or tail(run.stderr)}".strip()
-    return AgentResponse("completed" if replies else "agent_error", detail)
+    return AgentResponse("completed" if replied else "agent_error", detail)
 
 
 # OpenAI's Codex program, run inside the sandbox.
 
 _FLAGS = ("exec", "--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox")
-_HOME = f"{AGENT_DIRECTORY}/codex"
 _LONGEST_PROMPT = 2**20
-_READ_THE_FILE = f"Your task is in {INPUT_DIRECTORY}/instruction.md, as it is too long to send. Read it and do it."
+_READ_THE_FILE = f"Your task is in {INSTRUCTION_FILE}, as it is too long to send. Read it and do it."
 _CONTINUE = "You were interrupted. Files are as you left them, but processes are gone. Go on with the task."
 
-# Codex gets a home of its own for each step. Its sessions go straight to where they can be fetched after a kill.
-_LAUNCH = f"""
-{renew_directories(_HOME)}
+# Its sessions go straight to where they can be fetched after a kill.
+_FILL_HOME = f"""
 set -e
-export CODEX_HOME={_HOME}
-for file in ~/.codex/{{AGENTS.md,config.toml,skills}} {INPUT_DIRECTORY}/auth.json; do
+for file in ~/.codex/{{AGENTS.md,config.toml,skills}}; do
     if [[ -e $file ]]; then cp -RL "$file" "$CODEX_HOME"; fi
 done
 # Copied, since what was uploaded is root's.
 if [[ -d {INPUT_DIRECTORY}/sessions ]]; then cp -R {INPUT_DIRECTORY}/sessions {OUTPUT_DIRECTORY}; fi
 mkdir -p {OUTPUT_DIRECTORY}/sessions
 ln -s {OUTPUT_DIRECTORY}/sessions "$CODEX_HOME"
-exec "$@"
 """
 
 
-class CodexAgent(Agent):
-    uses_model = True
+class CodexAgent(CommandAgent):
     recoverable = True
+    known_options = ("config", "install")
+    takes_login = True
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
-        if model is None:
-            raise ConfigError("agent codex needs a model: set agent.model in bench.yml, or pass --lemans-model")
-        self._settings = settings
-        self._model = model
-        name, _, effort = model.partition("#")
-        self._model_id = name.split("/", 1)[-1]
-        self._config = _config_of(settings.options) | ({"model_reasoning_effort": effort} if effort else {})
-        if not settings.expose_credentials:
+        super().__init__(settings, model)
+        self._model = str(model)
+        name, _, effort = self._model.partition("#")
+        self._config = _config_of(self.options) | ({"model_reasoning_effort": effort} if effort else {})
+        if self.uses_gateway:
             return
-        if name not in (self._model_id, f"openai/{self._model_id}"):
+        if name not in (self.model_id, f"openai/{self.model_id}"):
             raise ConfigError(f"a ChatGPT subscription cannot call {model}; name the model as openai/ID")
         if settings.cost_limit:
             raise ConfigError(
@@ -304,82 +284,60 @@ class CodexAgent(Agent):
                 "the gateway; remove one of the two"
             )
 
-    @property
-    def uses_gateway(self) -> bool:
-        return not self._settings.expose_credentials
-
     def check(self, task: Task) -> None:
         if not self.uses_gateway:
             _require_hosts(task.agent.network, self._config)
-            Estimator(self._settings, self._model, self._model_id)
+            Estimator(self.settings, self._model, self.model_id)
             _read_login()
 
-    def install(self, task: Task, sandbox: Sandbox) -> None:
-        open_agent_directory(task, sandbox)
-        package = _host_package()
-        self._program = provide_program(sandbox, "codex", package and package / "bin/codex", extra="codex")
-        path = PurePosixPath(self._program.path)
-        if package and path.is_relative_to(AGENT_DIRECTORY):
-            _upload_companions(sandbox, package, str(path.parents[1]))
-
-    def run(self, context: AgentContext) -> AgentResponse:
-        version = self._program.version
-        earlier = Thread(self._model, version)
-        if context.history is not None:
-            earlier = Thread.recovered(context.history, self._model, version)
-        if context.grant:
-            with gateway_url(context) as url:
-                run = self._start(context, earlier, _gateway_config(url), env={_TOKEN_VARIABLE: context.grant.token})
-        else:
-            run = self._start(context, earlier, {"model_provider": "openai"}, login=_read_login())
-
-        thread = earlier.after(run)
-        usage, spent = thread.usage(), thread.usage(since=earlier)
-        response = replace(
-            _ending_of(run, context.grant, self._model, replies=spent.steps),
-            raw_result=thread.to_json(),
-            artifacts={"codex.jsonl": run.stdout},
-            notes={"version": version},
+    def host_programs(self) -> Mapping[str, Path]:
+        """Codex looks beside itself for ripgrep, and for the program through which newer models run every command."""
+        spec = importlib.util.find_spec("codex_cli_bin")
+        if not spec or not spec.origin:
+            return {}
+        package = Path(spec.origin).resolve().parent
+        paths = sorted(
+            path for pattern in ("bin/codex*", "codex-*.json", "codex-*/*") for path in package.glob(pattern)
         )
-        if not context.grant:
-            estimator = Estimator(self._settings, self._model, self._model_id)
-            usage = estimator.priced(usage)
-            response = replace(
-                response, usage=estimator.priced(spent), notes={**response.notes, "cost": estimator.note}
-            )
-        return replace(response, trajectory=trajectory(thread, context.step.instruction, usage))
+        return {path.relative_to(package).as_posix(): path for path in paths if path.is_file()}
 
-    def _start(
-        self,
-        context: AgentContext,
-        earlier: Thread,
-        provider: dict[str, Any],
-        *,
-        env: dict[str, str] | None = None,
-        login: bytes | None = None,
-    ) -> ProgramRun:
+    def install(self, task: Task, sandbox: Sandbox) -> None:
+        super().install(task, sandbox)
+        self._program = provide_program(sandbox, "codex", self.host_programs(), extra="codex")
+
+    def _launch(self, context: AgentContext, url: str | None) -> Launch:
+        earlier, prompt = self._earlier(context), context.step.instruction
         inputs = {name: text.encode(errors="replace") for name, text in earlier.sessions.items()}
-        inputs["launch.sh"] = _LAUNCH.encode()
-        if login:
-            inputs["auth.json"] = login
-        prompt = context.step.instruction
+        variables = {"CODEX_HOME": STATE_DIRECTORY}
+        if url and context.grant:
+            provider, variables[_TOKEN_VARIABLE] = _gateway_config(url), context.grant.token
+        else:
+            provider, inputs["state/auth.json"] = {"model_provider": "openai"}, _read_login()
         if len(prompt) > _LONGEST_PROMPT:
             inputs["instruction.md"], prompt = prompt.encode(errors="replace"), _READ_THE_FILE
-        arguments = [*_FLAGS, f"--model={self._model_id}", *_config_arguments(self._config | provider)]
+        arguments = [*_FLAGS, f"--model={self.model_id}", *_config_arguments(self._config | provider)]
         if earlier.id:
             arguments, prompt = [*arguments, "resume", earlier.id], _CONTINUE
-        command = ["bash", f"{INPUT_DIRECTORY}/launch.sh", self._program.path, *arguments, "-"]
-        return run_program(context, command, env=env or {}, stdin=prompt, inputs=inputs)
+        inputs["stdin"] = prompt.encode(errors="replace")
+        command = _FILL_HOME + with_events([self._program.path, *arguments, "-"])
+        return Launch(command, variables, inputs, writes_events=True)
 
+    def _response(self, context: AgentContext, ran: ProgramRun) -> AgentResponse:
+        earlier, last = self._earlier(context), as_dict(next(reversed(ran.events()), None))
+        thread, notes = earlier.after(ran), {"version": self._program.version}
+        if context.grant:
+            response = judged(ran, context.grant, "codex", ran.lost or _error_in(last) or ran.stderr)
+        else:
+            estimator, spent = Estimator(self.settings, self._model, self.model_id), thread.usage(since=earlier)
+            notes["cost"] = estimator.note
+            response = replace(
+                _self_reported(ran, last, self._model, replied=bool(spent.steps)),
+                usage=estimator.priced(spent),
+                trajectory=trajectory(thread, context.step.instruction, estimator.priced(thread.usage())),
+            )
+        return replace(response, raw_result=thread.to_json(), artifacts={"codex.jsonl": ran.stdout}, notes=notes)
 
-def _host_package() -> Path | None:
-    spec = importlib.util.find_spec("codex_cli_bin")
-    package = Path(spec.origin).resolve().parent if spec and spec.origin else None
-    return package if package and (package / "bin/codex").is_file() else None
-
-
-def _upload_companions(sandbox: Sandbox, package: Path, directory: str) -> None:
-    """Codex looks beside itself for ripgrep, and for the program through which newer models run every command."""
-    paths = (*package.glob("bin/codex-*"), *package.glob("codex-*.json"), *package.glob("codex-*/*"))
-    companions = {path.relative_to(package).as_posix(): path for path in paths if path.is_file()}
-    upload_programs(sandbox, companions, directory)
+    def _earlier(self, context: AgentContext) -> Thread:
+        if context.history is None:
+            return Thread(self._model, self._program.version)
+        return Thread.recovered(context.history, self._model, self._program.version)

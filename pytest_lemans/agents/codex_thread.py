@@ -94,7 +94,7 @@ def _total(calls: Iterable[dict[str, Any]], name: str) -> int:
     return sum(count for call in calls if type(count := call.get(name)) is int and 0 <= count < _MOST_TOKENS)
 
 
-# Codex's event stream as an ATIF trajectory.
+# Codex's event stream as an ATIF trajectory, for a login, whose calls pass no gateway.
 
 _RESULT_FIELDS = ("aggregated_output", "result", "error", "exit_code", "status")
 

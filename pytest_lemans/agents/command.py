@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -51,6 +51,11 @@ class Launch:
     """They go to INPUT_DIRECTORY. Those below `state/` are copied to STATE_DIRECTORY."""
     writes_events: bool = False
     """Whether it writes OUTPUT_DIRECTORY/stdout. That folder is then fetched."""
+
+
+def with_events(arguments: Sequence[str]) -> str:
+    """The command of a `Launch` that `writes_events`, and has `stdin` among its inputs."""
+    return f"exec {shlex.join(arguments)} <{INPUT_DIRECTORY}/stdin >{OUTPUT_DIRECTORY}/stdout"
 
 
 class CommandAgent(Agent):

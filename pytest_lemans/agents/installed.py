@@ -1,6 +1,5 @@
 """Agents that run inside the sandbox."""
 
-import math
 import posixpath
 import re
 import shlex
@@ -8,18 +7,18 @@ import socket
 import tarfile
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from miniswen.provider.faults import MODELS_OWN, ProviderError, explained, kind_of_error
 from pytest_lemans.agents.protocol import AgentContext, AgentResponse
 from pytest_lemans.bench.task import Task
-from pytest_lemans.errors import SandboxError, TransferError
+from pytest_lemans.errors import SandboxError
 from pytest_lemans.results.files import json_object
-from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch_files
 from pytest_lemans.sandboxes.common import empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import INSTALL_DIRECTORY, Sandbox
 from pytest_lemans.text import one_line
@@ -95,11 +94,10 @@ OUTPUT_DIRECTORY = f"{AGENT_DIRECTORY}/output"
 HOST_PROGRAMS = f"{INSTALL_DIRECTORY}/host"
 """Where the trials of a run share what was uploaded once."""
 
-_PROGRAMS = f"{AGENT_DIRECTORY}/bin"
-_OUTPUT_LIMIT = 64 * MEGABYTE
 _START_TIMEOUT = 120
-# Programs keep their state there, and a user such as nobody has none.
-_ENSURE_HOME = f"""[[ -d $HOME && -w $HOME ]] || {{ export HOME={AGENT_DIRECTORY}/home-$EUID; mkdir -p "$HOME"; }}\n"""
+_OUT_OF_QUOTA = re.compile(
+    r"(hit|reached) your( [\w']+){0,3} limit|usage[ _]limit|out of (extra usage|(usage )?credits)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -138,10 +136,25 @@ def gateway_url(context: AgentContext) -> Iterator[str]:
 
 def stopped_by(words: str, model: str, *, replied: bool) -> AgentResponse:
     """The ending of a program that quotes its provider's error, for where no gateway has seen that error."""
+    if is_out_of_quota(words):
+        return out_of_quota(words)
     status = re.search(r"(?:API Error|status):? (\d{3})\b", words)
     error = ProviderError(one_line(words, 1000), kind_of_error(int(status[1]) if status else 0, words))
     kind, detail = explained(error, model, first_call=not replied)
     return AgentResponse("completed" if kind in MODELS_OWN else "agent_error", detail, stops_run=kind == "account")
+
+
+def is_out_of_quota(words: str) -> bool:
+    return _OUT_OF_QUOTA.search(words[:2000]) is not None
+
+
+def out_of_quota(words: str, resets_at: object = None) -> AgentResponse:
+    """`resets_at` is in seconds since 1970, if the program has told it apart from its `words`."""
+    when = "Once it has been reset"
+    if isinstance(resets_at, int | float) and 0 < resets_at < 2**33:
+        when = f"It is reset at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC. Then"
+    detail = f"the login's quota is used up ({one_line(words, 500)}). {when}, go on with --lemans-resume"
+    return AgentResponse("agent_error", detail, stops_run=True)
 
 
 def open_agent_directory(task: Task, sandbox: Sandbox) -> None:
@@ -161,50 +174,23 @@ def renew_directories(*directories: str) -> str:
     )
 
 
-def provide_program(sandbox: Sandbox, name: str, host_binary: Path | None, *, extra: str) -> Program:
-    """The image's own `name`, else `host_binary`, which the package's `extra` installs. For `Agent.install`."""
-    found = sandbox.exec(f"type -P {shlex.quote(name)}", cwd="/")
+def provide_program(sandbox: Sandbox, name: str, host_files: Mapping[str, Path], *, extra: str) -> Program:
+    """The sandbox's own `name`, else `bin/NAME` of `host_files`, which the package's `extra` installs."""
+    found = sandbox.exec(f"PATH={INSTALL_DIRECTORY}/bin:$PATH; type -P {shlex.quote(name)}", cwd="/")
     if found.exit_code == 0:
         return _identify(sandbox, found.output.strip().splitlines()[-1], "Mend or remove it")
-    if host_binary is None:
+    if (binary := f"bin/{name}") not in host_files:
         raise SandboxError(
             f"the sandbox has no `{name}` on its PATH, and the host has none to bring. "
             f"Install it in the image, or run: pip install 'pytest-lemans[{extra}]'"
         )
-    path = str(host_binary)
-    if sandbox.exec(f"[[ -f {shlex.quote(path)} && -x {shlex.quote(path)} ]]").exit_code != 0:
-        path = f"{_PROGRAMS}/{name}"
-        upload_programs(sandbox, {name: host_binary}, _PROGRAMS)
+    for path in (f"{HOST_PROGRAMS}/{binary}", str(host_files[binary])):
+        if sandbox.exec(f"[[ -f {shlex.quote(path)} && -x {shlex.quote(path)} ]]").exit_code == 0:
+            break
+    else:
+        path = f"{AGENT_DIRECTORY}/{binary}"
+        upload_programs(sandbox, host_files, AGENT_DIRECTORY)
     return _identify(sandbox, path, f"The host's copy needs the same system, CPU and libc; install {name} in the image")
-
-
-def run_program(
-    context: AgentContext,
-    arguments: Sequence[str],
-    *,
-    env: Mapping[str, str],
-    stdin: str = "",
-    inputs: Mapping[str, bytes] | None = None,
-) -> ProgramRun:
-    """Run a program in the workdir until it ends or the agent's time does. `inputs` go to INPUT_DIRECTORY first."""
-    sandbox = context.sandbox
-    sandbox.exec(renew_directories(INPUT_DIRECTORY, OUTPUT_DIRECTORY), cwd="/")
-    with Parcel(generated={**(inputs or {}), "stdin": stdin.encode(errors="replace")}) as parcel:
-        parcel.deliver(sandbox, INPUT_DIRECTORY)
-    home = "" if context.task.during(context.step).agent.user is None else _ENSURE_HOME
-    ran = sandbox.exec(
-        f"{home}{shlex.join(arguments)} <{INPUT_DIRECTORY}/stdin >{OUTPUT_DIRECTORY}/stdout",
-        timeout=math.inf,
-        env=env,
-        cwd=context.task.environment.workdir,
-    )
-    # Unlike a command, a download still works when the time is up.
-    try:
-        files = fetch_files(sandbox, OUTPUT_DIRECTORY, limit=_OUTPUT_LIMIT)
-    except TransferError as error:
-        return ProgramRun(ran.exit_code, ran.timed_out, b"", ran.output, {}, lost=one_line(str(error)))
-    lost = None if "stdout" in files else "its output file was removed"
-    return ProgramRun(ran.exit_code, ran.timed_out, files.pop("stdout", b""), ran.output, files, lost)
 
 
 def upload_programs(sandbox: Sandbox, programs: Mapping[str, Path], directory: str) -> None:

@@ -12,8 +12,8 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
-from tests.support.benches import GREETING, write_bench
-from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, shared_gateway, shared_provider
+from tests.support.benches import GREETING, stored_results, write_bench
+from tests.support.provider import COST_PER_REPLY, KEY, PRICES, Reply, failure, reply, shared_gateway, shared_provider
 from tests.support.streams import cut, message, messages_script
 from tests.support.trials import request_for
 
@@ -216,6 +216,35 @@ def test_a_first_request_that_is_too_long_is_invalid_and_an_empty_account_stops_
         attempt(messages_script(shell(SOLVE), failure(400, "Your credit balance is too low.")).model, **settings)
 
 
+@pytest.mark.parametrize(("turns", "waits"), [(0, False), (1, False), (1, True)], ids=["before", "during", "waiting"])
+def test_a_subscription_that_runs_out_stops_the_run(attempt, monkeypatch, tmp_path, turns, waits):
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", KEY)
+    reset = int(time.time()) + 7200
+    limit = {"status": "rejected", "reset": str(reset), "representative-claim": "five_hour"}
+    headers = {f"anthropic-ratelimit-unified-{name}": value for name, value in limit.items()} | {"retry-after": "7200"}
+    words = "This request would exceed your account's rate limit. Please try again later."
+    refusal = Reply({"type": "error", "error": {"type": "rate_limit_error", "message": words}}, 429, headers)
+    options = {"env": {"no_proxy": "", "NO_PROXY": "", "CLAUDE_CODE_RETRY_WATCHDOG": int(waits)}}
+    model = messages_script(*[shell(SOLVE)] * turns, refusal).model
+
+    with pytest.raises(ConfigError, match=time.strftime("used up.* at %F %H:%M UTC.*resume", time.gmtime(reset))):
+        attempt(model, expose_credentials=True, environment=LOOPBACK, options=options, timeout=8 if waits else 60)
+
+    assert [result["reward"] for result in stored_results(tmp_path / "runs")] == [None]
+
+
+def test_it_runs_on_a_model_that_speaks_only_chat_completions(attempt):
+    calls = [("Bash", json.dumps({"command": SOLVE}))]
+    scripted = shared_provider().script(reply("Running it.", calls=calls), reply("Done."))
+
+    trial = attempt(scripted.model)
+
+    assert ending(trial) == ("completed", 1)
+    assert trial.result.usage.cost_usd == pytest.approx(2 * COST_PER_REPLY)
+    assert "tool" in [each["role"] for each in scripted.requests[1]["messages"]]
+
+
 def test_a_program_that_cannot_start_makes_the_trial_invalid(attempt):
     trial = attempt(messages_script(DONE).model, options={"args": ["--no-such-flag"]})
 
@@ -261,7 +290,6 @@ def test_with_exposed_credentials_a_timeout_leaves_the_cost_unknown(attempt):
         ("anthropic/m", {"options": {"env": {"A B": "1"}}}, "a variable's name"),
         ("anthropic/m", {"options": {"env": {"ANTHROPIC_MODEL": "opus"}}}, "set by the harness"),
         ("anthropic/m#hihg", {}, "knows only the efforts"),
-        ("openai/m", {}, "Anthropic Messages"),
         ("anthropic/m", {"expose_credentials": True}, "calls 127.0.0.1 itself, and cannot"),
     ],
 )

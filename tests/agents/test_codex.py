@@ -15,9 +15,9 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
-from tests.support.benches import GREETING, write_bench
-from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, shared_gateway
-from tests.support.streams import RESPONSES_USAGE, broken, cut, response, responses_script
+from tests.support.benches import GREETING, stored_results, write_bench
+from tests.support.provider import COST_PER_REPLY, KEY, PRICES, Reply, failure, shared_gateway
+from tests.support.streams import RESPONSES_USAGE, broken, cut, message, messages_script, response, responses_script
 from tests.support.trials import request_for
 
 codex_cli_bin = pytest.importorskip("codex_cli_bin", reason="the codex extra is not installed")
@@ -166,6 +166,16 @@ def test_its_own_failures_are_scored_and_others_are_not(attempt, last, settings,
     assert_valid(stored(trial, "trajectory.json"))
 
 
+def test_it_runs_on_an_anthropic_model(attempt):
+    script = messages_script(message("Running it.", calls=[("exec_command", {"cmd": SOLVE})]), message("Done."))
+
+    trial = attempt(script)
+
+    assert ending(trial) == ("completed", 1)
+    assert trial.result.usage.cost_usd == pytest.approx(2 * COST_PER_REPLY)
+    assert "tool_result" in json.dumps(script.requests[1]["messages"])
+
+
 def test_a_first_request_that_is_too_long_is_no_zero(attempt):
     trial = attempt(responses_script(failure(400, "Too long.", code="context_length_exceeded")))
 
@@ -243,7 +253,19 @@ class StandIn(BaseHTTPRequestHandler):
         if self.path != "/codex/responses":
             return self.send_error(404)
         request = json.loads(body)
-        return self.server.script.answer_at(self.path, self.headers, request).send(self, request)
+        answer = self.server.script.answer_at(self.path, self.headers, request)
+        if not isinstance(answer, Reply):
+            return answer.send(self, request)
+        content = json.dumps(answer.body).encode()
+        self.send_response(answer.status)
+        for name, value in {
+            "Content-Type": "application/json",
+            "Content-Length": len(content),
+            **answer.headers,
+        }.items():
+            self.send_header(name, value)
+        self.end_headers()
+        return self.wfile.write(content)
 
     def do_GET(self):
         self.send_error(426 if self.headers["Upgrade"] else 404)
@@ -296,13 +318,27 @@ def test_a_subscription_that_is_refused_stops_the_run(request_of, log_in, stand_
         run_trial(request_of(script.model, **stand_in.settings))
 
 
+@pytest.mark.parametrize("turns", [0, 1], ids=["before", "during"])
+def test_a_subscription_that_runs_out_stops_the_run(request_of, log_in, stand_in, tmp_path, turns):
+    log_in(hours=11)
+    reset = int(time.time()) + 7200
+    error = {"type": "usage_limit_reached", "message": "The usage limit has been reached", "plan_type": "plus"}
+    headers = {"x-codex-primary-used-percent": "100", "x-codex-primary-reset-at": str(reset)}
+    refusal = Reply({"error": error | {"resets_at": reset}}, 429, headers)
+    stand_in.script = script = responses_script(*[shell(SOLVE)] * turns, refusal)
+
+    with pytest.raises(ConfigError, match=time.strftime("used up.*again at.*%-I:%M %p.*resume", time.gmtime(reset))):
+        run_trial(request_of(script.model, **stand_in.settings))
+
+    assert [result["reward"] for result in stored_results(tmp_path / "runs")] == [None]
+
+
 EXPOSED = {"expose_credentials": True, "environment": {"network": {"mode": "public"}}}
 
 
 @pytest.mark.parametrize(
     ("model", "settings", "hours", "message"),
     [
-        ("anthropic/claude", {}, None, "OpenAI Responses API"),
         ("openai/m", {"options": {"confg": {}}}, None, "no option confg"),
         ("openai/m", {"options": {"config": {"web_search": "live"}}}, None, "sets web_search itself"),
         ("openai/m", {"options": {"config": {"model_providers": {"x": {"name": "x"}}}}}, None, "sets model_providers"),

@@ -20,19 +20,19 @@ def sandbox():
 
 
 def test_the_program_on_the_path_beats_the_hosts(sandbox):
-    assert Path(provide_program(sandbox, "bash", Path("/nowhere/other"), extra="x").path).name == "bash"
+    assert Path(provide_program(sandbox, "bash", {"bin/bash": Path("/nowhere/other")}, extra="x").path).name == "bash"
 
 
 def test_a_program_that_the_sandbox_cannot_see_is_uploaded_and_must_run(sandbox, tmp_path):
     binary = tmp_path / "binary"
     binary.write_text("#!/bin/sh\necho helper 1.2.3 '(Helper)'\n")
-    assert provide_program(sandbox, "helper", binary, extra="x").version == "1.2.3"
+    assert provide_program(sandbox, "helper", {"bin/helper": binary}, extra="x").version == "1.2.3"
 
     binary.write_text("#!/lib/another-libc.so\n")
     with pytest.raises(SandboxError, match=r"does not run in the sandbox.*install helper in the image"):
-        provide_program(sandbox, "helper", binary, extra="x")
+        provide_program(sandbox, "helper", {"bin/helper": binary}, extra="x")
     with pytest.raises(SandboxError, match=r"pip install 'pytest-lemans\[x\]'"):
-        provide_program(sandbox, "helper", None, extra="x")
+        provide_program(sandbox, "helper", {}, extra="x")
 
 
 def test_nothing_passes_a_closed_port(sandbox, tmp_path, monkeypatch):
