@@ -150,10 +150,10 @@ def is_out_of_quota(words: str) -> bool:
 
 def out_of_quota(words: str, resets_at: object = None) -> AgentResponse:
     """`resets_at` is in seconds since 1970, if the program has told it apart from its `words`."""
-    when = "Once it has been reset"
+    when = "Once it is reset,"
     if isinstance(resets_at, int | float) and 0 < resets_at < 2**33:
-        when = f"It is reset at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC. Then"
-    detail = f"the login's quota is used up ({one_line(words, 500)}). {when}, go on with --lemans-resume"
+        when = f"It is reset at {datetime.fromtimestamp(resets_at, UTC):%Y-%m-%d %H:%M} UTC; then"
+    detail = f"the login's quota is used up ({one_line(words, 500)}). {when} go on with --lemans-resume"
     return AgentResponse("agent_error", detail, stops_run=True)
 
 

@@ -231,7 +231,7 @@ def test_a_subscription_that_runs_out_stops_the_run(attempt, monkeypatch, tmp_pa
     with pytest.raises(ConfigError, match=time.strftime("used up.* at %F %H:%M UTC.*resume", time.gmtime(reset))):
         attempt(model, expose_credentials=True, environment=LOOPBACK, options=options, timeout=8 if waits else 60)
 
-    assert [result["reward"] for result in stored_results(tmp_path / "runs")] == [None]
+    assert [result.get("reward") for result in stored_results(tmp_path / "runs")] == [None]
 
 
 def test_it_runs_on_a_model_that_speaks_only_chat_completions(attempt):

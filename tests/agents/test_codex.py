@@ -330,7 +330,7 @@ def test_a_subscription_that_runs_out_stops_the_run(request_of, log_in, stand_in
     with pytest.raises(ConfigError, match=time.strftime("used up.*again at.*%-I:%M %p.*resume", time.gmtime(reset))):
         run_trial(request_of(script.model, **stand_in.settings))
 
-    assert [result["reward"] for result in stored_results(tmp_path / "runs")] == [None]
+    assert [result.get("reward") for result in stored_results(tmp_path / "runs")] == [None]
 
 
 EXPOSED = {"expose_credentials": True, "environment": {"network": {"mode": "public"}}}
