@@ -306,7 +306,8 @@ class Workspace:
             return
         earlier, self._savepoint = None if first else self._savepoint, None
         with self._losing_only("agent.patch"), ExitStack() as place:
-            if not first and self._task.verifier.isolation == "sealed":
+            is_touched = not first or self.environment.around_install is not None
+            if is_touched and self._task.verifier.isolation == "sealed":
                 place.enter_context(self._trees.inside(place.enter_context(self._copy())[0].main))
             self._savepoint = self._trees.record(earlier or "")
         if first:

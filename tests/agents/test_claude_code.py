@@ -60,6 +60,10 @@ def stored_trajectory(trial):
     return stored
 
 
+def replies(conversation):
+    return [step for step in conversation["steps"] if step["source"] == "agent"]
+
+
 def observations(step):
     return [result["content"] for result in step["observation"]["results"]]
 
@@ -93,6 +97,7 @@ def test_it_solves_a_task_offline_with_only_its_own_model_and_the_gateway_counts
             thinking="First a look around.",
             usage={"input_tokens": 100, "cache_read_input_tokens": 900, "output_tokens": 100},
         ),
+        message("Hello.", cost=0),
         message("Done.", cost=0),
     )
     instruction = '/clear it\'s "$(touch pwned)" `id` é\n' + "A long line of the task.\n" * 8000 + "The end."
@@ -102,14 +107,14 @@ def test_it_solves_a_task_offline_with_only_its_own_model_and_the_gateway_counts
 
     assert ending(trial) == ("completed", 1)
     usage = trial.result.usage
-    assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.steps) == (2000, 900, 200, 2)
+    assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.steps) == (3000, 900, 300, 3)
     assert usage.cost_usd == pytest.approx((100 * 2.0 + 900 * 0.5 + 100 * 10.0) / 1e6)
     first = scripted.requests[0]
     assert json.dumps(instruction)[1:-1] in json.dumps(first["messages"])
     assert "Be brief." in json.dumps(first["system"])
     assert (first["max_tokens"], first["output_config"]["effort"]) == (5000, "low")
     assert [tool["name"] for tool in first["tools"]] == ["Bash"]
-    assert (len(scripted.requests), other.requests) == (2, [])
+    assert (len(scripted.requests), other.requests) == (3, [])
     assert KEY not in json.dumps(scripted.requests)
     assert_no_file_holds_the_key(trial)
     assert re.findall(r"^diff --git a/(\S+)", (trial.directory.path / "agent.patch").read_text(), re.M) == [
@@ -119,13 +124,14 @@ def test_it_solves_a_task_offline_with_only_its_own_model_and_the_gateway_counts
 
     atif = stored_trajectory(trial)
     assert re.fullmatch(r"\d+\.\d+\.\d+", atif["agent"]["version"])
-    assert trial.result.agent_notes == {"version": atif["agent"]["version"]}
-    _, working, last = atif["steps"]
+    assert trial.result.agent_notes["version"] == atif["agent"]["version"]
+    assert trial.result.agent_notes["asked_for_model"] == other.model.partition("/")[2]
+    working, last = replies(atif)
     assert (working["reasoning_content"], last["message"]) == ("First a look around.", "Done.")
-    assert working["metrics"] == {"prompt_tokens": 1000, "cached_tokens": 900}
+    assert working["metrics"].items() >= {"prompt_tokens": 1000, "cached_tokens": 900, "completion_tokens": 100}.items()
     variables, other_model, search = observations(working)
     assert "FLAVOUR=mint" in variables
-    assert re.search(r"status 40[03]$", other_model)
+    assert other_model.endswith("status 200")
     assert re.search(r"web_search.*status 40[03]$", search)
 
 
@@ -142,9 +148,9 @@ def test_a_subagent_uses_the_granted_model_and_a_stated_cost_is_taken(attempt):
     assert not {"WebSearch", "WebFetch"} & set(re.findall(r'"name": "(\w+)"', json.dumps(scripted.requests)))
     atif = stored_trajectory(trial)
     (subagent,) = atif["subagent_trajectories"]
-    (result,) = atif["steps"][1]["observation"]["results"]
+    (result,) = replies(atif)[0]["observation"]["results"]
     assert result["subagent_trajectory_ref"] == [{"trajectory_id": subagent["trajectory_id"]}]
-    assert subagent["steps"][1]["tool_calls"][0]["arguments"] == {"command": SOLVE}
+    assert replies(subagent)[0]["tool_calls"][0]["arguments"] == {"command": SOLVE}
 
 
 def test_it_outlasts_rate_limits_longer_than_its_time_a_server_error_and_a_cut_off_reply(attempt):
@@ -165,7 +171,7 @@ def test_a_provider_that_keeps_failing_makes_the_trial_invalid(attempt):
     assert ending(trial) == ("agent_error", None)
     assert "The provider is down." in trial.result.outcome.detail
     assert trial.result.usage.cost_usd == pytest.approx(COST_PER_REPLY)
-    assert stored_trajectory(trial)["steps"][1]["tool_calls"]
+    assert replies(stored_trajectory(trial))[0]["tool_calls"]
 
 
 @pytest.mark.parametrize(
@@ -200,7 +206,7 @@ def test_a_timeout_is_scored_and_keeps_the_trajectory(attempt):
 
     assert ending(trial) == ("agent_timeout", 1)
     assert trial.result.usage.cost_usd == pytest.approx(len(scripted.requests) * COST_PER_REPLY)
-    assert re.search("time", observations(stored_trajectory(trial)["steps"][2])[0])
+    assert re.search("time", observations(replies(stored_trajectory(trial))[1])[0])
 
 
 @pytest.mark.parametrize("exposed", [False, True])

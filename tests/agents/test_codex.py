@@ -83,7 +83,7 @@ def test_it_solves_a_task_offline_with_only_its_token_and_every_call_is_priced(a
     assert ending(trial) == ("completed", 1)
     assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.steps) == (3000, 900, 300, 3)
     assert usage.cost_usd == pytest.approx(CACHED_COST + 0.25)
-    assert trial.result.agent_notes == {"version": VERSION}
+    assert trial.result.agent_notes["version"] == VERSION
     assert first["input"][-1]["content"][0]["text"].strip() == instruction.strip()
     assert json.dumps('Be "brief".\n😀') in json.dumps(first["input"])
     assert first["reasoning"]["effort"] == "high"
@@ -98,7 +98,7 @@ def test_it_solves_a_task_offline_with_only_its_token_and_every_call_is_priced(a
         (step["message"], step.get("reasoning_content")) for step in trajectory["steps"] if step["source"] == "agent"
     ]
     assert spoken == [("Writing.", "A file is needed."), ("", None), ("Done.", None)]
-    assert trajectory["agent"] == {"name": "codex", "version": VERSION, "model_name": script.model}
+    assert trajectory["agent"].items() >= {"name": "codex", "version": VERSION, "model_name": script.model}.items()
     assert trajectory["final_metrics"]["total_prompt_tokens"] == 3000
 
 
@@ -124,13 +124,13 @@ def test_its_token_opens_neither_another_model_nor_a_web_search(attempt):
     for body in bodies:
         command += f"""; curl -s "$url/responses" -d '{json.dumps(body)}'"""
         command += ' -H "Authorization: Bearer $LEMANS_GATEWAY_TOKEN" -H "Content-Type: application/json"'
-    script.inject(shell(command), response("Done."))
+    script.inject(shell(command), response("From its own model."), response("Done."))
 
     trial = attempt(script)
 
-    assert "this token is good only for openai/codex-curious" in outputs(trial)[0]
+    assert "From its own model." in outputs(trial)[0]
     assert "does not accept the provider-side tool web_search" in outputs(trial)[0]
-    assert (len(other.requests), len(script.requests)) == (0, 2)
+    assert (len(other.requests), len(script.requests)) == (0, 3)
     assert ending(trial) == ("completed", 0)
 
 
@@ -150,12 +150,13 @@ def test_it_outlasts_rate_limits_longer_than_its_time_a_server_error_and_a_cut_o
     [
         (shell("true"), {"cost_limit": 2 * COST_PER_REPLY}, ("cost_ceiling_reached", 1)),
         (failure(400, "Your input exceeds the context window.", code="context_length_exceeded"), {}, ("completed", 1)),
+        (shell("true"), {"step_limit": 2}, ("step_limit_reached", 1)),
         (shell("kill -9 $PPID"), {}, ("completed", 1)),
         (failure(500), {}, ("agent_error", None)),
         (response("Done.", usage=None), {}, ("accounting_error", None)),
         (failure(400, "Failed to call a function.", code="tool_use_failed"), {}, ("completed", 1)),
     ],
-    ids=["cost limit", "context overflow", "kills itself", "outage", "no usage", "bad tool call"],
+    ids=["cost limit", "context overflow", "step limit", "kills itself", "outage", "no usage", "bad tool call"],
 )
 def test_its_own_failures_are_scored_and_others_are_not(attempt, last, settings, expected):
     trial = attempt(responses_script(shell(SOLVE), last), **settings)
@@ -208,12 +209,12 @@ def test_a_timeout_keeps_the_conversation_and_only_the_same_program_continues_it
     refused = attempt(script, by=recovering(saved | {"version": "0.1.0"}))
 
     assert ending(timed_out) == ("agent_timeout", 0)
-    assert outputs(timed_out) == ["first\n", ""]
+    assert [output.split()[-1] for output in outputs(timed_out)] == ["first"]
     assert_valid(stored(timed_out, "trajectory.json"))
     assert ending(recovered) == ("completed", 1)
     assert "echo first" in json.dumps(script.requests[-1]["input"])
-    assert outputs(recovered) == ["first\n", "", ""]
-    assert stored(recovered, "trajectory.json")["final_metrics"]["total_prompt_tokens"] == 4000
+    assert (outputs(recovered)[0].split()[-1], len(outputs(recovered))) == ("first", 3)
+    assert stored(recovered, "trajectory.json")["final_metrics"]["total_prompt_tokens"] == 2000
     assert recovered.result.usage.steps == 2
     assert ending(refused) == ("agent_error", None)
     assert "on Codex 0.1.0" in refused.result.outcome.detail

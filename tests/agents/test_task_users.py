@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_lemans.bench.task import FROM_IMAGE
+from pytest_lemans.sandboxes.leftovers import RUN, sweep
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.benches import write_bench
 from tests.support.docker import test_image
@@ -19,14 +20,26 @@ FILES = {
 }
 
 
-def test_codex_works_as_a_user_without_a_home(tmp_path):
-    pytest.importorskip("codex_cli_bin", reason="the codex extra is not installed")
+COMMAND = {
+    "install": f"echo '{WORK}' >$INSTALL_DIR/bin/work; chmod 700 $INSTALL_DIR/bin/work",
+    "command": 'touch ~/state && echo >>"$AGENT_DIR/settings" && cat "$INSTRUCTION_FILE" && work',
+    "files": {"settings": "none"},
+}
+
+
+@pytest.mark.parametrize("name", ["codex", "command"])
+def test_an_agent_that_is_installed_once_works_as_a_user_without_a_home(tmp_path, name):
+    if name == "codex":
+        pytest.importorskip("codex_cli_bin", reason="the codex extra is not installed")
     call = ("exec_command", {"cmd": WORK, "yield_time_ms": 30_000})
     model = responses_script(response(None, calls=[call]), response("Done.")).model
     bench = write_bench(
         tmp_path / "bench",
         {"task": {**FILES, "environment/Dockerfile": f"FROM {test_image('full')}\nRUN rm /usr/bin/git\n"}},
-        agent={"name": "codex", "model": model, "prices": {model: PRICES}},
+        agent={
+            "name": name,
+            **({"model": model, "prices": {model: PRICES}} if name == "codex" else {"options": COMMAND}),
+        },
         environment={"backend": "docker", "network": {"mode": "none"}},
     )
     request = request_for(bench, tmp_path / "runs", gateway=shared_gateway())
@@ -36,6 +49,11 @@ def test_codex_works_as_a_user_without_a_home(tmp_path):
         agent=replace(request.task.agent, user="nobody"),
     )
 
-    result = run_trial(replace(request, task=task)).result
+    try:
+        run = replace(request.run, run_id=tmp_path.name, scratch=tmp_path)
+        result = run_trial(replace(request, task=task, run=run)).result
+    finally:
+        swept = sweep(request.backend, lambda labels: labels.get(RUN) == tmp_path.name)
 
     assert (result.outcome.name, result.outcome.detail, result.reward) == ("completed", None, 1)
+    assert len(swept.removed) == 1
