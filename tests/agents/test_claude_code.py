@@ -97,7 +97,7 @@ def test_it_solves_a_task_offline_with_only_its_own_model_and_the_gateway_counts
             thinking="First a look around.",
             usage={"input_tokens": 100, "cache_read_input_tokens": 900, "output_tokens": 100},
         ),
-        message("Hello.", cost=0),
+        message("Hello."),
         message("Done.", cost=0),
     )
     instruction = '/clear it\'s "$(touch pwned)" `id` é\n' + "A long line of the task.\n" * 8000 + "The end."
@@ -108,7 +108,7 @@ def test_it_solves_a_task_offline_with_only_its_own_model_and_the_gateway_counts
     assert ending(trial) == ("completed", 1)
     usage = trial.result.usage
     assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens, usage.steps) == (3000, 900, 300, 3)
-    assert usage.cost_usd == pytest.approx((100 * 2.0 + 900 * 0.5 + 100 * 10.0) / 1e6)
+    assert usage.cost_usd == pytest.approx((100 * 2.0 + 900 * 0.5 + 100 * 10.0) / 1e6 + COST_PER_REPLY)
     first = scripted.requests[0]
     assert json.dumps(instruction)[1:-1] in json.dumps(first["messages"])
     assert "Be brief." in json.dumps(first["system"])
@@ -132,7 +132,7 @@ def test_it_solves_a_task_offline_with_only_its_own_model_and_the_gateway_counts
     variables, other_model, search = observations(working)
     assert "FLAVOUR=mint" in variables
     assert other_model.endswith("status 200")
-    assert re.search(r"web_search.*status 40[03]$", search)
+    assert re.search(r"web_search.*status 400$", search, re.M)
 
 
 def test_a_subagent_uses_the_granted_model_and_a_stated_cost_is_taken(attempt):

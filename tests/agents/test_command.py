@@ -135,6 +135,7 @@ def test_a_program_that_retries_at_its_limit_is_ended_and_its_server_is_graded(r
     assert ending(trial) == ("cost_ceiling_reached", 1)
     assert trial.result.duration < 100
     assert len(script.requests) == 2
+    assert json.loads(stored(trial, "trajectory.json"))["final_metrics"]["total_steps"] == 2
 
 
 def test_an_instruction_that_no_variable_holds_needs_the_file(request_of):
