@@ -3,7 +3,7 @@ from pathlib import Path
 
 from pytest_lemans.cli.main import main
 from tests.session.project import BENCH, words
-from tests.support.provider import wait_until
+from tests.support.provider import PRICES, borrow_shared_gateway, shared_provider, submit, wait_until
 
 RESUME = (BENCH, "--lemans-resume")
 
@@ -178,3 +178,18 @@ def test_a_trial_and_its_second_grading_are_one_attempt(project, capsys):
     assert main(["restart", project.results()[0]["trial"], "--bench=bench", "--reverify", "--no-proof"]) == 0
     assert "1 trials: 1 scored, 0 invalid, 1 solved" in capsys.readouterr().out
     project.run(BENCH, "--lemans-resume", "--lemans-attempts=2").assert_outcomes(passed=1, failed=1)
+
+
+def test_format_1_is_reused_until_a_trial_shows_that_the_task_has_an_agents_md(project, monkeypatch):
+    borrow_shared_gateway(monkeypatch)
+    model = shared_provider().script(submit()).model
+    agent = {"name": "miniswen", "model": model, "prices": {model: PRICES}}
+    project.bench(agent=agent, setup=["echo Use tabs. > AGENTS.md"], verifier={"isolation": "shared"})
+    resume = (*RESUME, "--lemans-no-proof")
+    project.run(*resume)
+    rewrite(project, project.results()[0], format=1, agent_notes=None)
+
+    assert "with 1 of 2 trials already scored" in project.run(*resume, "--lemans-attempts=2").text
+
+    assert "What differs: whether miniswen reads AGENTS.md" in project.run(*resume, "--lemans-attempts=2").text
+    assert len(project.results()) == 3
