@@ -81,6 +81,12 @@ cat -n main.py | sed -n '20,40p'
 ```
 """
 
+# With one example only, since a small model that is shown three blocks replies with three.
+_TEXT_INSTANCE = (
+    _INSTANCE.replace(_BY_TOOL, _BY_TEXT).partition("# Examples")[0]
+    + "# An example of a reply\n\nFirst I look at the files.\n\n```bash\nls -a\n```\n"
+)
+
 FORMAT_ERROR = f"""\
 Nothing was run: {{fault}}.
 
@@ -153,7 +159,7 @@ class Prompts:
                     raise ValueError(f"{name} must be true or false")
             elif not isinstance(value, str) or not value.strip():
                 raise ValueError(f"{name} must be text, and not empty")
-        usual = _INSTANCE if options.get("tool_calls", True) else _INSTANCE.replace(_BY_TOOL, _BY_TEXT)
+        usual = _INSTANCE if options.get("tool_calls", True) else _TEXT_INSTANCE
         prompts = cls(**{"instance_template": usual, **options})
         if "instruction" not in _PLACEHOLDER.findall(prompts.instance_template):
             raise ValueError("instance_template must hold {{instruction}}, or the model would never see its task")
