@@ -21,13 +21,17 @@ from pytest_lemans.sandboxes import LazyClasses
 def builtin_agents() -> Mapping[str, type[Agent]]:
     return LazyClasses(
         {
+            "aider": "agents.named:AiderAgent",
             "claude-code": "agents.claude_code:ClaudeCodeAgent",
             "codex": "agents.codex:CodexAgent",
             "command": "agents.command:CommandAgent",
+            "mini-swe-agent": "agents.named:MiniSweAgent",
             "miniswen": "agents.miniswen:MiniswenAgent",
             "miniswen-installed": "agents.miniswen:MiniswenInstalledAgent",
             "nop": "agents.reference:NopAgent",
+            "openhands": "agents.named:OpenHandsAgent",
             "oracle": "agents.reference:OracleAgent",
+            "vibe": "agents.named:VibeAgent",
         }
     )
 
