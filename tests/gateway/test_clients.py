@@ -322,3 +322,14 @@ def test_calls_overlap_as_far_as_the_limits_allow(connect, limits, at_once, answ
     assert [call.exception() for call in calls].count(None) == len(script.requests) == answered
     assert grant.costs() == pytest.approx([COST_PER_REPLY] * answered)
     assert (grant.ending() and (grant.ending().outcome, grant.ending().final)) == (ending and (ending, True))
+
+
+def test_a_budget_for_thinking_reaches_another_provider_as_an_effort(connect):
+    scripted = shared_provider().script(reply("Hi."), model="openai/o4-mini")
+    connect(scripted.model)
+
+    for budget in (1024, 2048, 4096):
+        thinking = {"type": "enabled", "budget_tokens": budget}
+        anthropic().messages.create(model="claude-other", max_tokens=5000, messages=HELLO, thinking=thinking)
+
+    assert [request["reasoning_effort"] for request in scripted.requests] == ["low", "medium", "high"]

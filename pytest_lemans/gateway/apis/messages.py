@@ -73,7 +73,9 @@ class MessagesCall(NativeCall):
         chat, self._tool_names = _adapter().translate_anthropic_to_openai(request | {"model": "any"})
         effort = self._output.get("effort")
         if self._thinking.get("type") == "enabled" and not effort:
-            effort = _adapter().translate_anthropic_thinking_to_reasoning_effort(self._thinking)
+            # The budgets that litellm gives these efforts. Every reasoning model knows all three.
+            budget = self._thinking.get("budget_tokens") or 0
+            effort = "high" if budget >= 4096 else "medium" if budget >= 2048 else "low"
         return {**chat, "reasoning_effort": effort}
 
     def reply(self, completion: Json) -> Json:
