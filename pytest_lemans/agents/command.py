@@ -236,8 +236,8 @@ def _client_variables(url: str, token: str) -> dict[str, str]:
         # An image may set these, and they would lead a client elsewhere.
         **dict.fromkeys(("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_GENAI_USE_ENTERPRISE", "USE_LITELLM_PROXY"), "false"),
         "ANTHROPIC_AUTH_TOKEN": "",
-        # Otherwise litellm tries to download its price list as it is imported.
-        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+        # Otherwise litellm tries to download its lists of prices and of Anthropic's headers.
+        **dict.fromkeys(("LITELLM_LOCAL_MODEL_COST_MAP", "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS"), "True"),
     }
 
 
