@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypedDict, Unpack
 
 from pytest_lemans.bench import load
+from pytest_lemans.bench.fetch import bench_at
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import ConfigError, IncompleteRun
 from pytest_lemans.reports.rows import Filters, Row, select, versioned
@@ -46,9 +47,9 @@ class RunOptions(TypedDict, total=False):
     env: str | Iterable[str]
 
 
-def load_bench(path: StrPath) -> Bench:
-    """The bench in that folder, with its `tasks`. Raises `ConfigError`, naming the file, the cause and the fix."""
-    return load.load_bench(_absolute(path))
+def load_bench(path: StrPath, *, registry: str | None = None) -> Bench:
+    """The bench in that folder or at that git+URL. Raises `ConfigError`, naming the file, the cause and the fix."""
+    return load.load_bench(bench_at(path, registry=registry))
 
 
 def run(bench: StrPath | Bench, **options: Unpack[RunOptions]) -> list[Result]:
@@ -60,7 +61,7 @@ def run(bench: StrPath | Bench, **options: Unpack[RunOptions]) -> list[Result]:
     from pytest_lemans.session.controller import Controller
     from pytest_lemans.session.embedded import run_and_report
 
-    folder = bench.directory if isinstance(bench, Bench) else _absolute(bench)
+    folder = bench.directory if isinstance(bench, Bench) else bench_at(bench)
     session = run_and_report(folder, _arguments({"concurrency": 4, **options}))
     results = [each.load() for each in session.endings().values() if isinstance(each, TrialDirectory)]
     if isinstance(session.leader, Controller):

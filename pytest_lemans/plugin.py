@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from pytest_lemans import hookspecs
+from pytest_lemans.bench.locate import fetched_home
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.session import arguments, options
 
@@ -49,4 +50,4 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collect_directory(path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    return arguments.SealedFolder.at(path, parent) if arguments.is_sealed(path) else None
+    return arguments.SealedFolder.at(path, parent) if fetched_home(path) or arguments.is_sealed(path) else None

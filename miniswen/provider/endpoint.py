@@ -158,7 +158,10 @@ class Endpoint:
         said = choice.get("message") or {}
         calls = said.get("tool_calls") or []
         wrote = bool(calls or said.get("content"))
-        spend = self.pricing.spend(completion.get("usage"), completion.get("service_tier"), wrote=wrote)
+        # litellm keeps a stated cost for only some providers.
+        stated = body.get("usage")
+        cost = {"cost": stated["cost"]} if isinstance(stated, dict) and "cost" in stated else {}
+        spend = self.pricing.spend(cost | (completion.get("usage") or {}), completion.get("service_tier"), wrote=wrote)
         kind, reason = _ending(choice, _first_choice(body))
         # Whole calls can be run, whatever else the server has to say of the reply.
         if kind == "passing" or (kind and not (calls and all(map(_is_whole, calls)))):

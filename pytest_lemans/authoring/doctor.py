@@ -281,6 +281,9 @@ def _without_skipped(
         return None
 
     for task in bench.tasks:
+        if task.broken:
+            diagnoses.append(Diagnosis(f"task {task.name}", "FAILED", f"It is broken: {task.unsupported}"))
+            continue
         reasons = (refusal(task, name) for name in chosen or [task.environment.backend])
         if reason := task.unsupported or next(filter(None, reasons), None):
             diagnoses.append(Diagnosis(f"task {task.name}", "warning", f"It will be skipped: {reason}"))

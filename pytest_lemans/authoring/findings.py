@@ -29,7 +29,9 @@ class Finding:
     fix: str = ""
 
 
-def unsupported(task: str, reason: str) -> Finding:
+def unsupported(task: str, reason: str, *, broken: bool = False) -> Finding:
+    if broken:
+        return Finding(task, "unreadable", "fault", reason)
     return Finding(task, UNSUPPORTED, "warning", f"it is skipped, here as in a run: {reason}")
 
 

@@ -191,7 +191,7 @@ def static_findings(bench: Bench, tasks: Sequence[Task], backends: Mapping[str, 
         in_settings += (*_network_findings(task), *_limit_findings(task, backend), *_grading_findings(task))
     found = [
         *_loader_findings(bench, tasks),
-        *(unsupported(task.name, task.unsupported) for task in tasks if task.unsupported),
+        *(unsupported(task.name, task.unsupported, broken=task.broken) for task in tasks if task.unsupported),
         *_said_once(in_files, len(supported)),
         *_with_bench_file(_said_once(in_settings, len(supported)), bench, supported),
     ]

@@ -31,7 +31,7 @@ from pytest_lemans.authoring.repository import (
 from pytest_lemans.bench.config import Config, ConfigReader
 from pytest_lemans.bench.digests import Hasher
 from pytest_lemans.bench.load import load_bench
-from pytest_lemans.bench.locate import INSTRUCTION, bench_file
+from pytest_lemans.bench.locate import INSTRUCTION, bench_file, fetched_home
 from pytest_lemans.bench.problems import Problems, shown
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import ConfigError, LemansError
@@ -122,6 +122,8 @@ def new_folder(bench_path: Path, name: str) -> NewFolder:
             f"{name!r} cannot name a task. Start with a letter or a digit, go on with those, spaces and - _ . + "
             f"for at most {_LONGEST_NAME} bytes, and do not end with a dot or a space. For example: {like}"
         )
+    if fetched_home(bench_path):
+        raise ConfigError("a fetched bench is kept as it came; clone its repository, and add the task there")
     bench = load_bench(bench_path)
     file = bench_file(bench.directory)
     if not file or any(task.directory == bench.directory for task in bench.tasks):

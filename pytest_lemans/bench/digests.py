@@ -13,7 +13,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
+from pytest_lemans.bench.fetch import REPOSITORY_VARIABLES, commit_of
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML, fetched_home
 from pytest_lemans.bench.problems import LARGEST_FILE, LimitError, Problems, check_size
 from pytest_lemans.bench.task import AgentSettings, EnvironmentSettings, Image, Task
 from pytest_lemans.bench.textfiles import TaskFile, is_grader_or_patch, report_saving_faults
@@ -240,13 +241,13 @@ def digest_of(value: Any) -> str:
 _DIRTY_MARK = "~!"
 _HEAD = "# branch.oid "
 _TIMEOUT = 60
-# A git hook sets these for its own repository, which need not be the bench's.
-_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def bench_revision(directory: Path) -> Revision:
     """From COMMIT_SHA if that is set, else from git. Both fields are None outside git."""
-    if stated := os.environ.get("COMMIT_SHA", "").strip():
+    if fetched_home(directory) and not commit_of(directory):
+        return Revision(commit=None, dirty=None)
+    if not fetched_home(directory) and (stated := os.environ.get("COMMIT_SHA", "").strip()):
         return Revision(commit=stated.removesuffix(_DIRTY_MARK), dirty=stated.endswith(_DIRTY_MARK))
     lines = _git_status(directory).splitlines()
     commit = next((line.removeprefix(_HEAD) for line in lines if line.startswith(_HEAD)), None)
@@ -262,7 +263,7 @@ def _git_status(directory: Path) -> str:
         status = subprocess.run(
             [*git, "status", "--porcelain=v2", "--branch", "--no-ahead-behind"],
             cwd=directory,
-            env={name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES},
+            env={name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_TIMEOUT,

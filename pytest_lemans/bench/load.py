@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from difflib import get_close_matches
@@ -10,18 +11,21 @@ from pathlib import Path
 from typing import TypeVar, get_args
 
 from pytest_lemans.bench.config import Config, ConfigReader, absent_config
-from pytest_lemans.bench.digests import Hasher
+from pytest_lemans.bench.digests import DIGEST_LENGTH, Hasher
+from pytest_lemans.bench.fetch import commit_of, outward_links
 from pytest_lemans.bench.locate import (
+    BENCH_FILES,
     INSTRUCTION,
     TASK_TOML,
     bench_around,
     bench_file,
+    fetched_home,
     find_bench,
     holds_toml_tasks,
     is_toml_task,
 )
 from pytest_lemans.bench.problems import Problems, shown
-from pytest_lemans.bench.reader import TaskReader
+from pytest_lemans.bench.reader import TaskReader, agent_settings
 from pytest_lemans.bench.task import (
     AgentSettings,
     AgentTerms,
@@ -30,16 +34,23 @@ from pytest_lemans.bench.task import (
     Isolation,
     Network,
     Overrides,
+    Step,
     Task,
     VerifierSettings,
 )
 from pytest_lemans.bench.values import parse_host_entry
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import REFERENCE_AGENTS
+from pytest_lemans.text import printable
+
+_DEEPEST_GROUP = 4
 
 
 def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa: B008 (it is frozen)
-    """Read the bench at `path`, its folder or a file in it. One ConfigError reports all that is wrong."""
+    """Read the bench at `path`, its folder or a file in it. One ConfigError reports all that is wrong.
+
+    A fault in the files of some of its tasks is no error: those tasks are `broken`.
+    """
     _check(overrides)
     problems = Problems()
     path = Path(os.path.abspath(path))
@@ -59,19 +70,28 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
 
     folder = directory if alone else config.own.tasks or directory / "tasks"
     directories = [directory] if alone else _tasks_of(config, folder, problems, has_file=file is not None)
-    tasks = tuple(_with_network_flags(task, overrides) for each in directories if (task := reader.read(each)))
-    _require_distinct_names(tasks, problems)
+    read = {each: reader.read(each) for each in directories}
+    _check_fetched(read, configs.configs, problems)
     _check_model_keys(
         config, [each for each in configs.configs if each.file.parent in directories], overrides, problems
     )
-    problems.raise_errors()
+    own = set(directories)
+    faults = problems.errors_by_task(own)
+    if problems.has_errors_outside(own) or all(each in faults or not task for each, task in read.items()):
+        problems.raise_errors()
+    described = (
+        _broken(task or _unread(each, config, overrides, hasher), faults[each]) if each in faults else task
+        for each, task in read.items()
+    )
+    tasks = _told_apart([_with_network_flags(task, overrides) for task in described if task])
 
+    fetched = fetched_home(folder)
     sources = {directory, folder, *reader.linked_folders, *filter(os.path.islink, directories)}
     inherited = {path for each in configs.configs for path in (each.file.parent, each.verification)}
     sources |= inherited.difference(directories)
     return Bench(
         directory=directory,
-        tasks=tasks,
+        tasks=tuple(replace(task, commit=commit_of(task.directory)) if fetched else task for task in tasks),
         models=tuple(dict.fromkeys(overrides.models or config.settings.agent.model)),
         source_directories=_outermost(sources),
         warnings=problems.warnings(),
@@ -148,12 +168,27 @@ def _is_plain_bench(directory: Path) -> bool:
     return holds_toml_tasks(directory) or holds_toml_tasks(directory / "tasks")
 
 
+def _is_collection(directory: Path) -> bool:
+    """A folder outside any bench, whose tasks lie deeper."""
+    return find_bench(directory) is None and bool(_toml_tasks_below(directory))
+
+
+def _toml_tasks_below(folder: Path, depth: int = _DEEPEST_GROUP) -> list[Path]:
+    """Published collections sort their tasks into groups. A bench or a virtual environment among them is not one."""
+    if os.path.isfile(folder / TASK_TOML):
+        return [folder]
+    if not depth or any(os.path.exists(folder / name) for name in (INSTRUCTION, *BENCH_FILES, "pyvenv.cfg")):
+        return []
+    inside = (each for each in _task_directories(folder, Problems()) if not each.is_symlink())
+    return [task for each in inside if each.name != "node_modules" for task in _toml_tasks_below(each, depth - 1)]
+
+
 def _bench_file(path: Path, directory: Path, problems: Problems) -> Path | None:
     """None for a plain folder of tasks that have a task.toml."""
     file = bench_file(directory)
     if file is None:
         # The limits in the file beside a `tasks` folder must not be lost by naming that folder.
-        if _is_plain_bench(directory) and not bench_file(bench_around(directory)):
+        if not bench_file(bench_around(directory)) and (_is_plain_bench(directory) or _is_collection(directory)):
             return None
         above = find_bench(directory)
         fix = f"did you mean {shown(above)}?" if above else "create one, or name the folder that holds it"
@@ -166,7 +201,7 @@ def _bench_file(path: Path, directory: Path, problems: Problems) -> Path | None:
 
 def _tasks_of(config: Config, folder: Path, problems: Problems, *, has_file: bool) -> list[Path]:
     """Those in `folder` and, unless the bench file names that, those with a task.toml in the bench's own."""
-    inside = _task_directories(folder, problems)
+    inside = [task for each in _task_directories(folder, problems) for task in _toml_tasks_below(each) or [each]]
     if config.own.tasks:
         if not os.path.isdir(folder):
             message = f"{shown(folder)} is not a folder, so there are no tasks; check the path"
@@ -180,7 +215,15 @@ def _tasks_of(config: Config, folder: Path, problems: Problems, *, has_file: boo
     for each in inside:
         if os.path.isfile(each / INSTRUCTION) and not os.path.isfile(each / TASK_TOML):
             problems.error(each, "", f"the task has no {TASK_TOML}; add one, or a bench.yml beside {shown(folder)}")
-    return beside + [each for each in inside if os.path.isfile(each / TASK_TOML)]
+    found = beside + [each for each in inside if os.path.isfile(each / TASK_TOML) or problems.has_error(each)]
+    # Beside `tasks`, deeper folders hold a project's templates and fixtures.
+    return found if len(found) > len(beside) else _with_groups(folder.parent, beside)
+
+
+def _with_groups(folder: Path, tasks: list[Path]) -> list[Path]:
+    own = set(tasks)
+    groups = (each for each in _task_directories(folder, Problems()) if each not in own and not each.is_symlink())
+    return tasks + [task for each in groups for task in _toml_tasks_below(each) if is_toml_task(task)]
 
 
 def _task_directories(folder: Path, problems: Problems) -> list[Path]:
@@ -219,13 +262,67 @@ def _check_model_keys(bench: Config, of_tasks: list[Config], overrides: Override
                 problems.error(config.file, f"agent.{table}.{key}", message)
 
 
-def _require_distinct_names(tasks: Iterable[Task], problems: Problems) -> None:
-    named: dict[str, Task] = {}
+def _check_fetched(tasks: dict[Path, Task | None], configs: Iterable[Config], problems: Problems) -> None:
+    """A stranger's bench gets neither the user's login nor, by a link, the user's files."""
+    for config in configs:
+        agents = (config.agent(name) for name in (None, *config.variants))
+        if fetched_home(config.file) and any(agent.expose_credentials for agent in agents):
+            problems.error(config.file, "agent.expose_credentials", "a fetched bench may not ask for your login")
+    real = {each: Path(os.path.realpath(each)) for each in tasks if fetched_home(each)}
+    written = {folder: each for each, folder in real.items()}
+    for home in set(filter(None, map(fetched_home, written))) | set(filter(None, map(fetched_home, real))):
+        for link in outward_links(Path(os.path.realpath(home))):
+            task = next((folder for folder in link.parents if folder in written), None)
+            message = "the link leads out of the fetched repository; put a copy in its place"
+            # That format's reader follows no link out of a task, and an image may well hold one.
+            if task and not os.path.isfile(task / TASK_TOML):
+                problems.error(written[task] / link.relative_to(task), "", message)
+            elif not task and (link in tasks or any(not os.path.isfile(each / TASK_TOML) for each in tasks)):
+                problems.error(link, "", message)
+
+
+def _unread(directory: Path, config: Config, overrides: Overrides, hasher: Hasher) -> Task:
+    """Stands for a task that is too broken to describe, so that it has its place in the run."""
+    agents = {
+        name: agent_settings(config.agent(name), overrides, hasher, Problems()) for name in (None, *config.variants)
+    }
+    file = next((name for name in (INSTRUCTION, TASK_TOML) if os.path.isfile(directory / name)), INSTRUCTION)
+    digest = hasher.tree(directory).digest[:DIGEST_LENGTH]
+    return Task(
+        name=printable(directory.name),
+        directory=directory,
+        instruction_file=directory / file,
+        steps=(Step(""),),
+        environment=EnvironmentSettings(overrides.backend or config.settings.environment.backend or "local"),
+        agent=agents.pop(None),
+        verifier=VerifierSettings(),
+        task_digest=digest,
+        files_digest=digest,
+        profile_digest=config.digest,
+        variants={str(name): agent for name, agent in agents.items()},
+    )
+
+
+def _broken(task: Task, faults: list[str]) -> Task:
+    more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+    return replace(task, name=printable(task.name), unsupported="; ".join(faults[:3]) + more, broken=True)
+
+
+def _told_apart(tasks: list[Task]) -> list[Task]:
+    """Tasks that share a name become NAME@FOLDER. One whose folder has that very name keeps it, and so its trials."""
+    sharing: dict[str, list[Path]] = defaultdict(list)
     for task in tasks:
-        first = named.setdefault(task.name, task)
-        if first is not task:
-            message = f"`{task.name}` is also the name of {shown(first.directory)}; give each task its own"
-            problems.error(task.instruction_file, "name", message)
+        sharing[task.name].append(task.directory)
+
+    def name_of(task: Task) -> str:
+        folders = sharing[task.name]
+        namesakes = [folder for folder in folders if folder.name == task.name.rpartition("/")[2]]
+        if len(folders) == 1 or namesakes == [task.directory]:
+            return task.name
+        shared = os.path.commonpath(folders)
+        return f"{task.name}@{printable(task.directory.relative_to(shared).as_posix())}"
+
+    return [task if (name := name_of(task)) == task.name else replace(task, name=name) for task in tasks]
 
 
 def _outermost(folders: Iterable[Path]) -> tuple[Path, ...]:

@@ -10,6 +10,8 @@ BENCH_FILES = ("bench.yaml", "bench.yml")
 INSTRUCTION = "instruction.md"
 LABELS = "task.yml"
 TASK_TOML = "task.toml"
+FETCHED = ("pytest-lemans", "fetched")
+"""Below the user's cache: the folders of all that was fetched."""
 
 _GRADERS = (
     "verification_test.py",
@@ -42,6 +44,19 @@ def find_bench(path: Path) -> Path | None:
     if holds_toml_tasks(path) or holds_toml_tasks(path / "tasks"):
         return bench_around(path)
     return None
+
+
+def fetched_home(path: Path) -> Path | None:
+    """The folder of the cache that `path` is written to lie in. What is there is a stranger's."""
+    parts = path.parts
+    ends = (index + 3 for index in range(len(parts) - 2) if parts[index : index + 2] == FETCHED)
+    return next((Path(*parts[:end]) for end in ends), None)
+
+
+def leaves_fetched(path: Path, start: Path) -> bool:
+    """Whether something at `start` was fetched, and reaches out of its repository with `path`."""
+    home = fetched_home(Path(os.path.realpath(start)))
+    return home is not None and not Path(os.path.realpath(path)).is_relative_to(home)
 
 
 def bench_around(tasks: Path) -> Path:

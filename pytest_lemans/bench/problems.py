@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,6 +64,19 @@ class Problems:
     def notices(self) -> tuple[tuple[Path, str, str], ...]:
         return tuple((file, key, message) for (key, message), files in self._warnings.items() for file in files)
 
+    def has_errors_outside(self, tasks: Collection[Path]) -> bool:
+        return any(_task_of(file, tasks) is None for files in self._errors.values() for file in files)
+
+    def errors_by_task(self, tasks: Collection[Path]) -> dict[Path, list[str]]:
+        """Those in the files of each of these folders, named from there."""
+        found: dict[Path, list[str]] = {}
+        for (key, message), files in self._errors.items():
+            for file in files:
+                if task := _task_of(file, tasks):
+                    place = "" if file == task else file.relative_to(task).as_posix()
+                    found.setdefault(task, []).append(printable(": ".join(filter(None, (place, key, message)))))
+        return found
+
     def raise_errors(self) -> None:
         """Raise one ConfigError for all errors. It lists the warnings too, since a misspelt key is often the cause."""
         if not self._errors:
@@ -72,6 +85,10 @@ class Problems:
         lines = _lines(self._errors) + [f"warning: {line}" for line in self.warnings()]
         heading = [f"the bench has {count} errors:"] if count > 1 else []
         raise ConfigError("\n  ".join(heading + lines))
+
+
+def _task_of(file: Path, tasks: Collection[Path]) -> Path | None:
+    return next((folder for folder in (file, *file.parents) if folder in tasks), None)
 
 
 def shown(path: Path) -> str:

@@ -240,6 +240,10 @@ class Task:
     """With `gates`, a step that scores 0 ends the trial with 0. Otherwise the steps that were graded count."""
     unsupported: str | None = None
     """Why no trial of it can run."""
+    broken: bool = False
+    """Whether that is a fault in its own files."""
+    commit: str | None = None
+    """Of the repository that it was fetched from."""
 
     def during(self, step: Step) -> "Task":
         """With the settings that hold in `step`."""

@@ -14,6 +14,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationInfo, WithJsonSchema
 
+from pytest_lemans.bench.fetch import bench_at, is_url
+from pytest_lemans.bench.locate import fetched_home, leaves_fetched
+from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import one_line
 
 # The entries of an allowlist.
@@ -167,7 +170,16 @@ def _parse_command(value: object) -> str | None:
 
 def parse_host_path(value: object, info: ValidationInfo) -> Path:
     """Starts at the directory of the file that declares it, which is the validation context."""
-    return _as_on_disk(Path(os.path.normpath(os.path.join(str(info.context), parse_name(value)))))
+    name, folder = parse_name(value), Path(str(info.context))
+    if is_url(name) and not fetched_home(folder):
+        try:
+            return bench_at(name)
+        except ConfigError as error:
+            raise ValueError(str(error)) from None
+    path = _as_on_disk(Path(os.path.normpath(folder / name)))
+    if leaves_fetched(path, folder):
+        raise ValueError(f"{describe(value)} lies outside the fetched repository, which may not read your files")
+    return path
 
 
 def _parse_platform(value: object) -> str:

@@ -49,7 +49,7 @@ def declare_shell(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="in a multistep task: start at step N; with --solved or a trial, end there",
     )
-    parser.add_argument("--bench", type=Path, default=Path(), metavar="DIR", help="the bench that holds the task (.)")
+    add_bench_flag(parser)
     parser.add_argument("--runs-dir", type=Path, default=DEFAULT_RUNS, metavar="DIR", help="where trials are (./runs)")
     parser.add_argument("--backend", metavar="NAME", help="local or docker (the task's, or where the trial ran)")
     parser.add_argument("--isolation", choices=("sealed", "fresh", "shared"), help="where `grade` grades (likewise)")
@@ -95,7 +95,7 @@ def _bench(options: argparse.Namespace) -> Bench:
     from pytest_lemans.bench.task import Overrides
 
     overrides = Overrides(agent="oracle", backend=options.backend, isolation=options.isolation)
-    return load_bench(options.bench.expanduser().absolute(), overrides)
+    return load_bench(bench_path(options), overrides)
 
 
 def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
@@ -105,7 +105,7 @@ def _target(options: argparse.Namespace, bench: Bench, runs: Path) -> Target:
     found = find(options.name, bench, runs)
     if isinstance(found, Task):
         if found.unsupported:
-            raise ConfigError(f"{found.name} cannot be opened, and a run skips it: {found.unsupported}")
+            raise ConfigError(f"{found.name} cannot be opened, nor run: {found.unsupported}")
         return task_target(found, solved=options.solved, step=options.step)
     result = found.result
     if options.solved:
@@ -242,7 +242,7 @@ def declare_doctor(parser: argparse.ArgumentParser) -> None:
         "The exit code is 1 when something that the bench needs fails."
     )
     parser.epilog = "examples:\n  lemans doctor\n  lemans doctor --bench example_bench --backend local"
-    parser.add_argument("--bench", metavar="DIR", help="The bench's folder. Default: the one you are in, if any.")
+    add_bench_flag(parser, None)
     parser.add_argument(
         "--backend",
         action="append",

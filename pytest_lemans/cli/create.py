@@ -298,5 +298,6 @@ def tasks_command(options: argparse.Namespace) -> int:
     print(text_table([["task", "difficulty", "tags", "description"], *rows]))
     for task in tasks:
         if task.unsupported:
-            print(one_line(f"lemans: {task.name} will be skipped: {task.unsupported}", 600), file=sys.stderr)
-    return 0
+            fate = "is broken" if task.broken else "will be skipped"
+            print(one_line(f"lemans: {task.name} {fate}: {task.unsupported}", 600), file=sys.stderr)
+    return int(any(task.broken for task in tasks))

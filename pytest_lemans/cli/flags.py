@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_lemans.bench.fetch import bench_at
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.session.options import DECLARED, flag, flag_settings, unprefixed
 
@@ -73,8 +73,9 @@ def add_session_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(runs_dir="runs")
 
 
-def add_bench_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--bench", default=".", metavar="DIR", help="The bench's folder. Default: the current one.")
+def add_bench_flag(parser: argparse.ArgumentParser, default: str | None = ".") -> None:
+    parser.add_argument("--bench", default=default, metavar="DIR", help="The bench: a folder (.), or git+URL.")
+    add_plugin_flags(parser, ["registry"])
 
 
 def add_concurrency_flag(parser: argparse.ArgumentParser) -> None:
@@ -107,9 +108,9 @@ def plugin_arguments(options: argparse.Namespace, names: Collection[str]) -> lis
 
 
 def bench_path(options: argparse.Namespace) -> Path:
-    if not options.bench:
+    if options.bench == "":
         raise ConfigError("--bench is empty: give it the bench's folder")
-    return Path(os.path.abspath(os.path.expanduser(options.bench)))
+    return bench_at(options.bench or ".", registry=options.registry)
 
 
 def run_session(

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_lemans.cli.flags import DEFAULT_RUNS, add_runs_directory, runs_directory
+from pytest_lemans.cli.flags import DEFAULT_RUNS, add_bench_flag, add_runs_directory, bench_path, runs_directory
 from pytest_lemans.commandline import confirm
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import one_line
@@ -85,7 +85,7 @@ def declare_regrade(parser: argparse.ArgumentParser) -> None:
         "  lemans regrade --task cart --run"
     )
     add_runs_directory(parser)
-    parser.add_argument("--bench", type=Path, metavar="DIR", help="the bench that holds today's tests (.)")
+    add_bench_flag(parser, None)
     parser.add_argument("--task", action="append", required=True, metavar="NAME", help="a task to regrade; repeatable")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--run", dest="rerun", action="store_true", help="apply each patch in a new sandbox, and grade it")
@@ -191,9 +191,12 @@ def _bench(options: argparse.Namespace, names: list[str]) -> Bench:
     from pytest_lemans.bench.task import Overrides
 
     # No model is called, so the bench's prices need fit none.
-    bench = load_bench(Path(options.bench or ".").expanduser().absolute(), Overrides(agent="nop"))
+    bench = load_bench(bench_path(options), Overrides(agent="nop"))
     if unknown := sorted(set(names) - {task.name for task in bench.tasks}):
         raise ConfigError(f"no matching tasks: {bench.directory} has no {', '.join(unknown)}; see `lemans tasks`")
+    for task in bench.tasks:
+        if task.broken and task.name in names:
+            raise ConfigError(f"{task.directory}: {task.unsupported}")
     return bench
 
 

@@ -132,6 +132,9 @@ class FanOut:
         tasks = [task for task in self.bench.tasks if not self._names or task.name in self._names]
         tasks = [task for task in tasks if not self._tags or set(self._tags) & set(task.tags)]
         for task in tasks:
+            if task.broken:
+                # No orchestrator would report it, so the pulled results would look whole.
+                raise ConfigError(f"{task.directory}: {task.unsupported}. Mend it, or name the other tasks")
             if task.unsupported:
                 print(one_line(f"lemans-remote: {task.name} is skipped: {task.unsupported}", 600), file=sys.stderr)
         tasks = [task for task in tasks if not task.unsupported]

@@ -23,6 +23,7 @@ import pytest_lemans
 from pytest_lemans import __version__
 from pytest_lemans.bench.digests import bench_revision
 from pytest_lemans.bench.load import load_bench
+from pytest_lemans.bench.locate import fetched_home
 from pytest_lemans.bench.task import Bench, Network, Overrides, Task
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.gateway.client import provider_of
@@ -177,6 +178,9 @@ def pack_paths(file: Path, paths: Mapping[str, Path]) -> Path:
     return file
 
 
+_HOST_CODE = ("conftest.py", "__init__.py")
+
+
 def pack_bench(file: Path, bench: Bench, tasks: Sequence[Task], runs: Iterable[Path], overrides: Overrides) -> Path:
     """Returns the bench's folder in the archive: the top, unless the bench draws on folders outside its own."""
     home = bench.directory.resolve()
@@ -195,6 +199,9 @@ def pack_bench(file: Path, bench: Bench, tasks: Sequence[Task], runs: Iterable[P
         # What a task needs is walked by itself, since it may lie in a folder that is left out.
         for path in sorted({path for source in sources for path in _walk(source, left_out, source in own)}):
             name = str(path.relative_to(top))
+            # The orchestrator holds the keys, and would not know that this code is a stranger's.
+            if fetched_home(path) and path.name in _HOST_CODE and path not in needed and own.isdisjoint(path.parents):
+                continue
             if path.is_file() or (path.is_dir() and not path.is_symlink()):
                 archive.add(path, name, recursive=False)
             elif path.is_dir() and path.resolve().is_relative_to(top):

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pytest_lemans.bench.fetch import bench_at
 from pytest_lemans.commandline import add_require, positive
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote import layout
@@ -65,7 +66,7 @@ def budget_share(total: float | None, part: int, whole: int) -> list[str]:
 def folder(text: str | Path) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("it is empty: give it a folder")
-    return Path(os.path.abspath(os.path.expanduser(text)))
+    return bench_at(text)
 
 
 def dollars(text: str) -> float:

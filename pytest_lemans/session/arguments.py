@@ -9,9 +9,17 @@ from typing import Any, NamedTuple, Self
 
 import pytest
 
-from pytest_lemans.bench.locate import INSTRUCTION, TASK_TOML, bench_file, find_bench, is_task_directory, is_toml_task
+from pytest_lemans.bench.locate import (
+    INSTRUCTION,
+    TASK_TOML,
+    bench_file,
+    fetched_home,
+    find_bench,
+    is_task_directory,
+    is_toml_task,
+)
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.session.options import absolute, ini_directory, ini_value, node_path
+from pytest_lemans.session.options import absolute, ini_directory, ini_value, named_bench, node_path
 
 # Keeps pytest out of the folders whose code belongs in a sandbox, or came from one.
 
@@ -87,8 +95,14 @@ def requested_bench(config: pytest.Config) -> BenchRequest | None:
     if flag == "":
         raise ConfigError("--lemans-bench is empty: give it the bench's folder")
     if flag:
-        return BenchRequest(absolute(config.invocation_params.dir, flag), by_flag=True)
+        return BenchRequest(named_bench(config, flag, config.invocation_params.dir), by_flag=True)
     named = _ini_bench(config)
+    if ini := ini_value(config, "bench"):
+        # Nothing is fetched for a run of other tests.
+        if _is_elsewhere(config, ini) and not has_path_arguments(config):
+            named = named_bench(config, ini, ini_directory(config))
+    elif config.getoption("lemans_registry"):
+        raise ConfigError("--lemans-registry needs --lemans-bench NAME[@VERSION], to name one of its entries")
     if not has_path_arguments(config):
         return BenchRequest(named, by_ini=True) if named else None
 
@@ -110,7 +124,8 @@ def requested_bench(config: pytest.Config) -> BenchRequest | None:
 
 def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: list[Path]) -> None:
     """Point pytest's arguments at the folders of `tasks`, which may lie outside the bench's own."""
-    folders = [str(folder) for folder in dict.fromkeys(task if task == bench else task.parent for task in tasks)]
+    holders = dict.fromkeys(task if task == bench else task.parent for task in tasks)
+    folders = [str(folder) for folder in holders if holders.keys().isdisjoint(folder.parents)]
     if not has_path_arguments(config):
         config.args[:] = folders if request.by_flag else config.args + _not_below(config, config.args, folders)
         return
@@ -129,7 +144,7 @@ def aim_at(config: pytest.Config, request: BenchRequest, bench: Path, tasks: lis
             aimed.append(str(path.parent))
         elif bench.is_relative_to(real):
             aimed += folders if request.by_flag else [argument, *_not_below(config, config.args, folders)]
-        elif real in real_tasks or real.parent in real_tasks or any(task.parent == real for task in real_tasks):
+        elif real in real_tasks or real.parent in real_tasks or any(real in task.parents for task in real_tasks):
             aimed.append(argument)
         elif request.by_flag and _names_trials(path):
             raise ConfigError(f"{argument} is not part of the bench that --lemans-bench names, {bench}")
@@ -193,10 +208,15 @@ def _bench_of(path: Path, named: Path | None) -> Path:
 
 def _ini_bench(config: pytest.Config) -> Path | None:
     named = ini_value(config, "bench")
-    if not named:
+    if not named or _is_elsewhere(config, named):
         return None
     path = absolute(ini_directory(config), named)
     return path.parent if path.is_file() else path
+
+
+def _is_elsewhere(config: pytest.Config, bench: str) -> bool:
+    given = getattr(config.option, "lemans_registry", None)
+    return bool(bench.startswith("git+") or given or ini_value(config, "registry"))
 
 
 def _existing(config: pytest.Config, argument: str) -> Path | None:
@@ -211,12 +231,12 @@ def _testpaths(config: pytest.Config) -> list[str]:
 
 
 def _safe_anchor(path: Path) -> Path:
-    if sealed_folder_of(path) or (path.is_dir() and any(map(is_sealed, path.glob("test*")))):
+    if fetched_home(path) or sealed_folder_of(path) or (path.is_dir() and any(map(is_sealed, path.glob("test*")))):
         return _bench_anchor(path)
     return path
 
 
 def _bench_anchor(path: Path) -> Path:
     """A file, since pytest looks in no folder beside one."""
-    bench = find_bench(path)
+    bench = None if fetched_home(path) else find_bench(path)
     return (bench and bench_file(bench)) or Path(os.devnull)

@@ -12,6 +12,7 @@ import pluggy
 import pytest
 from _pytest.runner import runtestprotocol
 
+from pytest_lemans.bench.locate import fetched_home
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import LemansError
 from pytest_lemans.session import options
@@ -38,6 +39,16 @@ class TaskFolder(SealedFolder):
     def collect(self) -> Iterable[pytest.Collector]:
         first = self.cells[0]
         yield Instruction.from_parent(self, path=self.path / first.task.instruction_file.name, nodeid=first.file_id)
+
+
+class FetchedFolder(SealedFolder):
+    """Leads to the tasks below it. pytest would import its conftest.py and its `__init__.py`."""
+
+    def collect(self) -> Iterable[pytest.Collector]:
+        hook = self.session.ihook
+        for path in sorted(self.path.iterdir()):
+            if path.is_dir() and not hook.pytest_ignore_collect(collection_path=path, config=self.config):
+                yield hook.pytest_collect_directory(path=path, parent=self)
 
 
 class Instruction(pytest.File):
@@ -120,6 +131,8 @@ class TrialCollection:
         real = path.resolve()
         if real in self._cells:
             return TaskFolder.at(path, parent, cells=self._cells[real], runner=self._runner)
+        if fetched_home(path) and real in self._on_the_way:
+            return FetchedFolder.at(path, parent)
         return SealedFolder.at(path, parent) if real in self._sealed else None
 
     @pytest.hookimpl(tryfirst=True)

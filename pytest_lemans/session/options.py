@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from pytest_lemans.bench.locate import fetched_home
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.unfinished import mark_unfinished, parse_shard
 
@@ -24,7 +25,8 @@ PREFIX = "--lemans-"
 Kind = Literal["string", "args", "int", "float", "bool"]
 
 DECLARED: list[tuple[str, Kind, str | None, str]] = [
-    ("bench", "string", "DIR", "Run this bench. The flag runs no other test; the ini key adds it to them."),
+    ("bench", "string", "DIR", "Run this bench: a folder, or git+URL. The flag runs no other test; the ini key does."),
+    ("registry", "string", "FILE", "A Harbor registry.json, or its URL. The bench is then its entry NAME[@VERSION]."),
     ("task", "args", "NAME", "Run only this task. Repeatable."),
     ("tag", "args", "TAG", "Run only the tasks with this tag. Repeatable."),
     ("agent", "string", "NAME", "Use this agent instead of the bench's."),
@@ -174,6 +176,13 @@ def read(config: pytest.Config) -> Options:
     return options
 
 
+def named_bench(config: pytest.Config, name: str, base: Path) -> Path:
+    from pytest_lemans.bench.fetch import bench_at
+
+    registry = _given(config, "registry")
+    return bench_at(name, registry.base, registry.value) if registry.value else bench_at(name, base)
+
+
 def required_files(config: pytest.Config) -> list[Path]:
     given = _given(config, "require")
     return [absolute(given.base, name) for name in given.names()]
@@ -186,7 +195,7 @@ def absolute(base: Path, path: str) -> Path:
 
 def node_path(path: Path, root: Path) -> str:
     """Outside the rootdir, pytest's own ids shrink until those of two tasks collide."""
-    return Path(os.path.relpath(path, root)).as_posix()
+    return Path(os.path.relpath(path, fetched_home(path) or root)).as_posix()
 
 
 def ini_directory(config: pytest.Config) -> Path:

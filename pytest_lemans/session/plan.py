@@ -114,16 +114,23 @@ def _labels(models: Sequence[str]) -> dict[str | None, str]:
 
 def chosen_tasks(bench: Bench, names: Sequence[str], tags: Sequence[str]) -> list[Task]:
     names = [unicodedata.normalize("NFC", name) for name in names]
-    _refuse_unknown("task", names, {task.name for task in bench.tasks}, bench)
+    _refuse_unknown("task", names, {name for task in bench.tasks for name in _names_of(task)}, bench)
     tasks = [
         task
         for task in bench.tasks
-        if (not names or task.name in names) and (not tags or not set(tags).isdisjoint(task.tags))
+        if (not names or not _names_of(task).isdisjoint(names))
+        # A broken task's tags may be what could not be read.
+        and (not tags or not set(tags).isdisjoint(task.tags) or (task.broken and not task.tags))
     ]
     if not tasks:
         _refuse_unknown("tag", tags, {tag for task in bench.tasks for tag in task.tags}, bench)
         raise ConfigError(f"none of the tasks {listed(names)} has one of the tags {listed(tags)}")
     return tasks
+
+
+def _names_of(task: Task) -> set[str]:
+    """A name that tasks share stands for all of them."""
+    return {task.name, task.name.rpartition("@")[0] or task.name}
 
 
 def _refuse_unknown(kind: str, wanted: Sequence[str], known: set[str], bench: Bench) -> None:

@@ -90,7 +90,7 @@ class Run:
         to_run = [cell for cell in selected if cell.nodeid not in plan.reused]
         self.start_gateway_for(to_run)
         for nodeid, reason in self.runner.unsupported(to_run).items():
-            self.untried[nodeid] = Untried("unsupported", reason)
+            self.untried[nodeid] = Untried("broken" if plan.cells[nodeid].task.broken else "unsupported", reason)
         to_run = [cell for cell in to_run if cell.nodeid not in self.untried]
         if plan.gateway_address:
             _check_models(self._needing_a_model(to_run), GatewayClient(plan.gateway_address))

@@ -16,7 +16,7 @@ from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.errors import ConfigError, LemansError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient
 from pytest_lemans.results.files import await_room
-from pytest_lemans.results.model import Result
+from pytest_lemans.results.model import Result, Revision
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.leftovers import RUN, TRIAL, sweep
@@ -76,8 +76,9 @@ class Status:
         return self.word == "INVALID" or self.untried
 
     @classmethod
-    def broken(cls, reason: str, evidence: str) -> Self:
-        advice = "No model was called. Mend the task or this machine; --lemans-no-proof tries it all the same."
+    def broken(cls, reason: str, evidence: str, *, unreadable: bool = False) -> Self:
+        advice = "No model was called. Mend the task"
+        advice += "." if unreadable else " or this machine; --lemans-no-proof tries it all the same."
         return cls("BROKEN", "\n".join(filter(None, [f"the task is broken: {reason}", evidence, advice])), untried=True)
 
     @classmethod
@@ -226,7 +227,7 @@ class Runner:
         except Exception as error:
             return Status.lost(error)
         if ending.kind == "broken":
-            return Status.broken(ending.reason, ending.evidence)
+            return Status.broken(ending.reason, ending.evidence, unreadable=cell.task.broken)
         raise Skip(ending.reason)
 
     def _try_until_it_stands(self, cell: Cell, tries: list[tuple[int, TrialDirectory]]) -> Ending:
@@ -303,11 +304,13 @@ class Runner:
         name = task.environment.backend
         if name not in self._built_backends:
             self._built_backends[name] = self._known("backend", name, self._backends, "environment.backend")()
-        runs = plan.options.runs_directory
+        runs, revision = plan.options.runs_directory, plan.revision
+        if task.commit and not (revision and revision.commit == task.commit):
+            revision = Revision(commit=task.commit, dirty=None)
         context = RunContext(
             run_id=plan.run_id,
             runs_directory=runs,
-            revision=plan.revision,
+            revision=revision,
             gateway=GatewayClient(plan.gateway_address) if plan.gateway_address else None,
             host_paths=plan.options.host_paths,
             hidden_paths=(*plan.bench.source_directories, runs, *plan.hidden),

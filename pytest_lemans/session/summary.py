@@ -182,9 +182,11 @@ class DryRun:
         to_run = [cell for cell in cells if cell.nodeid not in self._plan.reused]
         # The run may be meant for another machine, so what this one lacks is no fault.
         reasons = self.run.runner.unsupported(to_run, lenient=True)
-        skipped = Counter((cell.task.name, reasons[cell.nodeid]) for cell in cells if cell.nodeid in reasons)
+        untried = [(cell.task, reasons[cell.nodeid]) for cell in cells if cell.nodeid in reasons]
+        broken = Counter((task.name, reason) for task, reason in untried if task.broken)
+        skipped = Counter((task.name, reason) for task, reason in untried if not task.broken)
         others = [cell for cell in cells if cell.nodeid not in reasons]
-        return (self._forecast(others) if others else ["no trial would run"]) + untried_lines({}, skipped)
+        return (self._forecast(others) if others else ["no trial would run"]) + untried_lines(broken, skipped)
 
     def _forecast(self, cells: Sequence[Cell]) -> list[str]:
         rows = [Row.from_result(found.result) for found in self._store.scan() if isinstance(found, StoredTrial)]

@@ -29,9 +29,12 @@ def task(load):
 @pytest.fixture
 def errors(load):
     def errors(files=None, **overrides):
-        with pytest.raises(ConfigError) as raised:
-            load(files, **overrides)
-        lines = [line.strip() for line in str(raised.value).splitlines()]
-        return [line for line in lines if not line.startswith("the bench has")]
+        """Those that stop the bench, or else those that spoil one of its tasks."""
+        try:
+            broken = [task for task in load(files, **overrides).tasks if task.broken]
+        except ConfigError as error:
+            return [line.strip() for line in str(error).splitlines() if not line.startswith("the bench has")]
+        assert broken
+        return [f"tasks/{task.directory.name}: {task.unsupported}" for task in broken]
 
     return errors

@@ -135,8 +135,9 @@ def test_a_bench_file_further_up_is_not_passed_over_in_silence():
 def test_a_task_of_the_other_kind_is_not_dropped_from_a_plain_folder():
     write("b/tasks/t")
     write_files("b/tasks/gem", GREETING)
-    with pytest.raises(ConfigError, match=r"b/tasks/gem: the task has no task\.toml"):
-        load_bench(Path("b"))
+    gem, other = load_bench(Path("b")).tasks
+    assert (gem.broken, other.broken) == (True, False)
+    assert "the task has no task.toml" in gem.unsupported
 
 
 def test_labels():

@@ -72,14 +72,10 @@ def test_one_fault_gives_one_line_with_file_cause_and_fix(errors, file, faults):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        ({"tasks/u/tests/verify": "true"}, "tasks/u/instruction.md: the file is missing"),
+        ({"tasks/u/tests/verify": "true"}, "tasks/u: instruction.md: the file is missing"),
         ({"tasks/u/instruction.md": "Go.", "verification/verify": "true"}, "tasks/u: the task has no tests"),
-        ({"tasks/u/instruction.md": "Go.", "tasks/u/tests/test_a.py": ""}, "tasks/u/tests: nothing would run"),
+        ({"tasks/u/instruction.md": "Go.", "tasks/u/tests/test_a.py": ""}, "tasks/u: tests: nothing would run"),
         ({"tasks/t/tests.1/verify": "true", "tasks/t/solution.2.patch": ""}, "several (solution.2.patch, tests.1)"),
-        (
-            {"tasks/u/instruction.md": "---\nname: t\n---\nGo.", "tasks/u/tests/verify": "true"},
-            "tasks/u/instruction.md: name: `t` is also the name of tasks/t",
-        ),
         (
             {
                 "bench.yml": "setup: {files: [[bench.yml, a]]}",
@@ -121,9 +117,9 @@ def test_all_errors_come_together_with_the_warnings(errors):
 
 
 def test_a_fault_that_many_tasks_share_is_shortened(errors):
-    lines = errors({f"tasks/{number:02}/instruction.md": "Go." for number in range(30)})
+    lines = errors({f"all/{number:02}/instruction.md": "Go." for number in range(30)} | {"bench.yml": "tasks: all"})
     assert len(lines) == 5
-    assert lines[-1].startswith("tasks/04 and 25 more: the task has no tests")
+    assert lines[-1].startswith("all/04 and 25 more: the task has no tests")
 
 
 def agent(line):

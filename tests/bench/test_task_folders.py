@@ -43,11 +43,11 @@ def test_a_path_finds_its_file_however_accents_are_spelt(load, on_disk, written)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems cannot hold such names")
-def test_names_that_cannot_be_told_apart_or_stored(errors):
+def test_names_that_look_alike_or_cannot_be_stored(load):
     folders = (COMPOSED, DECOMPOSED, os.fsdecode(b"caf\xe9"))
-    unreadable, twin = errors({f"tasks/{folder}/{name}": text for folder in folders for name, text in GREETING.items()})
-    assert "the task's name is not UTF-8 text; rename it" in unreadable
-    assert "is also the name of" in twin
+    tasks = load({f"tasks/{folder}/{name}": text for folder in folders for name, text in GREETING.items()}).tasks
+    assert [task.unsupported for task in tasks if task.broken] == ["the task's name is not UTF-8 text; rename it"]
+    assert len({task.name for task in tasks}) == len(tasks) == 4
 
 
 def test_a_trial_runs_with_spaces_and_accents_in_every_path(pytester):
