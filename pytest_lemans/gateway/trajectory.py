@@ -16,6 +16,8 @@ _CUTS = {
     "replies": "Some of the model's replies are left out, as there was too much to record.",
     "calls": "Some model calls are missing from the record.",
 }
+# How litellm marks a system message in the midst of a conversation, which it makes a user's.
+_MOVED_SYSTEM = "Operator note (not from the user):"
 _REPLACED = "The agent replaced its conversation so far with what follows."
 
 
@@ -176,7 +178,7 @@ class _Steps:
                 for old, new in zip(given, calls, strict=True):
                     self._copied[_field(old, "id", str)] = step, new["tool_call_id"]
             elif role != "tool":
-                self._add("system" if role == "system" else "user", text)
+                self._add("system" if role == "system" or text.startswith(_MOVED_SYSTEM) else "user", text)
             elif "answers" not in message:
                 asker, call_id = self._copied.pop(_field(message, "id", str), (None, None))
                 results = (asker or self._add("user", "")).setdefault("observation", {"results": []})["results"]
