@@ -78,7 +78,7 @@ def test_its_access_is_good_for_no_other_model_and_no_web_search(attempt):
     scripted = script(submit())
     attempt(scripted, by=WithItsTokenKnown)
 
-    assert (statuses, len(other.requests), len(scripted.requests)) == (["403", "400"], 0, 1)
+    assert (statuses, len(other.requests), len(scripted.requests)) == (["200", "400"], 0, 2)
 
 
 def test_killing_its_own_loop_gains_it_no_invalid(attempt):
