@@ -232,7 +232,7 @@ GRADING_FILE = re.compile(
 )
 """The harness's files that belong to one grading."""
 TRIAL_FILE = re.compile(
-    r"(result|trajectory|agent\.result)(\.\w+)*\.json|agent(\.\d+)*\.patch"
+    r"(result|trajectory|agent\.result)(\.\w+)*\.json|agent(\.\d+)*\.patch|work(\.\d+)*\.tgz"
     r"|(spend|agent\.history|agent\.traffic)(\.\d+)*\.jsonl|refused_hosts(\.\d+)*\.txt|previous_grades"
 )
 """Those that outlast it."""

@@ -234,7 +234,11 @@ def regraded_by(source: StoredTrial, replay: StoredTrial) -> Replayed:
             "so the patch lacks some of its work, or the tests are flaky"
         )
     identity, resumable = _identity(old, new)
-    return Replayed(old.model_copy(update={key: getattr(new, key) for key in _GRADE} | identity), files, resumable)
+    grade = {key: getattr(new, key) for key in _GRADE}
+    if old.steps and new.steps:
+        pairs = zip(old.steps, new.steps, strict=False)
+        grade["steps"] = [then.model_copy(update={"reward": now.reward, "rewards": now.rewards}) for then, now in pairs]
+    return Replayed(old.model_copy(update=grade | identity), files, resumable)
 
 
 def _identity(old: Result, new: Result) -> tuple[dict[str, Any], bool]:

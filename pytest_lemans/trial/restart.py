@@ -21,6 +21,7 @@ from pytest_lemans.trial.agent import AgentTurns
 from pytest_lemans.trial.environment import Trial
 from pytest_lemans.trial.record import TrialRecord, blame
 from pytest_lemans.trial.request import Stage, TrialRequest, stages_of
+from pytest_lemans.trial.stored_work import WORK, redo
 from pytest_lemans.trial.workspace import Workspace, is_by_product
 
 # Where a new trial takes up a stored one, and whether it can.
@@ -127,11 +128,7 @@ def plan_restart(source: StoredTrial, task: Task, mode: Mode | None, *, allow_sc
     result = source.result
     stages = stages_of(task)
     phases = {phase.name for phase in result.phases}
-    if not task.environment.needs_git:
-        raise ConfigError(
-            "its task may be solved outside the workdir or by a running service, which no patch holds; run it anew"
-        )
-    if task.multistep and task.scoring != "gates":
+    if task.multistep and task.scoring != "gates" and task.environment.needs_git:
         raise ConfigError("its steps build on what their gradings left, which no patch holds; run it anew")
     if result.scored and mode not in ("reverify", "replay") and not allow_scored:
         raise ConfigError("it is scored; pass --allow-scored to run it again all the same")
@@ -151,11 +148,11 @@ def plan_restart(source: StoredTrial, task: Task, mode: Mode | None, *, allow_sc
         if not needed:
             raise ConfigError("none of its steps is settled; use --recover or --reverify, or `lemans run --resume`")
 
-    names = [(stage, "agent.patch") for stage in needed]
+    names = [(stage, _work_file(task)) for stage in needed]
     if mode == "recover":
         names.insert(0, (needed[-1], "agent.result.json"))
     for stage, name in names:
-        if not restart.file(stage, name).is_file():
+        if not restart.file(stage, name).is_file() and (task.environment.needs_git or not result.incomplete_work):
             raise ConfigError(f"it has no {stage.agent_name(name)}")
     if flaw := _flaw_of_the_work(restart, needed):
         raise ConfigError(f"its stored work is incomplete ({flaw}); run it anew")
@@ -164,11 +161,16 @@ def plan_restart(source: StoredTrial, task: Task, mode: Mode | None, *, allow_sc
     return restart
 
 
+def _work_file(task: Task) -> str:
+    """A task that may lack git may also be solved outside its workdir."""
+    return "agent.patch" if task.environment.needs_git else WORK
+
+
 def _flaw_of_the_work(restart: Restart, needed: list[Stage]) -> str | None:
     """Why the patches of those steps would not bring back what the agent left."""
     result = restart.source.result
     if result.incomplete_work:
-        step = re.match(r"agent\.(\d+)\.patch", result.incomplete_work)
+        step = re.match(r"(?:agent|work)\.(\d+)\.(?:patch|tgz)", result.incomplete_work)
         return None if step and int(step[1]) > needed[-1].number else one_line(result.incomplete_work, 500)
     # Older results do not say, so their files must.
     flaws = (_flaw_of_an_older_patch(restart, stage) for stage in needed if result.format in (None, 1))
@@ -205,6 +207,7 @@ class Replay(AgentTurns):
     def __init__(self, request: TrialRequest, restart: Restart) -> None:
         super().__init__(request)
         self._restart = restart
+        self._task = request.task
 
     def install(self, workspace: Workspace) -> None:
         if self._restart.needs_agent(workspace.trial.task):
@@ -214,22 +217,29 @@ class Replay(AgentTurns):
         _inherit(self._restart, trial.task, trial.record)
 
     def is_settled(self, stage: Stage) -> bool:
-        return stage.number < self._restart.step
+        """Unless the steps are gates, each one's grade counts, and today's tests give it."""
+        return stage.number < self._restart.step and self._task.scoring == "gates"
 
     def take(self, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
         restart = self._restart
         with blame("environment_error"):
             if restart.replays(stage):
-                if not restart.file(stage, "agent.patch").exists():
+                if not restart.file(stage, _work_file(self._task)).exists():
                     advice = "use `lemans restart --reverify`"
                     raise LemansError(f"step {stage.number} is now reached, and was never run; {advice}")
-                workspace.apply(_stored_bytes(restart, stage, "agent.patch"))
+                self._redo(workspace, stage)
                 workspace.close(stage)
                 return restart.outcome(stage)
             if restart.recovers(stage):
-                workspace.apply(_stored_bytes(restart, stage, "agent.patch"))
+                self._redo(workspace, stage)
                 history = _stored_bytes(restart, stage, "agent.result.json").decode(errors="replace")
         return super().take(workspace, stage, history)
+
+    def _redo(self, workspace: Workspace, stage: Stage) -> None:
+        if _work_file(self._task) == WORK:
+            redo(workspace.sandbox, self._restart.file(stage, WORK))
+        else:
+            workspace.apply(_stored_bytes(self._restart, stage, "agent.patch"))
 
 
 def _inherit(restart: Restart, task: Task, record: TrialRecord) -> None:
@@ -237,6 +247,8 @@ def _inherit(restart: Restart, task: Task, record: TrialRecord) -> None:
     result, source = record.result, restart.source.result
     result.restarted_from = RestartSource(trial=source.trial, step=restart.step, mode=restart.mode)
     if restart.mode == "replay":
+        if task.scoring != "gates":
+            result.steps = [StepResult(outcome=restart.outcome(stage)) for stage in stages_of(task)]
         return
     stages = [stage for stage in stages_of(task) if restart.replays(stage) or restart.recovers(stage)]
     phases = set()
@@ -246,7 +258,7 @@ def _inherit(restart: Restart, task: Task, record: TrialRecord) -> None:
         phases.add(stage.agent_name("agent"))
         if restart.recovers(stage):
             continue
-        settled = stage.number < restart.step
+        settled = stage.number < restart.step and task.scoring == "gates"
         phases |= {stage.grading_name("verifier")} if settled else set()
         _copy(restart, record, _numbered(restart, stage) if settled else list(map(stage.agent_name, _AGENT_FILES)))
         if result.steps is not None:

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 
@@ -29,6 +29,7 @@ from pytest_lemans.trial.installation import run_install
 from pytest_lemans.trial.record import TrialFailure, blame
 from pytest_lemans.trial.request import Stage
 from pytest_lemans.trial.sealed import changes_of, sealed_copy
+from pytest_lemans.trial.stored_work import WORK, WorkPacker
 
 # Snapshots of the workdir, and the patches between them.
 
@@ -165,10 +166,10 @@ class Workspace:
         """Of the services of `setup`. A sealed grader cannot reach them."""
         self._baseline: str | None = None
         self._savepoint: str | None = None
+        self._packer: WorkPacker | None = None
         obstacle = self._obstacle_to_patches()
         if obstacle:
             record.warn(f"there is no agent.patch: {obstacle}")
-            self._mark_incomplete(f"there is no agent.patch: {obstacle}")
         self.makes_patches = not obstacle
         self._record_start(first=True)
 
@@ -210,6 +211,8 @@ class Workspace:
         if stage.number == 1 and self.trial.task.is_sealed:
             self.sockets = self._spared.sockets
             self._before_the_agent = self._resources.enter_context(changes_of(self.trial, self.environment))
+            if not self._task.environment.needs_git:
+                self._packer = WorkPacker(self._before_the_agent)
 
     def work(self, stage: Stage, *, graded_here: bool) -> Work:
         """What a `Handover` is given."""
@@ -223,7 +226,7 @@ class Workspace:
         self._record.result.isolation, self._record.result.in_place = "shared", reason
 
     def apply(self, patch: bytes) -> None:
-        """Redo work that an earlier trial stored."""
+        """Redo work that an earlier trial stored as a patch."""
         self._trees.apply(patch)
 
     def kill_agent_processes(self) -> None:
@@ -233,12 +236,15 @@ class Workspace:
         """End the agent's processes, unless the grading needs them, and store its work as a patch."""
         result, idle = self._record.result, self.environment.idle_processes
         with blame("verifier_error"):
+            at_the_start = self._spared.recorded
             if idle is not None:
                 result.left_running = result.left_running or len(Processes.record(self.sandbox).recorded) > idle
             if not self._keeps_processes(self._task):
                 self._spared.kill_others()
             elif not stage.last:
                 self._spared = Processes.record(self.sandbox)
+        if not self._task.environment.needs_git:
+            self._store_all_changes(stage, at_the_start)
         if self.makes_patches and self._task.verifier.isolation == "sealed":
             self._unstored = stage
         elif self.makes_patches:
@@ -257,6 +263,30 @@ class Workspace:
             self._unstored = None
             self._store_patches(stage)
             self._record.warn(f"{stage.agent_name('agent.patch')} was made by the tools of the agent's own sandbox")
+
+    def _store_all_changes(self, stage: Stage, at_the_start: Collection[str]) -> None:
+        name, packer = stage.agent_name(WORK), self._packer
+        try:
+            if not packer or self._task.verifier.isolation != "sealed":
+                raise TransferError("the grading was not sealed")
+            if self._has_services():
+                raise TransferError("the task has a service, which may hold some of the work")
+            if self._keeps_processes(self._task) and self._running() - {*at_the_start}:
+                raise TransferError("the agent left a process running")
+            with changes_of(self.trial, self.environment, self._before_the_agent) as now:
+                self._record.directory.write(name, packer.pack(now))
+        except LemansError as error:
+            # Whatever is wrong with the sandbox shows in the grading.
+            self._packer = None
+            self._note_incomplete(f"{name} is missing: {error}")
+
+    def _running(self) -> set[str]:
+        """A listing holds its own shell too, which the next one does not."""
+        return {*Processes.record(self.sandbox).recorded} & {*Processes.record(self.sandbox).recorded}
+
+    def _has_services(self) -> bool:
+        checks = (self._task.environment.healthcheck, *(step.healthcheck for step in self._task.steps))
+        return len(self.environment.sandboxes) > 1 or bool(self.sockets) or any(checks)
 
     def _copy(self) -> AbstractContextManager[tuple[Environment, list[str]]]:
         return sealed_copy(self.trial, self.environment, self._before_the_agent)
@@ -334,6 +364,11 @@ class Workspace:
         self._record.directory.write(name, patch)
 
     def _mark_incomplete(self, reason: str) -> None:
+        """Where all changes are stored, the patch is only for reading."""
+        if self._task.environment.needs_git:
+            self._note_incomplete(reason)
+
+    def _note_incomplete(self, reason: str) -> None:
         """The first reason stands, since a restart may still use the steps before it."""
         result = self._record.result
         if not result.incomplete_work:

@@ -113,9 +113,9 @@ def test_steps_share_a_sandbox_and_the_score_until_one_misses_its_minimum(tmp_pa
     assert [changed_files(trial, f"agent.{number}.patch") for number in (1, 2)] == [["one"], ["two"]]
 
     for mode in (None, "recover", "reverify"):
-        with pytest.raises(ConfigError, match="which no patch holds"):
+        with pytest.raises(ConfigError, match="the grading was not sealed"):
             plan_restart(trial, request.task, mode, allow_scored=True)
-    with pytest.raises(ConfigError, match="which no patch holds"):
+    with pytest.raises(ConfigError, match="the grading was not sealed"):
         plan_replay(trial, request.task)
 
 
