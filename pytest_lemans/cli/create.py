@@ -13,7 +13,7 @@ from pytest_lemans.cli.flags import add_bench_flag, add_plugin_flags, bench_path
 from pytest_lemans.cli.run import declare_run, run_command
 from pytest_lemans.commandline import INTERRUPTED, Command
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.text import one_line, printable
+from pytest_lemans.text import counted, one_line, printable
 
 _TEMPLATES = Path(__file__).with_name("templates")
 # Under their real names, pytest and the linters would take the templates for code, and the plugin for a bench.
@@ -274,6 +274,25 @@ def _record(options: argparse.Namespace, name: str, directory: Path, shared: lis
         if options.record or not options.no_check:
             raise LemansError(message) from None
         print(printable(f"warning: {message}"), file=sys.stderr)
+
+
+def declare_import(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "example:\n  lemans import swebench test.parquet --bench verified"
+    parser.add_argument("format", choices=("swebench",), help="The kind of data set.")
+    parser.add_argument("file", type=Path, metavar="FILE", help="Its instances, as JSON lines or Parquet.")
+    parser.add_argument("--bench", type=Path, default=Path(), metavar="DIR", help="Where to write. Default: here.")
+    parser.add_argument("--instance", action="append", default=[], metavar="ID", help="Only this one. Repeatable.")
+
+
+def import_command(options: argparse.Namespace) -> int:
+    """Write a data set's instances as the tasks of a bench."""
+    from pytest_lemans.authoring.swebench import import_instances
+
+    bench = options.bench.expanduser()
+    names = import_instances(options.file.expanduser(), bench.absolute(), options.instance)
+    again = shlex.join(["lemans", "run", f"--bench={bench}", f"--task={names[0]}", "--agent=oracle"])
+    print(f"wrote {counted(len(names), 'task')} to {bench / 'tasks'}. To try one: {again}")
+    return 0
 
 
 def declare_tasks(parser: argparse.ArgumentParser) -> None:

@@ -33,6 +33,7 @@ def _version_command(options: argparse.Namespace) -> int:
 COMMANDS: dict[str, Command] = {
     "init": (create.declare_init, create.init_command),
     "new": (create.declare_new, create.new_command),
+    "import": (create.declare_import, create.import_command),
     "tasks": (create.declare_tasks, create.tasks_command),
     "shell": (check.declare_shell, check.shell_command),
     "check": (check.declare_check, check.check_command),

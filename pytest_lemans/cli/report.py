@@ -11,6 +11,7 @@ from typing import Any
 from pytest_lemans.cli.flags import DEFAULT_RUNS, add_all_versions, add_filters, add_runs_directories, runs_directories
 from pytest_lemans.commandline import print_verdict
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.text import listed
 
 _REPORT_EXAMPLES = """\
 examples:
@@ -26,7 +27,10 @@ def declare_report(parser: argparse.ArgumentParser) -> None:
     add_all_versions(parser)
     parser.add_argument("--skip-invalid", action="store_true", help="leave out invalid trials, and their spend")
     parser.add_argument(
-        "--format", choices=("table", "csv", "json", "markdown"), default="table", help="(default: table)"
+        "--format",
+        choices=("table", "csv", "json", "markdown", "swebench"),
+        default="table",
+        help="swebench is a predictions file (default: table)",
     )
     parser.add_argument(
         "-A",
@@ -48,13 +52,12 @@ def report_command(options: argparse.Namespace) -> int:
     # Rows hold no cycles, and looking for some in a large store's takes a good part of the time.
     gc.disable()
     try:
-        _report(options)
+        return _report(options)
     finally:
         gc.enable()
-    return 0
 
 
-def _report(options: argparse.Namespace) -> None:
+def _report(options: argparse.Namespace) -> int:
     from pytest_lemans.reports.layout import View
     from pytest_lemans.reports.rows import Filters, left_out_lines, read_rows
     from pytest_lemans.reports.run_files import note_lines, standing_notes
@@ -72,6 +75,16 @@ def _report(options: argparse.Namespace) -> None:
         problem = f"no {'matching ' if filtered else ''}results in {', '.join(map(str, directories))}"
         raise ConfigError("\n".join([problem, *unreadable_lines(unreadable), *untried]))
 
+    if options.format == "swebench":
+        from pytest_lemans.reports.predictions import predictions
+
+        lines, missing = predictions(rows, directories, filters)
+        gaps = [*unreadable_lines(unreadable), *untried]
+        gaps += [f"these tasks have no scored trial with a patch: {listed(missing, most=20)}"] if missing else []
+        sys.stdout.write(lines)
+        sys.stderr.writelines(f"lemans: {gap}\n" for gap in gaps)
+        return int(bool(gaps))
+
     view: View[Any] = (
         aggregate_view(rows, keys, options.show_features) if keys else trial_view(rows, options.show_features)
     )
@@ -88,6 +101,7 @@ def _report(options: argparse.Namespace) -> None:
     else:
         sys.stderr.writelines(f"lemans: {note}\n" for note in [*left_out_lines(left_out), *report.notes()])
         sys.stdout.write(report.csv() if options.format == "csv" else report.json())
+    return 0
 
 
 def _wants_colour() -> bool:
