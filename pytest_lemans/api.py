@@ -45,6 +45,7 @@ class RunOptions(TypedDict, total=False):
     require: StrPath | Iterable[StrPath]
     host_path: StrPath | Iterable[StrPath]
     env: str | Iterable[str]
+    trust_compose: bool
 
 
 def load_bench(path: StrPath, *, registry: str | None = None) -> Bench:

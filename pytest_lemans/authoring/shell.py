@@ -347,6 +347,7 @@ def run_context(options: argparse.Namespace, bench: Bench, runs: Path, *hidden: 
         host_paths=tuple(Path(path).expanduser().absolute() for path in options.host_path or ()),
         hidden_paths=(*bench.source_directories, runs.absolute(), *hidden),
         host_variables=variable_names(options.env),
+        trusts_compose=bool(getattr(options, "trust_compose", False)),
         progress=tell,
     )
 

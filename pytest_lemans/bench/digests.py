@@ -16,7 +16,7 @@ from typing import Any
 from pytest_lemans.bench.fetch import REPOSITORY_VARIABLES, commit_of
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML, fetched_home
 from pytest_lemans.bench.problems import LARGEST_FILE, LimitError, Problems, check_size
-from pytest_lemans.bench.task import AgentSettings, EnvironmentSettings, Image, Task
+from pytest_lemans.bench.task import AgentSettings, Artifact, Collector, EnvironmentSettings, Image, Task
 from pytest_lemans.bench.textfiles import TaskFile, is_grader_or_patch, report_saving_faults
 from pytest_lemans.results.model import Revision
 
@@ -177,11 +177,13 @@ def _read(source: Path, name: str, trees: "list[tuple[hashlib._Hash, str]]", chu
 # The settings that a result stores, and their digest.
 
 # Every field of the settings is stored unless it is listed here, so a new one cannot be forgotten.
-_LEFT_OUT: dict[str, type] = {
+_LEFT_OUT: dict[str, type | tuple[type, ...]] = {
     "source": TaskFile,  # a host path
     "verbatim": TaskFile,  # follows from where the file lies
     "sandbox_ttl": EnvironmentSettings,  # can void a trial, but never change a grade
     "image": EnvironmentSettings,  # stored as its digest
+    "compose": EnvironmentSettings,  # host paths; the task's digest covers the files
+    "service": (Artifact, Collector),  # only a task.toml names one, and the task's digest covers that
     "prices": AgentSettings,  # stored for the trial's model only
     "concurrency": AgentSettings,
 }

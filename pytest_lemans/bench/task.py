@@ -16,6 +16,7 @@ Scoring = Literal["gates", "mean", "final"]
 
 FROM_IMAGE = ""
 """As a workdir or a user: the one that the image names. Only a running sandbox can tell."""
+MAIN_SERVICE = "main"
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,28 @@ class Network:
 
 @dataclass(frozen=True)
 class Image:
-    """A registry reference or a Dockerfile, never both. The Dockerfile's folder is the build context."""
+    """A registry reference or a Dockerfile, never both."""
 
     digest: str
     reference: str | None = None
     dockerfile: Path | None = None
+    context: Path | None = None
+    """Of the build, where that is not the Dockerfile's folder."""
+    arguments: tuple[tuple[str, str], ...] = ()
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class Compose:
+    """A Compose file. The sandbox is its service `main`, and the others run beside it."""
+
+    file: Path
+    folders: tuple[Path, ...]
+    """The real paths of those whose files it may use."""
+    digest: str
+    """Of their contents."""
+    services: tuple[str, ...] = ()
+    """Those that the task's artifacts and collectors name."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +94,7 @@ class Artifact:
     """Its name among the stored artifacts, where that is not its own path."""
     exclude: tuple[str, ...] = ()
     """Patterns as tar takes them."""
+    service: str = MAIN_SERVICE
 
 
 @dataclass(frozen=True)
@@ -85,6 +104,7 @@ class Collector:
     command: str
     timeout: float = 60
     user: str | None = FROM_IMAGE
+    service: str = MAIN_SERVICE
 
 
 @dataclass(frozen=True)
@@ -126,6 +146,8 @@ class EnvironmentSettings:
     healthcheck: Healthcheck | None = None
     needs_git: bool = True
     """Without it, an image may lack git. Its trials then store no patch."""
+    compose: Compose | None = None
+    """It may name the image, or say how that is built."""
 
 
 @dataclass(frozen=True)

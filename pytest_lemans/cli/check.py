@@ -61,7 +61,7 @@ def declare_shell(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a host folder for `local`; repeatable",
     )
-    add_plugin_flags(parser, ["env"])
+    add_plugin_flags(parser, ["env", "trust_compose"])
 
 
 def shell_command(options: argparse.Namespace) -> int:
@@ -134,7 +134,7 @@ def _backend(name: str, required: list[Path]) -> Backend:
     return known[name]()
 
 
-_SANDBOX_OPTIONS = ("backend", "isolation", "host_path", "env")
+_SANDBOX_OPTIONS = ("backend", "isolation", "host_path", "env", "trust_compose")
 
 
 def declare_check(parser: argparse.ArgumentParser) -> None:

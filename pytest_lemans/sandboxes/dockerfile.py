@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
@@ -74,14 +74,15 @@ class Dockerfile:
         return [name for name in dict.fromkeys(names) if name and "$" not in name]
 
 
-def read_dockerfile(path: Path) -> Dockerfile:
+def read_dockerfile(path: Path, given: Iterable[tuple[str, str]] = ()) -> Dockerfile:
     try:
-        return parse_dockerfile(path.read_text(encoding="utf-8-sig", errors="replace"))
+        return parse_dockerfile(path.read_text(encoding="utf-8-sig", errors="replace"), given)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from error
 
 
-def parse_dockerfile(text: str) -> Dockerfile:
+def parse_dockerfile(text: str, given: Iterable[tuple[str, str]] = ()) -> Dockerfile:
+    """`given` are the build's arguments."""
     directives = dict(_directives(text))
     found = Dockerfile(directives.get("syntax"), needs_buildkit="syntax" in directives)
     arguments: dict[str, str] = {}
@@ -95,7 +96,7 @@ def parse_dockerfile(text: str) -> Dockerfile:
         newer_flag = verb in ("RUN", "COPY", "ADD") and not flags.keys() <= _CLASSIC_FLAGS
         found.needs_buildkit |= has_heredoc or newer_flag or bool(_PLATFORM_ARGUMENT.search(written))
         if verb == "ARG" and not in_stage:
-            arguments |= {name: "".join(value) for name, *value in _ASSIGNMENT.findall(rest)}
+            arguments |= {name: "".join(value) for name, *value in _ASSIGNMENT.findall(rest)} | dict(given)
         elif verb == "FROM" and words:
             if words[0].lower() not in stages:
                 found.bases.append((line, words[0]))
@@ -144,7 +145,7 @@ def executables_digest(image: Image) -> str:
     """Of which files in the build context can be run, which the image's own digest leaves out. Empty if none."""
     if image.dockerfile is None:
         return ""
-    context = image.dockerfile.parent
+    context = image.context or image.dockerfile.parent
     files = (Path(folder, name) for folder, _, names in os.walk(context) for name in names)
     names = sorted(str(file.relative_to(context)) for file in files if file.is_file() and file.stat().st_mode & 0o100)
     return sha256(ascii(names).encode()) if names else ""

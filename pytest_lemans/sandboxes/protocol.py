@@ -86,6 +86,10 @@ class SandboxSpec:
     """Shows the user one line about something slow, such as a build."""
     shared: SharedFolder | None = None
     """Given only to a backend that `shares_folders`."""
+    host_variables: tuple[str, ...] = ()
+    """The names that a Compose file may read from the host's environment."""
+    trusts_compose: bool = False
+    """Whether the user lets a Compose file reach the host."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,8 @@ class Capabilities:
     """Whether a service charges for sandboxes and for building their images."""
     shares_folders: bool = False
     """Whether it honours `SandboxSpec.shared`."""
+    runs_compose: bool = False
+    """Whether it honours `environment.compose`. Its sandboxes then offer `service`."""
 
 
 class Sandbox(Protocol):
@@ -165,6 +171,16 @@ class Sandbox(Protocol):
         """Destroy the sandbox. It never raises, and may be called twice."""
 
 
+class Service(Protocol):
+    """A container beside a sandbox. It may lack bash, and may have stopped."""
+
+    def exec(self, command: str, *, timeout: float, user: str | None) -> ExecResult:
+        """Run `command` with `sh`. In a service that has stopped it fails."""
+
+    def download(self, path: str, archive: IO[bytes], *, limit: int) -> Literal["folder", "file", "link", "missing"]:
+        """Write a tar file of a folder's contents, or of a file under its own name. What arrives is hostile."""
+
+
 class Backend(Protocol):
     """Makes sandboxes. It is built without arguments, and building it touches nothing."""
 
@@ -213,6 +229,18 @@ def network_of(sandbox: Sandbox) -> object | None:
     """What its backend needs to start another sandbox on its network. None where that cannot be done."""
     ask = getattr(sandbox, "network", None)
     return ask() if ask else None
+
+
+def service_of(sandbox: Sandbox, name: str) -> Service:
+    """For a backend that `runs_compose`."""
+    service: Service = sandbox.service(name)  # type: ignore[attr-defined]
+    return service
+
+
+def live_folders(sandbox: Sandbox) -> tuple[str, ...]:
+    """Those that it has in common with the sandbox whose network it is on, so that nothing is to be copied there."""
+    ask = getattr(sandbox, "live_folders", None)
+    return tuple(ask()) if ask else ()
 
 
 def memory_kills(sandbox: Sandbox) -> int:

@@ -50,6 +50,7 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("require", "args", "FILE", "Load this extension: a Python file that registers agents or backends. Repeatable."),
     ("host_path", "args", "DIR", "Let tasks on the local backend read this host folder. Repeatable."),
     ("env", "args", "NAME", "Let tasks that ask for ${NAME} read this variable of the host. Repeatable."),
+    ("trust_compose", "bool", None, "Let Compose files use this machine's folders, devices and privileges, as root."),
 ]
 _FLAG_SETTINGS: dict[Kind, dict[str, Any]] = {
     "string": {},
@@ -113,6 +114,7 @@ class Options(NamedTuple):
     dry_run: bool
     host_paths: tuple[Path, ...]
     host_variables: tuple[str, ...]
+    trusts_compose: bool
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -170,6 +172,7 @@ def read(config: pytest.Config) -> Options:
         dry_run=bool(given("dry_run").value),
         host_paths=given("host_path").folders(),
         host_variables=given("env").variables(),
+        trusts_compose=bool(given("trust_compose").value),
     )
     if config.getoption("lemans_max_invalid") is not None and options.fail_under is None:
         raise ConfigError("--lemans-max-invalid only loosens --lemans-fail-under: give that too")

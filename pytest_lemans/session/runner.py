@@ -315,6 +315,7 @@ class Runner:
             host_paths=plan.options.host_paths,
             hidden_paths=(*plan.bench.source_directories, runs, *plan.hidden),
             host_variables=plan.options.host_variables,
+            trusts_compose=plan.options.trusts_compose,
             progress=self._link.tell,
             shared_budget=plan.shared_budget if cell.is_paid else None,
             scratch=plan.scratch,

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from pytest_lemans.agents.reference import OracleAgent
-from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Step, Task, Variables, VerifierSettings
+from pytest_lemans.bench.task import (
+    FROM_IMAGE,
+    MAIN_SERVICE,
+    EnvironmentSettings,
+    Step,
+    Task,
+    Variables,
+    VerifierSettings,
+)
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.graders.grader import Grader, grader_for, is_graded, list_plugins, plugins_in
@@ -16,7 +24,7 @@ from pytest_lemans.sandboxes.archive import Parcel, spool, storage_bytes
 from pytest_lemans.sandboxes.changes import Changes, watch
 from pytest_lemans.sandboxes.common import APPLY_PATCH, CommandError, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.leftovers import sandbox_labels
-from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, SharedFolder, granted, network_of
+from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, SharedFolder, capabilities, granted, network_of
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, Processes, TaskSandbox, await_health, call, script, workdir_of
 from pytest_lemans.trial.record import TrialRecord, blame
@@ -130,7 +138,7 @@ def _by_root(files: tuple[TaskFile, ...]) -> dict[str, list[TaskFile]]:
 
 # Brings a sandbox to the task's starting state.
 
-MAIN = "main"
+MAIN = MAIN_SERVICE
 SETUP_FILES = f"{STAGING}/setup"
 _TASK_LOGS = ("/logs/agent", "/logs/artifacts")
 _REQUIRE_GIT = "type -P git >/dev/null || { echo 'The image has no git on its PATH. Install git in it.'; exit 127; }\n"
@@ -151,7 +159,7 @@ def sandbox_spec(request: TrialRequest, trial_id: str, environment: EnvironmentS
         policies = [*(each.agent.network for each in phases), *(verifier.network for verifier in here)]
         policies += [environment.network] if any(map(needs_preparing, task.steps)) else []
         users = [*(each.agent.user for each in phases), *(verifier.user for verifier in here)]
-        users += [collector.user for verifier in verifiers for collector in verifier.collectors]
+        users += [each.user for verifier in verifiers for each in verifier.collectors if each.service == MAIN]
     users += [_health_user(task)] if environment.healthcheck else []
     return SandboxSpec(
         environment=environment,
@@ -163,6 +171,8 @@ def sandbox_spec(request: TrialRequest, trial_id: str, environment: EnvironmentS
         host_paths=run.host_paths,
         hidden_paths=run.hidden_paths,
         progress=run.progress,
+        host_variables=run.host_variables,
+        trusts_compose=run.trusts_compose,
     )
 
 
@@ -376,6 +386,10 @@ def preflight(request: TrialRequest) -> None:
         )
     verifiers = [task.during(step).verifier for step in task.steps]
     graders_own = [verifier.environment for verifier in verifiers if verifier.environment]
+    for compose in filter(None, (environment.compose for environment in (task.environment, *graders_own))):
+        if not capabilities(request.backend).runs_compose:
+            file = "/".join(compose.file.parts[-2:])
+            raise UnsupportedError(f"the task needs Docker Compose ({file}); run it with --lemans-backend docker")
     tables = [environment.variables for environment in (task.environment, *graders_own)]
     tables += [verifier.variables for verifier in verifiers]
     if issubclass(request.agent, OracleAgent):

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import ClassVar, Protocol
 
-from pytest_lemans.bench.task import Artifact, EnvironmentSettings, Task, VerifierSettings
+from pytest_lemans.bench.task import MAIN_SERVICE, Artifact, EnvironmentSettings, Task, VerifierSettings
 from pytest_lemans.errors import TransferError
 from pytest_lemans.graders.grader import TESTS
 from pytest_lemans.results.store import RESULT
@@ -22,13 +22,15 @@ from pytest_lemans.sandboxes.archive import (
     exported,
     fetched,
     leaving_links,
+    open_untrusted,
     read_member,
     replace_workdir,
+    spool,
     storage_bytes,
 )
 from pytest_lemans.sandboxes.changes import Changes
 from pytest_lemans.sandboxes.common import CommandError, empty_directories, remove_directories, run_checked
-from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.sandboxes.protocol import Sandbox, Service, service_of
 from pytest_lemans.text import one_line, tail
 from pytest_lemans.trial.commands import STAGING, TaskSandbox, answer, call, give_to, holds_the_system, other_user_id
 from pytest_lemans.trial.environment import Environment, Trial
@@ -72,7 +74,7 @@ def collected(sandbox: Sandbox, task: Task, run: RunContext, warn: Warn) -> Iter
         return
     _run_collectors(sandbox, task, run, warn)
     artifacts = list(verifier.artifacts)
-    if all(_source(task, artifact) != DROP_FOLDER for artifact in artifacts):
+    if all((artifact.service, _source(task, artifact)) != (MAIN_SERVICE, DROP_FOLDER) for artifact in artifacts):
         artifacts.append(Artifact(DROP_FOLDER))
     with ExitStack() as archives:
         found, notes = [], []
@@ -127,8 +129,12 @@ def store_collected(record: TrialRecord, stage: Stage, artifacts: Sequence[Colle
 
 def _run_collectors(sandbox: Sandbox, task: Task, run: RunContext, warn: Warn) -> None:
     for collector in task.verifier.collectors:
-        acting = TaskSandbox(sandbox, resolve(task.environment.variables, run), collector.user)
-        ran = acting.exec(collector.command, timeout=collector.timeout, cwd=task.environment.workdir)
+        if collector.service == MAIN_SERVICE:
+            acting = TaskSandbox(sandbox, resolve(task.environment.variables, run), collector.user)
+            ran = acting.exec(collector.command, timeout=collector.timeout, cwd=task.environment.workdir)
+        else:
+            service = service_of(sandbox, collector.service)
+            ran = service.exec(collector.command, timeout=collector.timeout, user=collector.user)
         if ran.exit_code != 0:
             ending = "timed out" if ran.timed_out else f"failed with status {ran.exit_code}"
             output = " ".join(tail(ran.output, 200).split())
@@ -144,7 +150,10 @@ def _take(sandbox: Sandbox, task: Task, artifact: Artifact, archives: ExitStack)
     source = _source(task, artifact)
     if source == "/":
         raise TransferError("it is the whole file system; name the files or folders that matter")
-    stored_as = artifact.destination or source
+    stored_as, graded = artifact.destination or source, has_own_sandbox(task)
+    limit = storage_bytes(task.environment) if graded else _MAX_BYTES_ONLY_TO_STORE
+    if artifact.service != MAIN_SERVICE:
+        return _take_from(service_of(sandbox, artifact.service), artifact, source, limit, archives)
     command = empty_directories(STAGING) + call("artifacts", "locate", source, STAGING)
     try:
         kind, _, folder = answer(run_checked(sandbox, "finding it", command, timeout=_TIMEOUT)).partition("\n")
@@ -152,8 +161,6 @@ def _take(sandbox: Sandbox, task: Task, artifact: Artifact, archives: ExitStack)
             return Collected(source, stored_as, None, {})
         if kind not in ("file", "folder"):
             return _ABSENCES["link" if kind == "link" else "missing"]
-        graded = has_own_sandbox(task)
-        limit = storage_bytes(task.environment) if graded else _MAX_BYTES_ONLY_TO_STORE
         archive = archives.enter_context(fetched(sandbox, folder.removesuffix("\n"), limit, unlocking=graded))
         entries = entries_of(archive, source, lambda name: kind == "folder" and _excluded(name, artifact.exclude))
     except tarfile.TarError as error:
@@ -165,6 +172,20 @@ def _take(sandbox: Sandbox, task: Task, artifact: Artifact, archives: ExitStack)
     if "file" not in entries or not entries["file"].isreg():
         return _ABSENCES["missing"]
     return Collected(source, stored_as, archive, {posixpath.basename(source): entries["file"]}, is_folder=False)
+
+
+def _take_from(service: Service, artifact: Artifact, source: str, limit: int, archives: ExitStack) -> Collected | str:
+    buffer = archives.enter_context(spool())
+    kind = service.download(source, buffer, limit=limit)
+    if kind in _ABSENCES:
+        return _ABSENCES[kind]
+    buffer.seek(0)
+    try:
+        archive = open_untrusted(buffer)
+        entries = entries_of(archive, source, lambda name: kind == "folder" and _excluded(name, artifact.exclude))
+    except tarfile.TarError as error:
+        raise TransferError(f"it arrived damaged: {one_line(str(error))}") from error
+    return Collected(source, artifact.destination or source, archive, entries, is_folder=kind == "folder")
 
 
 def _excluded(name: str, patterns: Sequence[str]) -> bool:

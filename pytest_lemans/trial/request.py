@@ -75,6 +75,7 @@ class RunContext:
     hidden_paths: tuple[Path, ...] = ()
     host_variables: tuple[str, ...] = ()
     """The names that tasks may read from the host's environment."""
+    trusts_compose: bool = False
     progress: Callable[[str], None] = lambda line: None
     shared_budget: SharedBudget | None = None
     """The budget that this trial's spend counts against."""

@@ -6,6 +6,7 @@ import re
 import tarfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from pytest_lemans.bench.task import Task
@@ -13,7 +14,7 @@ from pytest_lemans.graders.grader import TESTS
 from pytest_lemans.sandboxes.archive import MEGABYTE, fetch_files, storage_bytes
 from pytest_lemans.sandboxes.changes import Changes, load, quoted_paths, saved
 from pytest_lemans.sandboxes.common import run_checked
-from pytest_lemans.sandboxes.protocol import Sandbox
+from pytest_lemans.sandboxes.protocol import Sandbox, live_folders
 from pytest_lemans.trial.commands import STAGING, answer, holds_the_system, script
 from pytest_lemans.trial.environment import Environment, Trial
 from pytest_lemans.trial.held_back import HARNESS_TOOLS, Needs, System, Verdict, judge, poses_as_a_tool
@@ -49,8 +50,14 @@ class _Copying:
         self._trial = trial
         self._sandbox = new.main
         self._workdir = new.settings.workdir
-        self._baseline = baseline
-        self._now = now
+        live = live_folders(new.main)
+        self._now = _outside(live, now)
+        self._baseline = self._now if baseline is now else _outside(live, baseline)
+        self._live_links = [
+            path
+            for path, entry in now.entries.items()
+            if entry.issym() and _is_below(path, live) and not now.same_as(baseline, path)
+        ]
 
     def run(self) -> list[str]:
         baseline, now = self._baseline, self._now
@@ -118,7 +125,7 @@ class _Copying:
 
     def _finish(self, paths: Sequence[str], new_links: Mapping[str, str]) -> list[str]:
         """Lets new libraries be found. Removes and returns the links by which an answer would be the tests' own."""
-        links = [*new_links, *(path for path in paths if self._now.entries[path].issym())]
+        links = [*new_links, *self._live_links, *(path for path in paths if self._now.entries[path].issym())]
         has_libraries = any(".so" in posixpath.basename(path) and self._is_judged(path) for path in paths)
         if not links and not has_libraries:
             return []
@@ -130,6 +137,13 @@ class _Copying:
 
     def _as_grader(self) -> Sandbox:
         return self._trial.acting(self._sandbox, None, self._trial.task.verifier.variables)
+
+
+def _outside(folders: Collection[str], changes: Changes) -> Changes:
+    entries = {path: entry for path, entry in changes.entries.items() if not _is_below(path, folders)}
+    around = {str(parent) for folder in folders for parent in PurePosixPath(folder).parents}
+    gone = (path for path in changes.gone if path not in around and not _is_below(path, folders))
+    return replace(changes, entries=entries, gone=dict.fromkeys(gone))
 
 
 def _is_below(path: str, folders: Collection[str]) -> bool:

@@ -14,6 +14,7 @@ from tests.support.benches import GREETING, write_files
 
 PUBLISHED = Path(__file__).parents[3] / "shared/data/harbor-toml"
 TASK = {"task.toml": "", "instruction.md": "Go.\n", "environment/Dockerfile": "FROM x\n", "tests/test.sh": "true\n"}
+ALONE = ", and has no environment/docker-compose.yaml"
 SEPARATE = '[verifier]\nenvironment_mode = "separate"\n'
 
 
@@ -233,10 +234,12 @@ def test_flags_change_the_isolation_and_the_backend():
         ('environment = {os = "Windows", workdir = "C:/app"}', "", "Windows (environment.os)"),
         ('environment.skills_dir = "/s"', "", "skills for the agent (environment.skills_dir)"),
         ('environment.mcp_servers = [{name = "a", url = "u"}]', "", "MCP servers (environment.mcp_servers)"),
-        ('artifacts = [{source = "/a", service = "db"}]', "", "files of another service (artifacts)"),
-        ('verifier.collect = [{command = "a", service = "db"}]', "", "a command in another service (verifier.collect)"),
-        ("", "environment/docker-compose.yaml", "Docker Compose (environment/docker-compose.yaml)"),
-        (SEPARATE, "tests/docker-compose.yaml", "Docker Compose (tests/docker-compose.yaml)"),
+        ('artifacts = [{source = "/a", service = "db"}]', "", "files of another service (artifacts)" + ALONE),
+        (
+            'verifier.collect = [{command = "a", service = "db"}]',
+            "",
+            "a command in another service (verifier.collect)" + ALONE,
+        ),
         ("", "trajectory.json", "a conversation loaded into the agent (trajectory.json)"),
     ],
 )

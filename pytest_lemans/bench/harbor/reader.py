@@ -15,7 +15,6 @@ from pytest_lemans.bench.config import Config
 from pytest_lemans.bench.digests import DOCKERFILE, Hasher, Tree, short_digest
 from pytest_lemans.bench.documents import DocumentError, decode, read_document
 from pytest_lemans.bench.harbor.schema import (
-    MAIN_SERVICE,
     EnvironmentTable,
     HealthcheckTable,
     StepTable,
@@ -30,10 +29,12 @@ from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.reader import IMAGE_BACKENDS, agent_settings, sandbox_life
 from pytest_lemans.bench.task import (
     FROM_IMAGE,
+    MAIN_SERVICE,
     AgentSettings,
     AgentTerms,
     Artifact,
     Collector,
+    Compose,
     EnvironmentSettings,
     Healthcheck,
     Image,
@@ -202,19 +203,18 @@ _TRAJECTORY = "trajectory.json"
 
 
 def _unmet_needs(toml: TaskToml, folder: TaskFolder) -> Iterator[str]:
-    """Each with the key or file that asks for it. A verifier's Compose file counts only once it is chosen."""
+    """Each with the key or file that asks for it."""
     yield from _of_environment("environment", toml.environment)
-    if folder.has(f"environment/{_COMPOSE}"):
-        yield f"Docker Compose (environment/{_COMPOSE})"
+    alone = not folder.has(f"environment/{_COMPOSE}")
     parts = [("", "", toml.verifier, toml.artifacts)]
     parts += [(f"steps[{n}].", f"steps/{s.name}/", s.verifier, s.artifacts) for n, s in enumerate(toml.steps)]
     for prefix, path, verifier, artifacts in parts:
         if verifier.environment:
             yield from _of_environment(f"{prefix}verifier.environment", verifier.environment)
-        if any(artifact.service != MAIN_SERVICE for artifact in artifacts):
-            yield f"files of another service ({prefix}artifacts)"
-        if any(collector.service != MAIN_SERVICE for collector in verifier.collect):
-            yield f"a command in another service ({prefix}verifier.collect)"
+        if alone and any(artifact.service != MAIN_SERVICE for artifact in artifacts):
+            yield f"files of another service ({prefix}artifacts), and has no environment/{_COMPOSE}"
+        if alone and any(collector.service != MAIN_SERVICE for collector in verifier.collect):
+            yield f"a command in another service ({prefix}verifier.collect), and has no environment/{_COMPOSE}"
         if folder.has(path + _TRAJECTORY):
             yield f"a conversation loaded into the agent ({path}{_TRAJECTORY})"
 
@@ -250,7 +250,11 @@ class EffectiveSettings:
     """Needs that show only once the settings are put together."""
 
     def environment(self) -> EnvironmentSettings:
-        return self._environment("environment", self.toml.environment, *self._agents_image())
+        settings = self._environment("environment", self.toml.environment, *self._agents_image())
+        parts: list[TaskToml | StepTable] = [self.toml, *self.toml.steps]
+        named = {each.service for part in parts for each in part.artifacts}
+        named |= {each.service for part in parts for each in part.verifier.collect}
+        return replace(settings, compose=self._compose("environment", tuple(sorted(named))))
 
     def agent(self, variant: str | None = None) -> AgentSettings:
         section, own = self.config.agent(variant), self.toml.agent
@@ -296,7 +300,7 @@ class EffectiveSettings:
             user=own.user or task.user or FROM_IMAGE,
             variables=variables(task.env | own.env),
             collectors=tuple(
-                Collector(each.command, each.timeout_sec, each.user or FROM_IMAGE)
+                Collector(each.command, each.timeout_sec, each.user or FROM_IMAGE, each.service)
                 for table in tables
                 for each in table.collect
             ),
@@ -307,8 +311,8 @@ class EffectiveSettings:
 
     def _artifacts(self, step: StepTable | None) -> tuple[Artifact, ...]:
         tables = (*self.toml.artifacts, *(step.artifacts if step else ()))
-        declared = [Artifact(each.source, each.destination, each.exclude) for each in tables]
-        if all(each.source.rstrip("/") != _ALWAYS_COLLECTED for each in declared):
+        declared = [Artifact(each.source, each.destination, each.exclude, each.service) for each in tables]
+        if all((each.service, each.source.rstrip("/")) != (MAIN_SERVICE, _ALWAYS_COLLECTED) for each in declared):
             declared.insert(0, Artifact(_ALWAYS_COLLECTED))
         return tuple(dict.fromkeys(declared))
 
@@ -319,14 +323,31 @@ class EffectiveSettings:
         table = next((each.environment for each, _ in places if each.environment), self.toml.environment)
         key = "environment" if table is self.toml.environment else "verifier.environment"
         for verifier, tests in places:
+            image, compose = None, self._compose(tests)
             if verifier.environment and verifier.environment.docker_image:
-                return self._environment(key, table, self.hasher.image(verifier.environment.docker_image, None)), True
-            if self.folder.has(f"{tests}/{_COMPOSE}"):
-                self.unmet.append(f"Docker Compose ({tests}/{_COMPOSE})")
-                return self._environment(key, table, None), True
-            if self.folder.has(f"{tests}/{DOCKERFILE}"):
-                return self._environment(key, table, self._built(tests)), True
-        return self._environment(key, table, *self._agents_image()), False
+                image = self.hasher.image(verifier.environment.docker_image, None)
+            elif self.folder.has(f"{tests}/{DOCKERFILE}"):
+                image = self._built(tests)
+            if image or compose:
+                return replace(self._environment(key, table, image), compose=compose), True
+        return replace(
+            self._environment(key, table, *self._agents_image()), compose=self._compose("environment")
+        ), False
+
+    def _compose(self, place: str, services: tuple[str, ...] = ()) -> Compose | None:
+        """The agent's may use only `environment`, which must then be apart from the tests and the solution."""
+        folder = self.folder
+        if not folder.has(f"{place}/{_COMPOSE}") or folder.real_name(f"{place}/{_COMPOSE}") is None:
+            return None
+        root = Path(os.path.realpath(folder.directory))
+        own = [root / real for name in dict.fromkeys((place, "environment")) if (real := folder.real_name(name))]
+        hidden = ["tests", "solution"]
+        hidden += [f"steps/{step.name}/{name}" for step in self.toml.steps for name in hidden]
+        for name in hidden if place == "environment" else ():
+            if own and Path(os.path.realpath(root / name)).is_relative_to(own[0]):
+                folder.problems.error(folder.directory / name, "", "it lies within environment/; move it out of there")
+        digest = short_digest(self.hasher.tree(each).digest for each in own)
+        return Compose(own[0] / _COMPOSE, tuple(own), digest, services) if own else None
 
     def _agents_image(self) -> tuple[Image | None, tuple[TaskFile, ...]]:
         """And the files for its workdir."""
@@ -471,7 +492,7 @@ def _words(tags: Any) -> list[str]:
 
 
 def _require_files(task: Task, hasher: Hasher, problems: Problems) -> None:
-    if task.environment.image is None and task.environment.backend in IMAGE_BACKENDS:
+    if not (task.environment.image or task.environment.compose) and task.environment.backend in IMAGE_BACKENDS:
         message = f"the {task.environment.backend} backend needs an image; name one, or add environment/{DOCKERFILE}"
         problems.error(task.directory / TASK_TOML, "environment.docker_image", message)
     for step in task.steps:

@@ -22,7 +22,7 @@ from pydantic import (
 
 from pytest_lemans.bench.documents import DocumentError, decode
 from pytest_lemans.bench.problems import Problems, UnknownKey
-from pytest_lemans.bench.task import HostVariable, Network
+from pytest_lemans.bench.task import MAIN_SERVICE, HostVariable, Network
 from pytest_lemans.bench.values import Metadata, describe, parse_host_entry
 
 # The kinds of value that a `task.toml` holds. Each parser's ValueError gives the cause and the fix.
@@ -134,8 +134,6 @@ AnyCase: Any = BeforeValidator(_lower)
 
 
 # The keys of `task.toml`, in their old and new spellings.
-
-MAIN_SERVICE = "main"
 
 
 class Table(BaseModel):
@@ -271,6 +269,12 @@ class ArtifactTable(Table):
     destination: Destination | None = None
     exclude: tuple[Text, ...] = ()
     service: str = MAIN_SERVICE
+
+    @model_validator(mode="after")
+    def _only_main_has_a_workdir(self) -> Self:
+        if self.service != MAIN_SERVICE and not self.source.startswith("/"):
+            raise ValueError("an artifact of another service needs an absolute `source`; start it with /")
+        return self
 
 
 def _bare_source(written: object) -> object:

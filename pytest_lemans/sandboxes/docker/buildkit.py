@@ -19,22 +19,25 @@ from pytest_lemans.sandboxes.dockerfile import read_dockerfile
 _STEPS, _LOGS, _STEP_NAME, _LOG_TEXT = 1, 3, 3, 4
 
 
-def context_names(dockerfile: Path) -> set[str]:
-    """The files and folders that a build is sent, relative to the Dockerfile's folder."""
-    return set(exclude_paths(dockerfile.parent, _ignored(dockerfile), dockerfile.name))
+def context_names(dockerfile: Path, folder: Path | None = None) -> set[str]:
+    """The files and folders that a build is sent, relative to `folder` or else to the Dockerfile's."""
+    folder = folder or dockerfile.parent
+    return set(exclude_paths(folder, _ignored(dockerfile, folder), dockerfile.name))
 
 
-def main(dockerfile: Path, name: str, platform: str, label: str) -> None:
-    api = connect()
-    options = {"version": "2", "t": name, "dockerfile": dockerfile.name, "platform": platform}
+def main(dockerfile: Path, name: str, platform: str, label: str, source: str, target: str, arguments: str) -> None:
+    api, folder = connect(), Path(source)
+    sent_as = dockerfile.name if dockerfile.parent == folder else ".lemans.Dockerfile"
+    options = {"version": "2", "t": name, "dockerfile": sent_as, "platform": platform}
+    options |= {"target": target, "buildargs": arguments}
     with engine_errors("talking to BuildKit"):
         # BuildKit asks its client for registry logins, over a protocol that only buildx speaks.
-        for base in read_dockerfile(dockerfile).images:
+        for base in read_dockerfile(dockerfile, json.loads(arguments).items()).images:
             if not inspect_image(base):
                 subprocess.run(["docker", "pull", f"--platform={platform}", "--", base])
         with tempfile.TemporaryFile() as context:
-            others = {name: dockerfile.parent / name for name in sorted(context_names(dockerfile) - {dockerfile.name})}
-            pack_for_build({dockerfile.name: dockerfile.resolve(), **others}, context)
+            others = {name: folder / name for name in sorted(context_names(dockerfile, folder) - {sent_as})}
+            pack_for_build({sent_as: dockerfile.resolve(), **others}, context)
             response = api.post(
                 f"{api.base_url}/v{api.api_version}/build",
                 params=options | {"labels": json.dumps(dict([label.split("=", 1)]))},
@@ -56,8 +59,8 @@ def _text(dockerfile: Path) -> str:
         raise SandboxError(f"{dockerfile} cannot be read: {error.strerror}") from None
 
 
-def _ignored(dockerfile: Path) -> list[str]:
-    for file in (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), dockerfile.with_name(".dockerignore")):
+def _ignored(dockerfile: Path, folder: Path) -> list[str]:
+    for file in (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), folder / ".dockerignore"):
         if file.is_file():
             return [line.strip() for line in _text(file).splitlines() if line.strip() and not line.startswith("#")]
     return []

@@ -122,7 +122,7 @@ def run_container(
         labels = {key: value for key, value in labels_for(spec).items() if key != TRIAL}
         volume = f"lemans-{shared.path.name}"
         mounts.append(Mount(INSTALL_DIRECTORY, volume, read_only=not shared.writable, no_copy=True, labels=labels))
-    host = {"pids_limit": PROCESS_LIMIT, "mounts": mounts, **network}
+    host = {"pids_limit": PROCESS_LIMIT, **network, "mounts": [*mounts, *network.get("mounts", ())]}
     if resources.memory:
         host["mem_limit"] = host["memswap_limit"] = resources.memory * MEGABYTE
     # An engine drops the other limits where it cannot enforce them, but refuses this one.
@@ -140,13 +140,17 @@ def run_container(
 
 
 def start_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec, host: Mapping[str, Any]) -> None:
+    """Besides the host's settings, `host` may have the container's `environment` and `hostname`."""
+    host = dict(host)
+    variables, hostname = host.pop("environment", {}), host.pop("hostname", None)
     api.create_container(
         image_id,
         name=name,
         # Through a variable, so that `pkill -f` finds no word of the script.
         entrypoint=["bash", "-pc", 'eval "$LEMANS_INIT"'],
         command=["lemans", str(math.ceil(spec.environment.sandbox_ttl)), str(_EXPIRED)],
-        environment={"LEMANS_INIT": bash_script(__file__, "init")},
+        environment={**variables, "LEMANS_INIT": bash_script(__file__, "init")},
+        hostname=hostname,
         user=ROOT,
         healthcheck={"test": ["NONE"]},
         labels=labels_for(spec),
@@ -189,7 +193,7 @@ def remove_container(api: APIClient, name: str) -> None:
     _remove(f"the container {name}", partial(api.remove_container, name, force=True, v=True))
 
 
-def _remove_volume(api: APIClient, name: str) -> None:
+def remove_volume(api: APIClient, name: str) -> None:
     _remove(f"the volume {name}", partial(api.remove_volume, name))
 
 
@@ -217,7 +221,7 @@ def find_leftovers() -> list[Leftover]:
         volumes = api.volumes(filters=ours)["Volumes"] or ()
     found = [((each["Names"] or [each["Id"]])[0].lstrip("/"), each, remove_container) for each in containers]
     found += [(each["Name"], each, remove_network) for each in networks]
-    found += [(each["Name"], each | {"Id": each["Name"]}, _remove_volume) for each in volumes]
+    found += [(each["Name"], each | {"Id": each["Name"]}, remove_volume) for each in volumes]
     return [
         Leftover(
             name=name,

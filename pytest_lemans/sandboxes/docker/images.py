@@ -65,9 +65,11 @@ def pull(reference: str, platform: str | None, timeout: float, progress: Progres
     _watch(command, {}, f"pulling the image {reference}", timeout, progress, advice)
 
 
-def build(dockerfile: Path, name: str, label: str, platform: str | None, timeout: float, progress: Progress) -> None:
+def build(image: Image, name: str, label: str, platform: str | None, timeout: float, progress: Progress) -> None:
     """`label` is a key, `=` and a value."""
-    dockerfile = dockerfile.absolute()
+    assert image.dockerfile
+    dockerfile = image.dockerfile.absolute()
+    context = str(image.context or dockerfile.parent)
     command = [
         _docker(),
         "build",
@@ -75,15 +77,18 @@ def build(dockerfile: Path, name: str, label: str, platform: str | None, timeout
         f"--label={label}",
         f"--file={dockerfile}",
         *_platform_option(platform),
+        *(f"--build-arg={key}={value}" for key, value in image.arguments),
+        *([f"--target={image.target}"] if image.target else []),
     ]
     if _command_has_buildkit():
-        command += ["--progress=plain", str(dockerfile.parent)]
+        command += ["--progress=plain", context]
         variables, advice = {"DOCKER_BUILDKIT": "1"}, ""
     elif read_dockerfile(dockerfile).needs_buildkit:
         command = [sys.executable, "-P", "-u", "-m", buildkit.__name__, str(dockerfile), name, platform or "", label]
+        command += [context, image.target or "", json.dumps(dict(image.arguments))]
         variables, advice = {}, _NO_BUILDX
     else:
-        command += ["--force-rm", str(dockerfile.parent)]
+        command += ["--force-rm", context]
         variables, advice = {"DOCKER_BUILDKIT": "0"}, _NO_BUILDX
     _watch(command, variables, f"building {shown(dockerfile)}", timeout, progress, advice)
 
@@ -210,11 +215,12 @@ def ensure_image(
     )
 
 
-def image_for(spec: SandboxSpec) -> str:
+def image_for(spec: SandboxSpec, image: Image | None = None, platform: str | None = None) -> str:
+    """The sandbox's own, unless another is given."""
     environment = spec.environment
     return ensure_image(
-        required_image(spec, "docker"),
-        platform=environment.platform,
+        image or required_image(spec, "docker"),
+        platform=platform or environment.platform,
         timeout=environment.build_timeout,
         progress=spec.progress,
         run=spec.labels.get(RUN),
@@ -257,7 +263,7 @@ def _inputs(image: Image) -> set[str]:
     """Which files can be run, and the ids of those base images that the engine holds."""
     if image.dockerfile is None:
         return set()
-    held = {name: inspect_image(name) for name in read_dockerfile(image.dockerfile).images}
+    held = {name: inspect_image(name) for name in read_dockerfile(image.dockerfile, image.arguments).images}
     ids = {_input(name, found["Id"]) for name, found in held.items() if found}
     return {_input("executables", executables_digest(image)), *ids}
 
@@ -266,18 +272,18 @@ def _input(name: str, value: str) -> str:
     return sha256(f"{name} {value}".encode())[:16]
 
 
-def _build(image: Image, dockerfile: Path, platform: str | None, timeout: float, progress: Progress) -> None:
+def _build(image: Image, platform: str | None, timeout: float, progress: Progress) -> None:
     """A build that pulls its base images is done again, from the cache, to record them."""
     recorded: set[str] = set()
     while not (inputs := _inputs(image)) <= recorded:
         label = f"{INPUTS_LABEL}={','.join(sorted(inputs))}"
-        build(dockerfile, content_name(image, platform), label, platform, timeout, progress)
+        build(image, content_name(image, platform), label, platform, timeout, progress)
         recorded = inputs
 
 
 def _fetch(image: Image, platform: str | None, timeout: float, progress: Progress) -> None:
     if image.dockerfile:
-        _build(image, image.dockerfile, platform, timeout, progress)
+        _build(image, platform, timeout, progress)
     elif image.reference:
         pull(image.reference, platform, timeout, progress)
         if platform and (found := inspect_image(image.reference)):

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
-from docker.types import LogConfig
+from docker.types import IPAMConfig, IPAMPool, LogConfig
 from docker.utils import version_gte
 
 from pytest_lemans.bench.task import Image, Network
@@ -223,6 +223,7 @@ class AttachedStream:
 SHARED_NETWORK = "lemans-public"
 _NEIGHBOUR_TRAFFIC = "com.docker.network.bridge.enable_icc"
 _BRIDGE_NAME = "com.docker.network.bridge.name"
+_NO_HOST_ADDRESS = "com.docker.network.bridge.inhibit_ipv4"
 MTU = "com.docker.network.driver.mtu"
 _MARK = "lemans.network"
 _API_OF_ENGINE_26 = "1.45"
@@ -263,6 +264,27 @@ def _create_own_network(api: APIClient, name: str, labels: Mapping[str, str]) ->
             raise SandboxError(
                 f"Podman cannot make a network that keeps `public` sandboxes apart: {one_line(reply.text, 500)}"
             )
+
+
+def create_private_network(api: APIClient, name: str, labels: Mapping[str, str]) -> ipaddress.IPv4Network:
+    """One that leads nowhere, not even to the host. Returns its addresses.
+
+    The engine's own pools last for some thirty networks. The host gets no route, so any free range will do.
+    """
+    options = {_NO_HOST_ADDRESS: "true"}
+    with engine_errors(f"preparing the network {name}"):
+        if (default := _find(api, "bridge")) and MTU in (default["Options"] or {}):
+            options[MTU] = default["Options"][MTU]
+        for tries_left in reversed(range(50)):
+            subnet = ipaddress.IPv4Network(f"10.{208 + secrets.randbelow(32)}.{secrets.randbelow(256)}.0/24")
+            ipam = IPAMConfig(pool_configs=[IPAMPool(subnet=str(subnet), gateway=str(subnet[1]))])
+            try:
+                api.create_network(name, "bridge", options, ipam, internal=True, labels=dict(labels))
+                break
+            except APIError as error:
+                if "overlap" not in str(error) or not tries_left:
+                    raise
+    return subnet
 
 
 def remove_network(api: APIClient, name: str) -> None:
@@ -395,10 +417,22 @@ def _joined(container: Mapping[str, Any]) -> set[str]:
     return set(container["NetworkSettings"]["Networks"] or ())
 
 
+@dataclass(frozen=True)
+class Peers:
+    """The containers that one reaches under every policy."""
+
+    networks: Mapping[str, ipaddress.IPv4Network] = field(default_factory=dict)
+    """The private ones that it stays on."""
+    names: tuple[str, ...] = ()
+
+
 class ContainerNetwork:
     """`close` may come from another thread."""
 
-    def __init__(self, api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -> None:
+    def __init__(
+        self, api: APIClient, spec: SandboxSpec, labels: Mapping[str, str], peers: Peers | None = None
+    ) -> None:
+        self._peers = peers or Peers()
         self._api = api
         self._spec = spec
         self._labels = labels
@@ -421,7 +455,10 @@ class ContainerNetwork:
         elif self._spec.environment.network.mode == "public":
             shared_network(self._api)
             config["network_mode"] = SHARED_NETWORK
-        if "public" in _modes(self._spec) and (servers := name_servers(self._api, self._spec, self._labels)):
+        if self._peers.networks and self._spec.environment.network.mode != "public":
+            config["network_mode"] = next(iter(self._peers.networks))
+        has_resolver = self._peers.networks or "public" in _modes(self._spec)
+        if has_resolver and (servers := name_servers(self._api, self._spec, self._labels)):
             config["dns"] = servers
         return config
 
@@ -489,21 +526,28 @@ class ContainerNetwork:
 
     def _rights(self) -> dict[str, Any]:
         """Raw frames pass no packet filter. The setup is the task's own, and may send them."""
-        return {"cap_drop": ["NET_RAW"]} if any(policy.mode == "public" for policy in self._spec.policies) else {}
+        is_filtered = self._peers.networks or any(policy.mode == "public" for policy in self._spec.policies)
+        return {"cap_drop": ["NET_RAW"]} if is_filtered else {}
 
     def _beside(self, what: str, start: Callable[[str], T]) -> T:
         return _on_python(self._api, self._container, self._spec, what, start)
 
     def _filter(self, policy: Network) -> None:
         """The filter belongs to the container's namespace, so it outlasts the interfaces."""
-        if policy.mode != "public" or policy == self._filtered_for:
+        is_public = policy.mode == "public"
+        policy = policy if is_public else Network("none")
+        if not (is_public or self._peers.networks) or policy == self._filtered_for:
             return
-        if not self._own:
-            shared_network(self._api)
-        pools = (ipaddress.ip_network(pool["Subnet"]) for pool in _sandbox_pools(self._api))
-        ranges = Rules(policy).packet_filter(resolve_name, *pools)
+        ranges = [entry for subnet in self._peers.networks.values() for entry in (f"-{subnet[1]}/32", f"+{subnet}")]
+        if is_public:
+            if not self._own:
+                shared_network(self._api)
+            pools = (ipaddress.ip_network(pool["Subnet"]) for pool in _sandbox_pools(self._api))
+            ranges += Rules(policy).packet_filter(resolve_name, *pools)
+        else:
+            ranges.append("-0.0.0.0/0")
         self._beside(
-            "the packet filter that `public` needs",
+            f"the packet filter that {'`public`' if is_public else 'Compose'} needs",
             lambda image: _set_filter(self._api, image, self._container, self._labels, ranges),
         )
         self._filtered_for = policy
@@ -512,25 +556,26 @@ class ContainerNetwork:
         proxy = EgressProxy(policy, rules_of=lambda each: FencedRules(each, lambda: _sandbox_pools(self._api)))
         with engine_errors("starting the proxy"):
             own_name = self._inspect()["Config"]["Hostname"]
-        self._variables = proxy_variables(self.listen(proxy.serve), own_name)
+        self._variables = proxy_variables(self.listen(proxy.serve), own_name, *self._peers.names)
         self._proxy = proxy
 
     def _connect_only(self, *, public: bool) -> None:
         wanted = {self._own or SHARED_NETWORK} if public else set()
         container = self._inspect()
-        joined = _joined(container)
+        joined = _joined(container) - self._peers.networks.keys()
         if not public:
             joined.discard(_NO_NETWORK)
         if joined == wanted:
             return
-        if not public and (servers := container["HostConfig"].get("Dns")):
+        # Peers are found through the engine's resolver.
+        if not public and not self._peers.networks and (servers := container["HostConfig"].get("Dns")):
             self._ask_directly(servers)
         # The engine counts "none" as a network, which a container must leave before it joins another.
         for name in joined - wanted:
             self._api.disconnect_container_from_network(self._container, name)
         if wanted - joined:
             self._api.connect_container_to_network(self._container, self._own or shared_network(self._api)["Id"])
-        if (found := _joined(self._inspect()) - {_NO_NETWORK}) != wanted:
+        if (found := _joined(self._inspect()) - {_NO_NETWORK, *self._peers.networks}) != wanted:
             raise SandboxError(f"the network switch did not hold: the sandbox is on {', '.join(found) or 'no network'}")
 
     def _ask_directly(self, servers: list[str]) -> None:

@@ -1,7 +1,8 @@
 """Sets the packet filter of the network namespace that it runs in. It needs only Python 3.8, and so speaks netlink.
 
 Each argument is a range of IPv4 addresses, after `+` to allow it or `-` to refuse it. The first that fits decides.
-Loopback and name servers are always allowed, and IPv6 never is. A route would not do: a socket can name its interface.
+Loopback is always allowed, and IPv6 never is. Name servers are, unless the last argument refuses every address.
+A route would not do: a socket can name its interface.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def rules(ranges: list[str]) -> list[list[bytes]]:
         [expression("meta", 1, INTERFACE), compare(EQUAL, struct.pack("I", socket.if_nametoindex("lo"))), accept],
         [expression("meta", 1, FAMILY), compare(UNEQUAL, bytes([IPV4])), reject],
     ]
-    for protocol in (socket.IPPROTO_UDP, socket.IPPROTO_TCP):
+    for protocol in (socket.IPPROTO_UDP, socket.IPPROTO_TCP) if ranges[-1:] != ["-0.0.0.0/0"] else ():
         found.append([expression("meta", 1, PROTOCOL), compare(EQUAL, bytes([protocol])), *port_53, accept])
     for entry in ranges:
         addresses = ipaddress.IPv4Network(entry[1:])
