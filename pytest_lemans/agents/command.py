@@ -330,6 +330,7 @@ def judged(ran: ProgramRun, grant: Grant | None, name: str, last_words: str) -> 
         return AgentResponse("agent_timeout", how) if ran.timed_out else AgentResponse()
     try:
         ending, turns = grant.ending(), grant.turns()
+        fell_at_once = turns == 1 and ran.exit_code not in (0, *_KILLED) and not ran.timed_out and grant.asked_to_act()
     except GatewayError as error:
         return AgentResponse("agent_error", str(error))
     if ending and (ending.final or (turns and ending.outcome == "completed")):
@@ -338,6 +339,10 @@ def judged(ran: ProgramRun, grant: Grant | None, name: str, last_words: str) -> 
     unserved = [ending.message] if ending else []
     if not turns:
         return AgentResponse("agent_error", shown(*unserved, f"{how} before the model had answered once"))
+    if fell_at_once:
+        return AgentResponse(
+            "agent_error", shown(*unserved, f"{how} on the model's first reply, which asked it to act")
+        )
     # The model's shell can send a bad request too, and then kill the program. That must not spare it a 0.
     if ending and ending.in_conversation and ran.exit_code not in _KILLED:
         return AgentResponse("agent_error", shown(ending.message, how))

@@ -66,6 +66,7 @@ class Account:
         self.turns = 0
         self.first_turn_after: float | None = None
         self.stalled = False
+        self.asked_to_act = False
         self.traffic = traffic
         self.memory = Memory()
         self.missing_routes: set[str] = set()
@@ -100,6 +101,10 @@ class Account:
                 noted = self.notes.setdefault(key, [])
                 if word[:100] not in noted and len(noted) < _MOST_NOTED:
                     noted.append(word[:100])
+
+    def heard(self, message: Json) -> None:
+        """Without tools, a model asks by a fenced block."""
+        self.asked_to_act = bool(message.get("tool_calls")) or "```" in str(message.get("content"))
 
     def fitted(self, request: Json) -> Json:
         """A client may take the model for another, and ask for settings that this one rejects."""

@@ -178,12 +178,13 @@ class Calls:
         streamed = answer.content_type == EVENT_STREAM
         reply = call.whole(list(events_in(answer.body))) if streamed else json_object(answer.body)
         call.remember(reply)
+        account.heard(said := call.said(reply))
         if account.traffic:
             try:
                 asked = _as_chat(call)
             except Refusal:
                 asked = {"messages": [{"role": "user", "content": json.dumps(native, ensure_ascii=False)}]}
-            account.traffic.add(asked, call.said(reply), answer.stop_reason, answer.spend, began)
+            account.traffic.add(asked, said, answer.stop_reason, answer.spend, began)
         return _Served(answer.body, answer.content_type, answer.spend)
 
     async def _count_tokens(self, api: type[Call], request: web.Request, account: Account) -> web.Response:
@@ -252,8 +253,9 @@ async def _metered(
 
 
 def _record_completion(account: Account, fields: Json, reply: Reply, began: datetime) -> None:
+    choice = reply.completion["choices"][0]
+    account.heard(choice["message"])
     if account.traffic:
-        choice = reply.completion["choices"][0]
         account.traffic.add(fields, choice["message"], choice.get("finish_reason"), reply.spend, began)
 
 

@@ -347,6 +347,10 @@ class Grant:
     def turns(self) -> int:
         return int(_control(self._address, "/ending", token=self.token)["turns"])
 
+    def asked_to_act(self) -> bool:
+        """Whether the latest reply called for a tool or a command."""
+        return bool(_control(self._address, "/ending", token=self.token)["act"])
+
     def close(self) -> GrantReport:
         """Revoke the token, and wait until the spend of a call in flight is in the ledger. May be called twice."""
         report = _control(self._address, "/close", timeout=_CLOSE_TIMEOUT, token=self.token)

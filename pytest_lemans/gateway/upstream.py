@@ -147,6 +147,8 @@ class Upstream:
             raise ProviderError(f"the reply ended with {transcript.stop_reason}", kind, answer.spend)
         if not (transcript.wrote or answer.spend.output_tokens) and transcript.stop_reason in (None, "end_turn"):
             raise ProviderError("the provider sent an empty completion", "unknown", answer.spend)
+        if answer.content_type != EVENT_STREAM and not transcript.wrote and b'"choices"' in answer.body:
+            raise ProviderError("the provider answered in another API than it was asked in", "unknown", answer.spend)
         if request.get("stream") and answer.content_type != EVENT_STREAM:
             raise ProviderError("the provider did not stream its reply", "unknown", answer.spend)
         return answer

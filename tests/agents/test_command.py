@@ -123,6 +123,15 @@ def test_whose_fault_an_ending_is(request_of, command, second, expected, said):
     assert re.search(said, trial.result.outcome.detail)
 
 
+def test_a_program_that_crashes_on_the_first_tool_call_has_not_measured_the_model(request_of):
+    script = shared_provider().script(reply(calls=[("bash", "{}")]))
+
+    trial = run_trial(request_of({"command": f"{call()}; echo No price is known.; exit 1"}, script.model))
+
+    assert ending(trial) == ("agent_error", None)
+    assert "No price is known." in trial.result.outcome.detail
+
+
 def test_a_program_that_retries_at_its_limit_is_ended_and_its_server_is_graded(request_of, monkeypatch):
     monkeypatch.setattr(command_module, "_GRACE_SECONDS", 0.5)
     script = shared_provider().script(reply("Hi."))

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_lemans.bench.task import Prices
 from pytest_lemans.results.ledger import read_spend, usage_of
-from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, shared_gateway, wait_until
+from tests.support.provider import COST_PER_REPLY, KEY, PRICES, failure, reply, shared_gateway, wait_until
 from tests.support.streams import (
     COUNTED_TOKENS,
     broken,
@@ -282,6 +282,14 @@ def test_context_overflow_is_told_apart(caller, api, turn):
     program.call()
 
     assert (program.grant.ending().reason, program.costs) == ("context_overflow", [COST_PER_REPLY])
+
+
+@either_api
+def test_a_reply_of_another_api_is_the_providers_fault(caller, api):
+    program = caller(api, reply("Hi"))
+
+    assert program.call(stream=False).status == 400
+    assert (program.grant.ending().outcome, program.costs) == ("agent_error", [COST_PER_REPLY])
 
 
 def test_a_rejected_key_is_fatal(caller):
