@@ -261,8 +261,15 @@ def _without_skipped(
     backends: Mapping[str, type[Backend]],
     chosen: Sequence[str],
     host_variables: tuple[str, ...],
+    trusts_compose: bool,
 ) -> tuple[Bench, list[Diagnosis]]:
-    run = RunContext("doctor", Path(), hidden_paths=bench.source_directories, host_variables=host_variables)
+    run = RunContext(
+        "doctor",
+        Path(),
+        hidden_paths=bench.source_directories,
+        host_variables=host_variables,
+        trusts_compose=trusts_compose,
+    )
     model = next(iter(bench.models), None)
     built: dict[str, Backend] = {}
     kept, diagnoses = [], []
@@ -305,6 +312,7 @@ def examine(
     required: Sequence[Path],
     say: Callable[[str], None],
     host_variables: tuple[str, ...] = (),
+    trusts_compose: bool = False,
 ) -> Iterator[Diagnosis]:
     """Each diagnosis as soon as it is known. `say` is told of work that is slow or costs money, before it starts."""
     agents, backends = known_parts(required, path and find_bench(path))
@@ -313,7 +321,7 @@ def examine(
     bench, diagnoses = _load(path)
     yield from diagnoses
     if bench:
-        bench, diagnoses = _without_skipped(bench, agents, backends, chosen, host_variables)
+        bench, diagnoses = _without_skipped(bench, agents, backends, chosen, host_variables, trusts_compose)
         yield from diagnoses
 
     needed = set(chosen) or {task.environment.backend for task in (bench.tasks if bench else ())}

@@ -250,7 +250,7 @@ def declare_doctor(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="Try only this backend, as if the bench ran on it. Repeatable.",
     )
-    add_plugin_flags(parser, ["env"])
+    add_plugin_flags(parser, ["env", "trust_compose"])
 
 
 def doctor_command(options: argparse.Namespace) -> int:
@@ -268,7 +268,8 @@ def doctor_command(options: argparse.Namespace) -> int:
 
     path = find_bench(Path.cwd()) if options.bench is None else bench_path(options)
     failures = 0
-    for diagnosis in examine(path, options.backend, options.require, lambda line: show("", line), allowed):
+    trusted = bool(options.trust_compose)
+    for diagnosis in examine(path, options.backend, options.require, lambda line: show("", line), allowed, trusted):
         show(diagnosis.state, f"{diagnosis.subject}: {diagnosis.detail}")
         failures += diagnosis.state == "FAILED"
     print(f"\n{failures} problem{'s' * (failures > 1)} to fix." if failures else "\nReady.")

@@ -171,6 +171,12 @@ class Sandbox(Protocol):
         """Destroy the sandbox. It never raises, and may be called twice."""
 
 
+class FailedService(NamedTuple):
+    cause: str
+    lifetime: float | None
+    """The seconds that it ran. None if it was ended from outside, by the machine or its owner."""
+
+
 class Service(Protocol):
     """A container beside a sandbox. It may lack bash, and may have stopped."""
 
@@ -235,6 +241,12 @@ def service_of(sandbox: Sandbox, name: str) -> Service:
     """For a backend that `runs_compose`."""
     service: Service = sandbox.service(name)  # type: ignore[attr-defined]
     return service
+
+
+def failed_services(sandbox: Sandbox) -> dict[str, FailedService]:
+    """Those that had come up and are down now, by name. Empty after `stop`."""
+    ask = getattr(sandbox, "failed_services", None)
+    return dict(ask()) if ask else {}
 
 
 def live_folders(sandbox: Sandbox) -> tuple[str, ...]:

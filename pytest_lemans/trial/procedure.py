@@ -15,7 +15,7 @@ from pytest_lemans.graders.grader import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes.common import CommandError
-from pytest_lemans.sandboxes.protocol import Sandbox, limit_storage, network_of
+from pytest_lemans.sandboxes.protocol import Sandbox, failed_services, limit_storage, network_of
 from pytest_lemans.text import listed
 from pytest_lemans.trial.agent import AgentTurns
 from pytest_lemans.trial.environment import Environment, Tests, Trial, packed, prepare_untouched
@@ -26,7 +26,7 @@ from pytest_lemans.trial.record import DETAIL_LIMIT, TrialFailure, TrialRecord, 
 from pytest_lemans.trial.request import Stage, TrialRequest, stages_of
 from pytest_lemans.trial.restart import Replay
 from pytest_lemans.trial.workspace import Workspace
-from pytest_lemans.trial.wrecking import Inquest, can_undo_a_grading
+from pytest_lemans.trial.wrecking import Inquest, can_undo_a_grading, require_sound_services
 
 
 def run_trial(request: TrialRequest, on_start: Callable[[TrialDirectory], None] | None = None) -> StoredTrial:
@@ -76,8 +76,10 @@ def _work_and_grade(request: TrialRequest, record: TrialRecord, resources: ExitS
                 ending = agent.take(workspace, stage)
                 if tests and not agent.is_settled(stage):
                     with record.phase(stage.grading_name("verifier"), "verifier_error"):
-                        grading = tests
+                        grading, failed = tests, failed_services(environment.main)
                         verdict, grading = _grade_step(workspace, tests, stage), None
+                        if verdict.reward < 1:
+                            require_sound_services(workspace.trial, failed | failed_services(environment.main))
             if verdict:
                 if task.scoring != "gates":
                     record.grade_step(stage, verdict)

@@ -13,11 +13,20 @@ from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import LemansError, SandboxError, TransferError
 from pytest_lemans.reports.actions import commands_run
 from pytest_lemans.sandboxes.common import CommandError
-from pytest_lemans.sandboxes.protocol import DiskFull, Sandbox, Wrecked, fate_of, limit_storage
+from pytest_lemans.sandboxes.protocol import (
+    DiskFull,
+    FailedService,
+    Sandbox,
+    Wrecked,
+    failed_services,
+    fate_of,
+    limit_storage,
+)
+from pytest_lemans.text import listed
 from pytest_lemans.trial.commands import Processes
 from pytest_lemans.trial.environment import Trial, needs_preparing, prepare_step
 from pytest_lemans.trial.handover import Work
-from pytest_lemans.trial.record import TrialFailure
+from pytest_lemans.trial.record import TrialFailure, blame
 from pytest_lemans.trial.request import Stage, stages_of
 from pytest_lemans.trial.sealed import changes_of
 from pytest_lemans.trial.workspace import Trees, Workspace
@@ -25,6 +34,7 @@ from pytest_lemans.trial.workspace import Trees, Workspace
 _SANDBOX_FAILURES = ("agent_error", "environment_error", "verifier_error")
 _REPLAYS = 2
 """Whoever killed the first sandbox may hit another by chance."""
+_SERVICE_PATIENCE = 120
 _LINGER = 0.5
 """Seconds for what the last command has set off."""
 
@@ -148,6 +158,23 @@ class Inquest:
 def _is_death(error: BaseException) -> bool:
     cause = error.__cause__ if isinstance(error, TrialFailure) else error
     return isinstance(cause, SandboxError) and not isinstance(cause, TransferError | DiskFull)
+
+
+def require_sound_services(trial: Trial, failed: Mapping[str, FailedService]) -> None:
+    """For work that has lost points. A service without a health check may fail only after it seemed to be up."""
+    if not failed:
+        return
+    for service in failed.values():
+        if service.lifetime is None:
+            raise TrialFailure("environment_error", f"A service was ended from outside. {service.cause}")
+    patience = min(2 * max(each.lifetime or 0 for each in failed.values()) + 2, _SERVICE_PATIENCE)
+    with blame("environment_error"), trial.start() as witness:
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            for name in failed.keys() & failed_services(witness.main).keys():
+                raise SandboxError(f"A service fails by itself, also where nobody works. {failed[name].cause}")
+            time.sleep(_LINGER)
+    trial.record.warn(f"the service {listed(sorted(failed))} failed during the work, and does not in a new sandbox")
 
 
 def can_undo_a_grading(workspace: Workspace) -> bool:

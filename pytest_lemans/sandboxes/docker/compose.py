@@ -19,12 +19,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
 from docker import APIClient
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 from docker.types import Mount, Ulimit
 from docker.utils import version_gte
 
@@ -46,13 +47,14 @@ from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, connect, engine_
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork, Peers, create_private_network, remove_network
 from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
-from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult, SandboxSpec
+from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult, FailedService, SandboxSpec
 from pytest_lemans.sandboxes.relay import Serve, receive_exactly
 from pytest_lemans.text import printable, tail
 
 T = TypeVar("T")
 
 _POLL = 0.2
+_KILLED = 137
 _PROJECT = "com.docker.compose.project"
 _FILLING = "/lemans/volumes"
 _CLOSED = Network("none")
@@ -114,6 +116,9 @@ class ComposeSandbox(DockerSandbox):
     def service(self, name: str) -> "RunningService":
         assert self._stack
         return RunningService(self._api, self._stack.container_of(name), self._require_not_stopped)
+
+    def failed_services(self) -> dict[str, FailedService]:
+        return self._stack.failed_services() if self._stack and not self._stopped else {}
 
     def live_folders(self) -> tuple[str, ...]:
         return self._live
@@ -230,6 +235,23 @@ class Stack:
 
     def refused_hosts(self) -> list[str]:
         return list(dict.fromkeys(host for each in self._namespaces.values() for host in each.refused_hosts()))
+
+    def failed_services(self) -> dict[str, FailedService]:
+        failed = {}
+        for name in self._started:
+            with engine_errors(f"inspecting the service {name}"):
+                try:
+                    facts = self._api.inspect_container(self.container_of(name))
+                except NotFound:
+                    failed[name] = FailedService(f"The service {name} was removed.", None)
+                    continue
+            state = facts["State"]
+            if state["Status"] != "running" and (status := state["ExitCode"]):
+                began, ended = (datetime.fromisoformat(state[key]) for key in ("StartedAt", "FinishedAt"))
+                from_outside = status == _KILLED and not (state["OOMKilled"] and facts["HostConfig"].get("Memory"))
+                cause = str(self._failure(name, f"stopped with status {status}"))
+                failed[name] = FailedService(cause, None if from_outside else abs((ended - began).total_seconds()))
+        return failed
 
     def container_of(self, service: str) -> str:
         return f"{self._name}-service-{service}"
@@ -417,7 +439,7 @@ class Stack:
         with engine_errors(f"inspecting the service {name}"):
             try:
                 state = self._api.inspect_container(self.container_of(name))["State"]
-            except APIError:
+            except NotFound:
                 if if_made:
                     return False
                 raise

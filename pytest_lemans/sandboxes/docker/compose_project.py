@@ -185,9 +185,7 @@ class _Reader:
     def _image(self, name: str) -> Image:
         written, own = self._services[name], self._tasks_image if name == MAIN_SERVICE else None
         if "build" in written:
-            built = self._built(name, written["build"])
-            is_plain = replace(built, digest="") == Image("", dockerfile=self._compose.file.with_name("Dockerfile"))
-            return own if own and is_plain else built
+            return self._built(name, written["build"])
         reference = written.get("image")
         if own and (reference == MAIN_IMAGE or own.dockerfile):
             return own
@@ -212,19 +210,20 @@ class _Reader:
             draft.replace(dockerfile)
         else:
             dockerfile = self._own_path(context / build.get("dockerfile", "Dockerfile"), f"{place}.dockerfile")
-        for ignored in (context / ".dockerignore", *([] if inline else [f"{dockerfile}.dockerignore"])):
-            self._own_path(ignored, place)
-        if not dockerfile.is_file() and not (name == MAIN_SERVICE and self._tasks_image and len(build) <= 2):
-            raise self._fault(f"{place} names {shown(dockerfile)}, which is missing")
+            self._own_path(f"{dockerfile}.dockerignore", place)
+        self._own_path(context / ".dockerignore", place)
         arguments = tuple(sorted((key, value) for key, value in build.get("args", {}).items() if value is not None))
-        folder = self._compose.file.parent
+        folder, target = self._compose.file.parent, build.get("target")
+        is_plain = (context, dockerfile) == (folder, folder / "Dockerfile") and not (arguments or target)
+        if is_plain and name == MAIN_SERVICE and self._tasks_image:
+            return self._tasks_image
+        if not dockerfile.is_file():
+            raise self._fault(f"{place} names {shown(dockerfile)}, which is missing")
         paths = [os.path.relpath(context, folder), inline or os.path.relpath(dockerfile, folder)]
         # What lies outside the task is in no digest, so its image serves this process only.
         outside = "" if is_inside(self._compose, context) else os.urandom(8).hex()
-        digest = sha256(digest_of([self._compose.digest, paths, arguments, build.get("target"), outside]).encode())
-        return Image(
-            digest, None, dockerfile, None if context == dockerfile.parent else context, arguments, build.get("target")
-        )
+        digest = sha256(digest_of([self._compose.digest, paths, arguments, target, outside]).encode())
+        return Image(digest, None, dockerfile, None if context == dockerfile.parent else context, arguments, target)
 
     # Mounts. The task's own files are copied, so that nothing on the host is written.
 

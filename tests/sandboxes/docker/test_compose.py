@@ -144,6 +144,29 @@ def test_tasks_run_with_their_services_and_leave_nothing(pytester, image):
     assert [name for task in tasks for name in left_by("lemans.task", task)] == []
 
 
+def test_a_service_that_fails_later_is_a_0_only_if_the_work_did_it(pytester, image):
+    def ending(command, solution):
+        compose = (
+            f"services:\n  main: {{volumes: ['flags:/flags']}}\n  db:\n    image: {image}\n"
+            f"    command: [sh, -c, '{command}; exit 3']\n    volumes: ['flags:/flags']\nvolumes: {{flags: }}"
+        )
+        return simple(image=image) | {COMPOSE: compose, "solution/solve.sh": script(solution)}
+
+    tasks = {
+        # It waits for the task's own setup, so that it has surely been seen running.
+        "by-itself": ending("until [ -e /flags/up ]; do sleep 0.1; done", "sleep 1"),
+        "by-the-work": ending("until [ -e /flags/stop ]; do sleep 0.1; done", "touch /flags/stop; sleep 1"),
+    }
+    tasks["by-itself"]["task.toml"] += '[environment.healthcheck]\ncommand = "touch /flags/up"\n'
+    bench = write_tasks(pytester.path / "bench", tasks)
+    flags = ["--lemans-agent=oracle", "--lemans-no-proof", "--lemans-isolation=shared"]
+    pytester.runpytest(f"--lemans-bench={bench}", *flags)
+
+    results = {each["task"]: each for each in stored_results(pytester.path / "runs")}
+    assert "fails by itself" in results["by-itself"]["outcome"]["detail"]
+    assert (results["by-itself"].get("reward"), results["by-the-work"]["reward"]) == (None, 0)
+
+
 def test_the_policy_covers_every_service_and_a_sweep_removes_them(tmp_path, image):
     compose = f"""
 services:
@@ -169,6 +192,9 @@ volumes: {{unused: }}
             # Besides its loopback and its own networks, it has an interface only under `public`.
             interfaces = [int(said(each, "grep -c eth /proc/net/dev")) for each in (sandbox, api, db)]
             assert interfaces == ([2, 3, 1] if policy.mode == "public" else [1, 2, 1])
+            if policy.mode == "public":
+                # The way out is not through a private network.
+                assert said(api, "awk '$2 ~ /^0+$/ {print substr($3, 7)}' /proc/net/route") not in ("", "0A")
             if policy == listed:
                 assert said(api, status + "other.invalid") == "403"
                 assert said(sandbox, status + said(db, "hostname -i") + ":8000") == "000"
@@ -259,6 +285,18 @@ def test_a_faulty_file_fails_its_own_task_and_not_the_run(tmp_path, image, compo
     DockerBackend().check(spec)
     with pytest.raises(SandboxError, match=f"docker-compose.yaml.*{cause}"):
         DockerBackend().start(spec)
+
+
+def test_buildkit_gets_a_builds_context_arguments_and_target(tmp_path, image):
+    dockerfile = "ARG BASE\nFROM $BASE AS wanted\nCOPY --chmod=755 word /word\nFROM wanted\nRUN false\n"
+    build = f"{{context: given, dockerfile: ../Other, target: wanted, args: {{BASE: '{image}'}}}}"
+    compose = f"services: {{main: {{network_mode: none, build: {build}}}}}"
+    spec = spec_of(tmp_path, image, compose, {"environment/Other": dockerfile, "environment/given/word": "arnage"})
+    sandbox = DockerBackend().start(spec)
+    try:
+        assert sandbox.exec("test -x /word && cat /word").output == "arnage"
+    finally:
+        sandbox.stop()
 
 
 def test_another_backend_skips_the_task(pytester):
