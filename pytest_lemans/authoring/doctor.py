@@ -23,7 +23,7 @@ from pytest_lemans.sandboxes.protocol import Backend, Sandbox, SandboxSpec, capa
 from pytest_lemans.session.embedded import known_parts
 from pytest_lemans.text import listed
 from pytest_lemans.trial.environment import preflight
-from pytest_lemans.trial.request import RunContext, TrialRequest, require
+from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve
 
 # One line of the doctor's report.
 
@@ -82,6 +82,7 @@ class BackendTest:
     tasks: Sequence[Task]
     """Those that are to run on it. Each is checked, and the first one's sandbox is started."""
     say: Callable[[str], None]
+    allowed: RunContext = field(default_factory=lambda: RunContext("doctor", Path()))
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def run(self) -> Diagnosis:
@@ -118,6 +119,9 @@ class BackendTest:
             labels=sandbox_labels(task="doctor", trial=f"doctor-{self.run_id}", run=self.run_id),
             hidden_paths=self.bench.source_directories if self.bench else (),
             progress=self.say,
+            variables=resolve(environment.variables, self.allowed) if environment.compose else {},
+            host_variables=self.allowed.host_variables,
+            trusts_compose=self.allowed.trusts_compose,
         )
 
     def _try_out(self, backend: Backend, specs: list[SandboxSpec]) -> str:
@@ -260,16 +264,9 @@ def _without_skipped(
     agents: Mapping[str, type[Agent]],
     backends: Mapping[str, type[Backend]],
     chosen: Sequence[str],
-    host_variables: tuple[str, ...],
-    trusts_compose: bool,
+    allowed: RunContext,
 ) -> tuple[Bench, list[Diagnosis]]:
-    run = RunContext(
-        "doctor",
-        Path(),
-        hidden_paths=bench.source_directories,
-        host_variables=host_variables,
-        trusts_compose=trusts_compose,
-    )
+    run = replace(allowed, hidden_paths=bench.source_directories)
     model = next(iter(bench.models), None)
     built: dict[str, Backend] = {}
     kept, diagnoses = [], []
@@ -318,10 +315,11 @@ def examine(
     agents, backends = known_parts(required, path and find_bench(path))
     if unknown := set(chosen) - backends.keys():
         raise ConfigError(f"unknown backend {listed(unknown)}; give --backend one of: {listed(backends, most=50)}")
+    allowed = RunContext("doctor", Path(), host_variables=host_variables, trusts_compose=trusts_compose)
     bench, diagnoses = _load(path)
     yield from diagnoses
     if bench:
-        bench, diagnoses = _without_skipped(bench, agents, backends, chosen, host_variables, trusts_compose)
+        bench, diagnoses = _without_skipped(bench, agents, backends, chosen, allowed)
         yield from diagnoses
 
     needed = set(chosen) or {task.environment.backend for task in (bench.tasks if bench else ())}
@@ -332,7 +330,7 @@ def examine(
     slow = {name for name, kind in backends.items() if capabilities(kind).runs_image}
     for name in sorted(set(chosen) or backends, key=lambda name: (name not in needed, name in slow, name)):
         tasks = [task for task in (bench.tasks if bench else ()) if chosen or task.environment.backend == name]
-        diagnosis = BackendTest(name, backends[name], bench, [_on(name, task) for task in tasks], say).run()
+        diagnosis = BackendTest(name, backends[name], bench, [_on(name, task) for task in tasks], say, allowed).run()
         if name in needed and diagnosis.state == "not set up":
             diagnosis = replace(diagnosis, state="FAILED")
         elif name not in needed and bench and diagnosis.state == "FAILED":

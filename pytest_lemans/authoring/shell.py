@@ -28,7 +28,7 @@ from pytest_lemans.sandboxes.terminal import Terminal, TerminalBackend, Terminal
 from pytest_lemans.session.options import unprefixed, variable_names
 from pytest_lemans.text import one_line, printable
 from pytest_lemans.trial.agent import in_background, run_agent, wait_awake
-from pytest_lemans.trial.environment import Trial, packed, sandbox_spec
+from pytest_lemans.trial.environment import Trial, check_backend, packed
 from pytest_lemans.trial.record import TrialFailure, TrialRecord
 from pytest_lemans.trial.request import RunContext, Stage, TrialRequest, resolve, stages_of
 from pytest_lemans.trial.restart import task_as_it_was_run
@@ -279,7 +279,7 @@ def open_shell(
         try:
             scratch = Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="lemans-shell-")))
             request = TrialRequest(task, None, 1, OracleAgent, backend, replace(run, runs_directory=scratch))
-            backend.check(sandbox_spec(request, "preflight"))
+            check_backend(request)
             resources.callback(remove_strays, backend, run.run_id)
             trial = Trial(request, TrialRecord(request), resources.enter_context(packed(task)))
             workspace = Workspace(trial, resources.enter_context(trial.start()), resources)

@@ -386,10 +386,6 @@ def preflight(request: TrialRequest) -> None:
         )
     verifiers = [task.during(step).verifier for step in task.steps]
     graders_own = [verifier.environment for verifier in verifiers if verifier.environment]
-    for compose in filter(None, (environment.compose for environment in (task.environment, *graders_own))):
-        if not capabilities(request.backend).runs_compose:
-            file = "/".join(compose.file.parts[-2:])
-            raise UnsupportedError(f"the task needs Docker Compose ({file}); run it with --lemans-backend docker")
     tables = [environment.variables for environment in (task.environment, *graders_own)]
     tables += [verifier.variables for verifier in verifiers]
     if issubclass(request.agent, OracleAgent):
@@ -401,4 +397,12 @@ def preflight(request: TrialRequest) -> None:
         for settings in {step.agent: task.during(step) if step.agent else task for step in task.steps}.values():
             agent.check(settings)
     for environment in (None, *graders_own):
-        request.backend.check(sandbox_spec(request, "preflight", environment))
+        check_backend(request, environment)
+
+
+def check_backend(request: TrialRequest, environment: EnvironmentSettings | None = None) -> None:
+    spec = sandbox_spec(request, "preflight", environment)
+    if (compose := spec.environment.compose) and not capabilities(request.backend).runs_compose:
+        file = "/".join(compose.file.parts[-2:])
+        raise UnsupportedError(f"the task needs Docker Compose ({file}); run it with --lemans-backend docker")
+    request.backend.check(spec)

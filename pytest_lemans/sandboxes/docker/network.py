@@ -291,9 +291,17 @@ def remove_network(api: APIClient, name: str) -> None:
     deadline = time.monotonic() + _RIVAL_TIMEOUT
     with engine_errors(f"removing the network {name}"), contextlib.suppress(NotFound):
         # Another thread may still be removing its container.
-        while api.inspect_network(name)["Containers"] and time.monotonic() < deadline:
+        while True:
+            is_late = time.monotonic() > deadline
+            try:
+                if is_late or not api.inspect_network(name)["Containers"]:
+                    api.remove_network(name)
+                    return
+            except APIError as error:
+                # The engine stops listing a container a moment before it lets go of the network.
+                if is_late or "active endpoints" not in str(error):
+                    raise
             time.sleep(0.1)
-        api.remove_network(name)
 
 
 def _sandbox_pools(api: APIClient) -> list[Mapping[str, Any]]:
