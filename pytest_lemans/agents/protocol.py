@@ -9,6 +9,9 @@ from pytest_lemans.gateway.client import Grant
 from pytest_lemans.results.model import OutcomeName, Usage
 from pytest_lemans.sandboxes.protocol import Sandbox
 
+SKILLS_DIRECTORY = "/var/lib/lemans/skills"
+"""Has a folder for each skill of the agent, the task's and the bench's alike."""
+
 
 @dataclass(frozen=True)
 class AgentContext:
@@ -70,6 +73,16 @@ class Agent(Protocol):
     def uses_gateway(self) -> bool:
         """Whether it gets a grant. An agent that reaches its model some other way reports its own `usage`."""
         return self.uses_model
+
+    @property
+    def takes_mcp_servers(self) -> bool:
+        """Whether it uses `context.task.agent.mcp_servers`. If not, a task that has some is skipped."""
+        return False
+
+    @property
+    def takes_skills(self) -> bool:
+        """Whether it uses the skills in SKILLS_DIRECTORY. If not, a task that has some is skipped."""
+        return False
 
     def check(self, task: Task) -> None:
         """Raise `ConfigError` if this agent cannot attempt `task`."""

@@ -14,6 +14,8 @@ from pytest_lemans.text import tail
 
 
 class NopAgent(Agent):
+    takes_mcp_servers = takes_skills = True
+
     def run(self, context: AgentContext) -> AgentResponse:
         return AgentResponse()
 
@@ -29,6 +31,8 @@ _COMMANDS = {
 
 
 class OracleAgent(Agent):
+    takes_mcp_servers = takes_skills = True
+
     def check(self, task: Task) -> None:
         if task.during(task.steps[-1]).verifier.by_reward_file:
             # Such a task may be published without a solution.

@@ -239,6 +239,9 @@ class LeakFinder:
             for file in agent.files:
                 place, fix = f"the agent file {shown(file.source)}", "take it out of `agent.files`"
                 yield self._key(file), _Carrier("leak-in-agent-files", place, True, "which the agent can read", fix)
+            for file in agent.skills:
+                place, fix = f"the skill's file {shown(file.source)}", "take it out of that skill"
+                yield self._key(file), _Carrier("leak-in-agent-files", place, True, "which the agent can read", fix)
         for file in (*environment.files, *(file for step in task.steps for file in step.files)):
             place, fix = shown(file.source), "delete it there"
             yield self._key(file), _Carrier("leak-in-starting-state", place, True, "and lands in the workdir", fix)

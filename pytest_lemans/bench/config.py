@@ -15,6 +15,7 @@ from pytest_lemans.bench.documents import Document, DocumentError, KeyPath, deco
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, bench_file
 from pytest_lemans.bench.problems import Problems, UnknownKey, shown
 from pytest_lemans.bench.schema import (
+    ROSTERS,
     AgentSection,
     BenchFile,
     Frontmatter,
@@ -23,6 +24,7 @@ from pytest_lemans.bench.schema import (
     SetupSection,
     VariantSection,
 )
+from pytest_lemans.bench.task import ALL
 from pytest_lemans.bench.values import describe, parse_name
 
 # Checks one parsed file against its model, and says what is wrong in the user's terms.
@@ -125,6 +127,8 @@ def _check_keys(settings: Section, written: dict[Any, Any], document: Document, 
             if key in known:
                 if key in _OPEN_BY_DEFAULT and place in document.blank:
                     problems.error(file, prefix + key, "the value is missing; write one, or `~` for the default")
+                if key in ROSTERS and any(place in (blank, blank[:-1]) for blank in document.blank):
+                    problems.error(file, prefix + key, "a value is missing; write one, or `~` to remove")
                 continue
             unknown = UnknownKey(prefix, str(key), value, known, _places(type(settings)), section.guarded)
             if not path and (key in document.anchored or str(key).startswith("x-")):
@@ -170,6 +174,9 @@ def merge(parent: S, child: Section, written: dict[Any, Any]) -> S:
     # `version` may hold anything, and is never read.
     declared = (written.keys() & type(child).model_fields.keys()) - {"version"}
     changes = {key: _merge_value(getattr(parent, key), getattr(child, key), written[key]) for key in declared}
+    for key in declared.intersection(ROSTERS):
+        own = getattr(child, key)
+        changes[key] = own if ALL in own else getattr(parent, key) | own
     return parent.model_copy(update=changes)
 
 
@@ -419,6 +426,9 @@ def _agent_faults(agent: AgentSection) -> Iterator[Fault]:
     for source, _ in agent.files:
         if not os.path.exists(source):
             yield "files", f"there is nothing at {shown(source)}; give its path from this file's folder"
+    for name, folder in agent.skills.items():
+        if folder and not os.path.isfile(folder / "SKILL.md"):
+            yield f"skills.{name}", f"{shown(folder)} holds no SKILL.md; name the skill's folder, from this file's"
     if not agent.name:
         yield "name", "the agent is not named; add a line such as `name: miniswen` under `agent`"
 

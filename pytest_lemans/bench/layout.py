@@ -228,6 +228,7 @@ class Graders:
         for source in sorted(unrun.keys() - run):
             self.problems.error(source, "", _never_run(unrun[source]))
         used = {file.source for file in (*task.environment.setup.files, *verifier.setup.files, *task.agent.files)}
+        used |= {file.source for file in task.agent.skills}
         used |= {file.source.resolve() for step in task.steps for file in step.tests if beside.keys() & _SCRIPTS}
         for file in (beside[name] for name in _SCRIPTS if name in beside):
             if used.isdisjoint((file.source, file.source.resolve())):

@@ -158,6 +158,7 @@ def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, 
     if overrides.agent_command:
         # Another agent's options would mean nothing to this one.
         options = {**(options if section.name in (name, None, "") else {}), "command": overrides.agent_command}
+    skills = tuple(SetupFile(folder, skill) for skill, folder in sorted(section.skills.items()) if folder)
     return AgentSettings(
         name=name,
         timeout=section.timeout,
@@ -174,6 +175,8 @@ def agent_settings(section: AgentSection, overrides: Overrides, hasher: Hasher, 
         },
         options=options,
         files=_agent_files(section.files, hasher, problems),
+        mcp_servers={name: entry.server for name, entry in section.mcp_servers.items() if entry},
+        skills=_agent_files(skills, hasher, problems),
         concurrency=section.concurrency,
         expose_credentials=section.expose_credentials,
     )

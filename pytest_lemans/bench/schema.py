@@ -4,13 +4,23 @@ A model describes one file, which may hold only part of a section. Rules that sp
 are merged, in `config.py`.
 """
 
+import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
 
-from pytest_lemans.bench import values
-from pytest_lemans.bench.task import Isolation, NetworkMode
+from pytest_lemans.bench import mcp_servers, values
+from pytest_lemans.bench.task import ALL, Isolation, McpServer, NetworkMode
 from pytest_lemans.bench.values import (
     AbsolutePath,
     AllowedHosts,
@@ -29,6 +39,9 @@ from pytest_lemans.bench.values import (
     Text,
     Texts,
 )
+
+ROSTERS = ("mcp_servers", "skills")
+"""Mappings that lie over a task's own entries. They keep each `~`, so that it can remove one of those."""
 
 
 def _without_nulls(written: object) -> object:
@@ -49,7 +62,8 @@ class Section(BaseModel):
     def _drop_nulls(cls, written: object) -> object:
         if not isinstance(written, dict):
             return written
-        return {key: value for key, value in written.items() if value is not None or key in cls.never_null}
+        kept = (*cls.never_null, *ROSTERS)
+        return {key: value for key, value in written.items() if value is not None or key in kept}
 
 
 class SetupFile(NamedTuple):
@@ -201,6 +215,42 @@ def _nulls_as_empty(written: object) -> object:
     )
 
 
+class McpServerSection(Section):
+    guarded = True
+
+    transport: Literal["stdio", "sse", "streamable-http"] | None = Field(
+        default=None, description="Default: stdio with a `command`, and else streamable-http."
+    )
+    command: Name | None = Field(default=None, description="A program of the sandbox.")
+    args: Texts = Field(default=(), description="Its arguments.")
+    env: dict[Name, Text] = Field(default={}, description="Its further variables. ${NAME} is one of the host's.")
+    url: Name | None = Field(default=None, description="An address, as the sandbox sees it.")
+    headers: dict[Name, Text] = Field(default={}, description="For each request. ${NAME} is a variable of the host.")
+
+    @property
+    def server(self) -> McpServer:
+        transport = self.transport or ("stdio" if self.command else "streamable-http")
+        return McpServer(transport, self.url, self.headers, self.command, self.args, self.env)
+
+    @model_validator(mode="after")
+    def _is_one_server(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("a server needs exactly one of `command` and `url`")
+        mcp_servers.checked(self.server)
+        return self
+
+
+def _null_removes_all(written: object) -> object:
+    return {ALL: None} if written is None else written
+
+
+def _check_roster(roster: dict[str, Any]) -> dict[str, Any]:
+    for name, entry in roster.items():
+        if not re.fullmatch(r"\w[\w. -]*", name) and (name != ALL or entry is not None):
+            raise ValueError(f"{values.describe(name)} is not a name here; use letters, digits, `_` and `-`")
+    return roster
+
+
 class VariantSection(Section):
     """The keys under `agent` that a variant may change."""
 
@@ -231,6 +281,15 @@ class VariantSection(Section):
         default=(),
         description="Files or folders for the agent: each a relative path, or a pair [local, remote]. "
         "A remote path is absolute, starts with ~/, or lies in the workdir.",
+    )
+    mcp_servers: Annotated[
+        dict[Name, McpServerSection | None], BeforeValidator(_null_removes_all), AfterValidator(_check_roster)
+    ] = Field(default={}, description="MCP servers by name. `~` removes one, or all, a task's own included.")
+    skills: Annotated[
+        dict[Name, HostPath | None], BeforeValidator(_null_removes_all), AfterValidator(_check_roster)
+    ] = Field(
+        default={},
+        description="Folders that hold a SKILL.md, by name. `~` removes one, or all, a task's own included.",
     )
     expose_credentials: bool = Field(
         default=False, description="Put a subscription login into the sandbox, where the agent can read it."

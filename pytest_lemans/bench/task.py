@@ -17,6 +17,8 @@ Scoring = Literal["gates", "mean", "final"]
 FROM_IMAGE = ""
 """As a workdir or a user: the one that the image names. Only a running sandbox can tell."""
 MAIN_SERVICE = "main"
+ALL = "*"
+"""As the name of an MCP server or a skill to remove."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,18 @@ class EnvironmentSettings:
 
 
 @dataclass(frozen=True)
+class McpServer:
+    """It is run in the sandbox, or reached from there. `${NAME}` in `headers` and `env` is a variable of the host."""
+
+    transport: Literal["stdio", "sse", "streamable-http"]
+    url: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class AgentSettings:
     name: str
     timeout: float = 1800
@@ -170,6 +184,17 @@ class AgentSettings:
     """A name, a number or FROM_IMAGE. None is the backend's own, which is root wherever there are users."""
     written_network: NetworkMode | None = None
     """The mode that the bench's files state, whatever a flag or a default made of it."""
+    mcp_servers: Mapping[str, McpServer] = field(default_factory=dict)
+    skills: tuple[TaskFile, ...] = ()
+    """The files of the bench's skills, each named `SKILL/PATH`."""
+    skills_dir: str | None = None
+    """The folder of the sandbox that holds the task's own skills."""
+    removed_skills: tuple[str, ...] = ()
+    """Those that are taken out of that folder: some names, or ALL."""
+
+    @property
+    def has_skills(self) -> bool:
+        return bool(self.skills or (self.skills_dir and ALL not in self.removed_skills))
 
     def concurrency_of(self, model: str) -> int | None:
         """An entry without an effort limits each effort of its model."""

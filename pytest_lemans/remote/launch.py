@@ -221,7 +221,7 @@ def _needs(task: Task) -> Iterator[Path]:
     if task.environment.image and task.environment.image.dockerfile:
         yield task.environment.image.dockerfile.parent
     files = [*task.environment.setup.files, *task.verifier.setup.files]
-    files += [file for agent in (task.agent, *task.variants.values()) for file in agent.files]
+    files += [file for agent in (task.agent, *task.variants.values()) for file in (*agent.files, *agent.skills)]
     files += [file for step in task.steps for file in step.tests]
     yield from (file.source.parent.resolve() / file.source.name for file in files)
 

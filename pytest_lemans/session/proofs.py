@@ -40,7 +40,7 @@ from pytest_lemans.trial.request import Proof, TrialRequest
 _FOLDER = ".proofs"
 _LIFETIME = 24 * 3600
 # The agent's settings that its solution meets too. Variants that agree in these share a proof.
-_AGENT_TERMS = ("timeout", "network", "files", "user")
+_AGENT_TERMS = ("timeout", "network", "files", "user", "removed_skills")
 _MAY_PASS = ("environment_error", "harness_crash")
 _MOST_LEAKS = 10
 _NOT_FOUND = re.compile(

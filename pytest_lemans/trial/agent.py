@@ -31,7 +31,7 @@ from pytest_lemans.text import counted, one_line
 from pytest_lemans.trial.commands import TaskSandbox
 from pytest_lemans.trial.environment import Trial
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome, outcome_of, store_artifacts
-from pytest_lemans.trial.request import Stage, TrialRequest
+from pytest_lemans.trial.request import Stage, TrialRequest, with_server_variables
 from pytest_lemans.trial.workspace import Workspace
 from pytest_lemans.trial.wrecking import Command, commands_in
 
@@ -268,7 +268,7 @@ def run_agent(
     sandbox = trial.acting(workspace.sandbox, settings.user, variables)
     limited = AgentSandbox(sandbox, clock, workspace.kill_agent_processes, settings.network)
     context = AgentContext(
-        task=request.task,
+        task=with_server_variables(request.task, request.run),
         step=stage.step,
         sandbox=limited,
         session_id=_session_id(record, stage),

@@ -1,12 +1,14 @@
 """Starts a task's environment."""
 
 import posixpath
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from pytest_lemans.agents.protocol import SKILLS_DIRECTORY
 from pytest_lemans.agents.reference import OracleAgent
 from pytest_lemans.bench.task import (
     FROM_IMAGE,
@@ -28,7 +30,7 @@ from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, SharedFolder,
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, Processes, TaskSandbox, await_health, call, script, workdir_of
 from pytest_lemans.trial.record import TrialRecord, blame
-from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve
+from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve, with_server_variables
 
 # Keeps the paths of `restore` on the host, out of the agent's reach, and puts them back before grading.
 
@@ -111,7 +113,7 @@ def packed(task: Task) -> Iterator[TaskFiles]:
         owns = (task.during(step).verifier.environment for step in task.steps)
         environments = [task.environment, *filter(None, owns)]
         groups = [*map(files_of_setup, environments), *(each.files for each in environments)]
-        groups += [step.files for step in task.steps]
+        groups += [task.agent.skills, *(step.files for step in task.steps)]
         yield TaskFiles(
             parcels={files: parcels.enter_context(Parcel(files)) for files in dict.fromkeys(groups)},
             verifier_setup=parcels.enter_context(Parcel(task.verifier.setup.files)),
@@ -371,6 +373,29 @@ def deliver_agent_files(sandbox: Sandbox, trial: Trial) -> None:
         run_checked(sandbox, "handing over agent.files", f"chown -h -- {shlex.join([owner, *paths])}")
 
 
+def deliver_skills(sandbox: Sandbox, trial: Trial) -> None:
+    """Before the starting state is recorded, so that a removed skill is nobody's work."""
+    settings, environment = trial.task.agent, trial.task.environment
+    if not settings.skills and not settings.skills_dir:
+        return
+    own = settings.skills_dir or ""
+    if own.startswith("~/"):
+        home = run_checked(TaskSandbox(sandbox, {}, settings.user), "finding the home folder", "echo ~")
+        own = home.strip().rpartition("\n")[2] + own[1:]
+    own = own and posixpath.normpath(posixpath.join(environment.workdir, own))
+    if settings.removed_skills and f"{environment.workdir}/".startswith(f"{own.rstrip('/')}/"):
+        raise CommandError(f"no skill can be removed from {own}, which holds the workdir; give them their own folder")
+    command = call("skills", "gather_skills", SKILLS_DIRECTORY, own, *settings.removed_skills)
+    timeout = environment.build_timeout
+    said = run_checked(sandbox, "gathering the skills", command, timeout=timeout, cwd=environment.workdir)
+    for warning in re.findall(r"^warning (.+)$", said, re.MULTILINE):
+        trial.record.warn(one_line(warning))
+    added = {file.name.partition("/")[0] for file in settings.skills}
+    for name in sorted({*re.findall(r"^absent (.+)$", said, re.MULTILINE)} - added):
+        trial.record.warn(f"agent.skills removes `{one_line(name)}`, and the task has no skill of that name")
+    trial.files.parcels[settings.skills].deliver(sandbox, SKILLS_DIRECTORY)
+
+
 # Finds what would make a trial fail, before any is started.
 
 
@@ -394,6 +419,14 @@ def preflight(request: TrialRequest) -> None:
 
     if not request.restart or request.restart.needs_agent(task):
         agent = request.agent(task.agent, request.model)
+        for key, given in (("mcp_servers", task.agent.mcp_servers), ("skills", task.agent.has_skills)):
+            # An agent need not subclass `Agent`.
+            if given and not getattr(agent, f"takes_{key}", False):
+                raise UnsupportedError(
+                    f"the agent {task.agent.name} would not use the task's {key.replace('mcp_', 'MCP ')}; "
+                    f"choose one that does, or go without them by writing `{key}: ~` under `agent`"
+                )
+        with_server_variables(task, request.run)
         for settings in {step.agent: task.during(step) if step.agent else task for step in task.steps}.values():
             agent.check(settings)
     for environment in (None, *graders_own):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.agents.reference import OracleAgent
+from pytest_lemans.bench.mcp_servers import filled_in, host_variables
 from pytest_lemans.bench.task import HostVariable, Step, Task, Variables
 from pytest_lemans.errors import ConfigError, UnsupportedError
 from pytest_lemans.gateway.client import GatewayClient, SharedBudget
@@ -119,6 +120,16 @@ def resolve(variables: Variables, run: RunContext) -> dict[str, str]:
     """From here on, the host's values among them are filtered out of every stored file."""
     require([variables], run)
     return {name: value if isinstance(value, str) else _value_of(value, run) for name, value in variables.items()}
+
+
+def with_server_variables(task: Task, run: RunContext) -> Task:
+    """For the agent alone, since the settings of any other copy are stored."""
+    require([{repr(variable): variable for variable in host_variables(task.agent.mcp_servers)}], run)
+    servers = {
+        name: filled_in(server, lambda variable: _value_of(variable, run))
+        for name, server in task.agent.mcp_servers.items()
+    }
+    return replace(task, agent=replace(task.agent, mcp_servers=servers))
 
 
 def require(tables: Iterable[Variables], run: RunContext) -> None:

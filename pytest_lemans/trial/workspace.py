@@ -20,6 +20,7 @@ from pytest_lemans.trial.environment import (
     Environment,
     Trial,
     deliver_agent_files,
+    deliver_skills,
     needs_preparing,
     open_logs,
     prepare_step,
@@ -150,6 +151,7 @@ class Workspace:
         self.environment = environment
         self.sandbox = sandbox = environment.main
         task, record = trial.task, trial.record
+        deliver_skills(sandbox, trial)
         trial.files.protected.snapshot(sandbox)
         deliver_agent_files(sandbox, trial)
         self._task = task.during(task.steps[0])

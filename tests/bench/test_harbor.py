@@ -52,7 +52,8 @@ def test_published_files():
     bench = load_bench(Path("b"))
     hello, offline, mcp, steps, prebuilt, separate = bench.tasks
     assert bench.warnings == ()
-    assert [task for task in bench.tasks if task.unsupported] == [mcp]
+    assert not any(task.unsupported for task in bench.tasks)
+    assert mcp.agent.mcp_servers
     assert (hello.environment.network.mode, hello.environment.resources) == ("public", Resources(1, 2048, 10240))
     assert (hello.agent.timeout, hello.verifier.timeout) == (120, 120)
     assert {offline.environment.network, offline.agent.network, offline.verifier.network} == {Network("none")}
@@ -232,8 +233,6 @@ def test_flags_change_the_isolation_and_the_backend():
         ("verifier.environment.gpus = 1", "", "a GPU (verifier.environment.gpus)"),
         ('environment.tpu = {type = "v4", topology = "2x2"}', "", "a TPU (environment.tpu)"),
         ('environment = {os = "Windows", workdir = "C:/app"}', "", "Windows (environment.os)"),
-        ('environment.skills_dir = "/s"', "", "skills for the agent (environment.skills_dir)"),
-        ('environment.mcp_servers = [{name = "a", url = "u"}]', "", "MCP servers (environment.mcp_servers)"),
         ('artifacts = [{source = "/a", service = "db"}]', "", "files of another service (artifacts)" + ALONE),
         (
             'verifier.collect = [{command = "a", service = "db"}]',

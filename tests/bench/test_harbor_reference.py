@@ -256,7 +256,6 @@ ONLY_WE_READ = [
     "agent.allowed_hosts = []",
     'environment = {memory = "2G", memory_mb = "2048"}',
     # These are skipped whatever their details.
-    'environment.mcp_servers = [{name = "no-url"}]',
     'environment.tpu = {type = "v4", topology = "big"}',
     'artifacts = [{source = "relative", service = "db"}]',
 ]
@@ -270,6 +269,7 @@ ONLY_HARBOR_READS = [
     'environment.workdir = "relative"',
     'environment.env = {"A=B" = "c"}',
     'artifacts = [""]',
+    'environment.mcp_servers = [{name = "a", url = "no-scheme"}]',
 ]
 
 

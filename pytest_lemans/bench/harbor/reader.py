@@ -28,6 +28,7 @@ from pytest_lemans.bench.locate import INSTRUCTION, TASK_TOML
 from pytest_lemans.bench.problems import Problems
 from pytest_lemans.bench.reader import IMAGE_BACKENDS, agent_settings, sandbox_life
 from pytest_lemans.bench.task import (
+    ALL,
     FROM_IMAGE,
     MAIN_SERVICE,
     AgentSettings,
@@ -224,8 +225,6 @@ def _of_environment(key: str, table: EnvironmentTable) -> Iterator[str]:
         (table.os == "windows", "Windows", "os"),
         (table.gpus, "a GPU", "gpus"),
         (table.tpu, "a TPU", "tpu"),
-        (table.mcp_servers, "MCP servers", "mcp_servers"),
-        (table.skills_dir, "skills for the agent", "skills_dir"),
     )
     return (f"{need} ({key}.{name})" for asked, need, name in needs if asked)
 
@@ -259,8 +258,15 @@ class EffectiveSettings:
     def agent(self, variant: str | None = None) -> AgentSettings:
         section, own = self.config.agent(variant), self.toml.agent
         fallback = section.timeout if "timeout" in section.model_fields_set else _LONGEST_AGENT_TIME
+        settings = agent_settings(section, self.overrides, self.hasher, self.folder.problems)
+        table = self.toml.environment
+        kept = (each for each in table.mcp_servers if section.mcp_servers.keys().isdisjoint((each.name, ALL)))
+        removed = (ALL,) if ALL in section.skills else tuple(sorted(section.skills))
         return replace(
-            agent_settings(section, self.overrides, self.hasher, self.folder.problems),
+            settings,
+            mcp_servers={**{each.name: each.server for each in kept}, **settings.mcp_servers},
+            skills_dir=table.skills_dir or None,
+            removed_skills=removed if table.skills_dir else (),
             timeout=own.timeout_sec or fallback,
             network=own.network or self.toml.environment.baseline,
             user=own.user or FROM_IMAGE,

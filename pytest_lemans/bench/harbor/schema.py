@@ -20,9 +20,10 @@ from pydantic import (
     model_validator,
 )
 
+from pytest_lemans.bench import mcp_servers
 from pytest_lemans.bench.documents import DocumentError, decode
 from pytest_lemans.bench.problems import Problems, UnknownKey
-from pytest_lemans.bench.task import MAIN_SERVICE, HostVariable, Network
+from pytest_lemans.bench.task import MAIN_SERVICE, HostVariable, McpServer, Network
 from pytest_lemans.bench.values import Metadata, describe, parse_host_entry
 
 # The kinds of value that a `task.toml` holds. Each parser's ValueError gives the cause and the fix.
@@ -187,13 +188,23 @@ class Tpu(Table):
     topology: str
 
 
-class McpServer(Table):
-    name: str
+class McpServerTable(Table):
+    name: Text
     transport: Literal["sse", "streamable-http", "http", "stdio"] = "sse"
-    url: str | None = None
-    command: str | None = None
-    args: tuple[str, ...] = ()
-    headers: dict[str, str] = {}
+    url: Text | None = None
+    command: Text | None = None
+    args: tuple[Text, ...] = ()
+    headers: dict[str, Text] = {}
+
+    @property
+    def server(self) -> McpServer:
+        transport = "streamable-http" if self.transport == "http" else self.transport
+        return McpServer(transport, self.url, self.headers, self.command, self.args)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        mcp_servers.checked(self.server)
+        return self
 
 
 class EnvironmentTable(Networked):
@@ -208,9 +219,9 @@ class EnvironmentTable(Networked):
     tpu: Tpu | None = None
     env: Env = {}
     workdir: Text | None = None
-    skills_dir: str | None = None
+    skills_dir: Text | None = None
     healthcheck: HealthcheckTable | None = None
-    mcp_servers: tuple[McpServer, ...] = ()
+    mcp_servers: tuple[McpServerTable, ...] = ()
     memory: OldSize = None
     storage: OldSize = None
     allow_internet: bool | None = None
