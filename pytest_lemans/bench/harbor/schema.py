@@ -428,7 +428,10 @@ def _check_keys(table: Table, written: Any, prefix: str, file: Path, problems: P
         return
     known = list(type(table).model_fields)
     for key, value in written.items():
-        if key not in known:
+        if key not in known and isinstance(table, SolutionTable):
+            # No model's trial depends on this table.
+            UnknownKey(prefix, key, value, known, _PLACES).warn(file, problems)
+        elif key not in known:
             UnknownKey(prefix, key, value, known, _PLACES).report(file, problems)
         elif isinstance(setting := getattr(table, key), Table):
             _check_keys(setting, value, f"{prefix}{key}.", file, problems)
