@@ -4,10 +4,11 @@ import re
 import shlex
 from dataclasses import dataclass, field, replace
 
-from pytest_lemans.bench.task import Task
+from pytest_lemans.bench.task import Step, Task
 from pytest_lemans.errors import GradingError, TransferError
 from pytest_lemans.graders import grader
-from pytest_lemans.graders.checks import CHECKS, REWARD_FILES
+from pytest_lemans.graders.checks import CHECKS, REWARD_FILES, ScaleError
+from pytest_lemans.graders.downloads import Downloads
 from pytest_lemans.graders.grader import (
     REPORTER_MARK,
     TEST_SCRIPT,
@@ -20,7 +21,7 @@ from pytest_lemans.graders.grader import (
 )
 from pytest_lemans.graders.watching import Watch, watch_for
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch, is_plain_file, member_name, read_member
-from pytest_lemans.sandboxes.common import empty_directories, run_checked
+from pytest_lemans.sandboxes.common import CommandError, empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import ExecResult, Sandbox
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, call, holds_the_system, other_user_id
@@ -122,12 +123,31 @@ def _read(sandbox: Sandbox, directory: str, limit: int, deciding: tuple[str, ...
 _OUTAGE = 2
 _CLEARING_TIMEOUT = 300
 _UNTOUCHED = "untouched"
+# Taken for one that lies in an image, and cannot be read.
+_USUAL_SCRIPT = "uvx pytest"
 # By the signals that code sends to its parent.
 _KILLED = {128 + number for number in (1, 2, 3, 9, 10, 12, 14, 15)}
 
 
 class OutageError(GradingError):
     """The bench's own `preverify` or `command` says that something it needs is down."""
+
+
+class DownloadError(OutageError):
+    """The grader's log says that it could not fetch its tools. The work may be behind that, or have printed it."""
+
+    def __init__(self, line: str, grade: Grade | None = None) -> None:
+        super().__init__(f"the grader could not fetch its tools: {line}")
+        self.grade = grade
+        """What it gave all the same."""
+
+
+def downloads_of(task: Task, step: Step) -> Downloads:
+    verifier = task.verifier
+    files = [file for file in (*step.tests, *verifier.setup.files) if re.search(r"\.(ba)?sh$|(^|/)verify$", file.name)]
+    scripts = [verifier.command or "", verifier.preverify or "", *verifier.setup.commands]
+    scripts += [_USUAL_SCRIPT] if verifier.tests_in_image else []
+    return Downloads.of([*scripts, *(file.read().decode(errors="replace") for file in files)])
 
 
 @dataclass(frozen=True)
@@ -216,6 +236,8 @@ class Grading:
     def _judge(self, evidence: Evidence, logs: Logs) -> Grade:
         if logs.rejection:
             return Grade(0.0, 0.0, detail=f"the grading is rejected: {logs.rejection}")
+        texts = (content[-MEGABYTE:].decode(errors="replace") for content in logs.files.values())
+        unfetched = downloads_of(self.task, self.stage.step).failure_in(evidence.output, *texts)
         try:
             grade = judge(self.tests.grader, replace(evidence, files=logs.verdict_files))
         except GradingError as error:
@@ -223,7 +245,11 @@ class Grading:
             own_command = self.task.verifier.command and not self.tests.grader.by_reward_file
             if evidence.exit_code == _OUTAGE and (evidence.in_preverify or own_command):
                 raise OutageError(str(error)) from error
+            if unfetched and not isinstance(error, ScaleError):
+                raise DownloadError(unfetched) from error
             raise
+        if unfetched and grade.reward < 1:
+            raise DownloadError(unfetched, grade)
         if logs.killed and grade.reward == 1:
             return Grade(0.0, 0.0, detail=f"the grader reported success, but was killed: {evidence.ending}")
         return grade
@@ -270,7 +296,12 @@ class Grading:
             self._open_to_the_grader(sandbox)
         with setup_files(sandbox, self.trial.files.verifier_setup):
             commands = tuple(map(watch.rename, verifier.setup.commands))
-            run_setup(self.trial.acting(sandbox, None, verifier.variables), commands, verifier.timeout)
+            try:
+                run_setup(self.trial.acting(sandbox, None, verifier.variables), commands, verifier.timeout)
+            except CommandError as error:
+                if unfetched := downloads_of(self.task, self.stage.step).failure_in(str(error)):
+                    raise DownloadError(f"{unfetched}\n{error}") from error
+                raise
         self.trial.files.protected.restore(sandbox)
         if verifier.setup.commands:
             clear = f'mkdir -p "$LOGS" && cd "$LOGS" && rm -rf {shlex.join((*VERDICT_FILES, *watch.aliases.values()))}'

@@ -19,7 +19,7 @@ from pytest_lemans.sandboxes.protocol import Sandbox, failed_services, limit_sto
 from pytest_lemans.text import listed
 from pytest_lemans.trial.agent import AgentTurns
 from pytest_lemans.trial.environment import Environment, Tests, Trial, packed, prepare_untouched
-from pytest_lemans.trial.grade import Grading, OutageError
+from pytest_lemans.trial.grade import DownloadError, Grading, OutageError, downloads_of
 from pytest_lemans.trial.handover import Handover, InPlace, Sealed, Work, collected, handover_of, store_collected
 from pytest_lemans.trial.installation import installation_for
 from pytest_lemans.trial.record import DETAIL_LIMIT, TrialFailure, TrialRecord, blame, outcome_of
@@ -217,37 +217,37 @@ def _only_in_place(held_back: list[str] | None) -> str:
 
 
 def grade(trial: Trial, work: Work, handover: Handover, tests: Tests, stage: Stage) -> Grade:
-    """Work that breaks a sound grader scores 0."""
+    """Work that breaks a sound grader scores 0. An outage counts only if a grading without the work meets it too."""
     verifier = trial.task.verifier
     # With a network, the work may need a service that the control never asks, and that service may really be down.
-    doubts_outages = verifier.network.mode == "none" and bool(verifier.preverify or verifier.command)
+    doubts_exit_2 = verifier.network.mode == "none" and bool(verifier.preverify or verifier.command)
+    may_repeat = doubts_exit_2 or bool(downloads_of(trial.task, stage.step))
     earlier_files = set(trial.record.directory.path.iterdir())
-    try:
-        return _grade_once(trial, replace(work, final=False) if doubts_outages else work, handover, tests, stage)
-    except (GradingError, CommandError, TransferError) as error:
-        breakage = error
-    is_doubted = doubts_outages and isinstance(breakage, OutageError)
-    if isinstance(breakage, ScaleError) or (_is_outage(breakage) and not is_doubted):
-        raise breakage
-    if handover.in_place and not is_doubted:
-        # What the grader left running would slow the control down.
-        work.release()
-    try:
-        _control(trial, tests, stage, None, handover)
-    except LemansError as error:
-        same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
-        also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
-        raise (OutageError if is_doubted else GradingError)(f"{breakage}\n{also}") from error
-    if is_doubted:
+    for is_last in (not may_repeat, True):
+        try:
+            return _grade_once(trial, work if is_last else replace(work, final=False), handover, tests, stage)
+        except (GradingError, CommandError, TransferError) as error:
+            breakage = error
+        is_doubted = isinstance(breakage, DownloadError) or (doubts_exit_2 and isinstance(breakage, OutageError))
+        if isinstance(breakage, ScaleError) or (_is_outage(breakage) and not is_doubted):
+            raise breakage
+        if handover.in_place and (is_last or not is_doubted):
+            # What the grader left running would slow the control down.
+            work.release()
+        try:
+            _control(trial, tests, stage, None, handover)
+        except LemansError as error:
+            same = str(error).partition("\n")[0] == str(breakage).partition("\n")[0]
+            also = "It broke on an untouched sandbox too" + ("." if same else f": {error}")
+            is_outage = is_doubted or isinstance(error, DownloadError)
+            raise (OutageError if is_outage else GradingError)(f"{breakage}\n{also}") from error
+        if is_last or not is_doubted:
+            break
         # Whatever was down may have come back in time for the control.
         trial.record.set_grading_aside(earlier_files, stage.grading_name("verifier.first.log"))
-        try:
-            return _grade_once(trial, work, handover, tests, stage)
-        except (GradingError, CommandError, TransferError) as again:
-            if isinstance(again, ScaleError) or (_is_outage(again) and not isinstance(again, OutageError)):
-                raise
     detail = f"the work broke a grading that runs on an untouched sandbox: {breakage}"
-    return Grade(0.0, 0.0, detail=detail[:DETAIL_LIMIT])
+    given = breakage.grade if isinstance(breakage, DownloadError) else None
+    return replace(given or Grade(0.0, 0.0), detail=detail[:DETAIL_LIMIT])
 
 
 @contextmanager
