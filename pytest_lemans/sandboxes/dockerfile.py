@@ -17,7 +17,7 @@ from pytest_lemans.bench.problems import shown
 from pytest_lemans.bench.task import EnvironmentSettings, Image
 from pytest_lemans.errors import ConfigError, UnsupportedError
 
-_STARTUP = ("ENTRYPOINT", "HEALTHCHECK")
+_STARTUP = ("ENTRYPOINT", "CMD", "HEALTHCHECK")
 _DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(\S+)\s*$", re.IGNORECASE)
 _SHELL_WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\S)+""")
 _HEREDOC = re.compile(r"""\d*<<(-?)(["']?)([A-Za-z_][^<]*)\2""")
@@ -65,7 +65,7 @@ class Dockerfile:
     added: list[str] = field(default_factory=list)
     """The sources of every ADD."""
     settings: dict[str, str] = field(default_factory=dict)
-    """The last stage's WORKDIR, USER, ENTRYPOINT and HEALTHCHECK, where neither a base image nor a variable decides."""
+    """The last stage's WORKDIR, USER, ENTRYPOINT, CMD and HEALTHCHECK, unless a base image or a variable decides."""
 
     @property
     def images(self) -> list[str]:
@@ -124,7 +124,7 @@ def stated_settings(image: Image | None) -> dict[str, str]:
 
 
 def command_of(arguments: str) -> list[str]:
-    """The program and arguments of an ENTRYPOINT, in either of its forms."""
+    """The program and arguments of an ENTRYPOINT or a CMD, in either of its forms."""
     return _json_list(arguments) or ["/bin/sh", "-c", arguments]
 
 

@@ -63,6 +63,10 @@ class SharedFolder(NamedTuple):
     writable: bool = False
 
 
+ImageVariables = Mapping[str | None, Mapping[str, str]]
+"""What an image's entry point and start-up files set, by the user whose commands get it. None is the backend's own."""
+
+
 @dataclass(frozen=True)
 class SandboxSpec:
     environment: EnvironmentSettings
@@ -76,6 +80,8 @@ class SandboxSpec:
     """Every user that commands may be run as, besides the backend's own."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The values of the environment's `variables`, for the image's entry point. Commands are given theirs."""
+    image_variables: ImageVariables | None = field(default=None, repr=False)
+    """Those of a sandbox of the same image. The new one takes them over, and starts nothing of the image's."""
     host_paths: tuple[Path, ...] = ()
     """Host folders that the user lets tasks read, on a backend that runs on the host's system."""
     hidden_paths: tuple[Path, ...] = ()
@@ -253,6 +259,10 @@ def live_folders(sandbox: Sandbox) -> tuple[str, ...]:
     """Those that it has in common with the sandbox whose network it is on, so that nothing is to be copied there."""
     ask = getattr(sandbox, "live_folders", None)
     return tuple(ask()) if ask else ()
+
+
+def image_variables(sandbox: Sandbox) -> ImageVariables:
+    return getattr(sandbox, "image_variables", {})
 
 
 def memory_kills(sandbox: Sandbox) -> int:

@@ -26,7 +26,15 @@ from pytest_lemans.sandboxes.archive import Parcel, spool, storage_bytes
 from pytest_lemans.sandboxes.changes import Changes, watch
 from pytest_lemans.sandboxes.common import APPLY_PATCH, CommandError, empty_directories, remove_directories, run_checked
 from pytest_lemans.sandboxes.leftovers import sandbox_labels
-from pytest_lemans.sandboxes.protocol import Sandbox, SandboxSpec, SharedFolder, capabilities, granted, network_of
+from pytest_lemans.sandboxes.protocol import (
+    Sandbox,
+    SandboxSpec,
+    SharedFolder,
+    capabilities,
+    granted,
+    image_variables,
+    network_of,
+)
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, Processes, TaskSandbox, await_health, call, script, workdir_of
 from pytest_lemans.trial.record import TrialRecord, blame
@@ -247,6 +255,7 @@ class Trial:
         with ExitStack() as running:
             with blame("environment_error"):
                 spec = sandbox_spec(self.request, self.record.result.trial)
+                spec = replace(spec, image_variables=image_variables(other.main))
                 bare = replace(spec.environment, runs_entrypoint=False, network=self.task.verifier.network)
                 sandbox = self._start(replace(spec, environment=bare, network_of=network_of(other.main)), running)
             yield Environment(other.settings, {MAIN: sandbox})

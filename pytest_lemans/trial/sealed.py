@@ -14,8 +14,8 @@ from pytest_lemans.graders.grader import TESTS
 from pytest_lemans.sandboxes.archive import MEGABYTE, fetch_files, storage_bytes
 from pytest_lemans.sandboxes.changes import Changes, load, quoted_paths, saved
 from pytest_lemans.sandboxes.common import run_checked
-from pytest_lemans.sandboxes.protocol import Sandbox, live_folders
-from pytest_lemans.trial.commands import STAGING, answer, holds_the_system, script
+from pytest_lemans.sandboxes.protocol import Sandbox, image_variables, live_folders
+from pytest_lemans.trial.commands import STAGING, TaskSandbox, answer, holds_the_system, script
 from pytest_lemans.trial.environment import Environment, Trial
 from pytest_lemans.trial.held_back import HARNESS_TOOLS, Needs, System, Verdict, judge, poses_as_a_tool
 from pytest_lemans.trial.record import blame
@@ -136,7 +136,9 @@ class _Copying:
         return [links[int(number)] for number in re.findall(r"^removed (\d+)$", said, re.MULTILINE)]
 
     def _as_grader(self) -> Sandbox:
-        return self._trial.acting(self._sandbox, None, self._trial.task.verifier.variables)
+        verifier = self._trial.task.verifier
+        task_variables = self._trial.acting(self._sandbox, None, verifier.variables).variables
+        return TaskSandbox(self._sandbox, {**image_variables(self._sandbox).get(verifier.user, {}), **task_variables})
 
 
 def _outside(folders: Collection[str], changes: Changes) -> Changes:

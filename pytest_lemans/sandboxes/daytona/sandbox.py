@@ -27,7 +27,6 @@ from pytest_lemans.sandboxes.common import (
     functions,
     invocation,
     prepare_folders,
-    start_up,
     unknown_user,
 )
 from pytest_lemans.sandboxes.daytona.backend import NO_LISTS, TIER_ADVICE, network_settings
@@ -40,8 +39,10 @@ from pytest_lemans.sandboxes.protocol import (
     OUTPUT_LIMIT,
     TIMEOUT_EXIT_CODE,
     ExecResult,
+    ImageVariables,
     SandboxSpec,
 )
+from pytest_lemans.sandboxes.startup import start_up
 from pytest_lemans.text import printable, tail
 
 # Runs commands in a Daytona sandbox, through requests that may all be repeated.
@@ -322,6 +323,7 @@ class DaytonaSandbox(BaseSandbox):
         self._policy = environment.network
         self._expiry = time.monotonic() + environment.sandbox_ttl * _SHARE_OF_LIFETIME_SEEN
         self._tunnel: Tunnel | None = None
+        self.image_variables: ImageVariables = {}
         try:
             with self._explaining():
                 if any(policy.mode != "public" for policy in (self._policy, *spec.policies)):
@@ -338,8 +340,8 @@ class DaytonaSandbox(BaseSandbox):
             from_image = environment.workdir == FROM_IMAGE
             self._default_directory = self._workdir if from_image else self._shell.service_directory
             self._prepare(spec)
-            if environment.runs_entrypoint and "ENTRYPOINT" in stated:
-                start_up(self, {"Entrypoint": command_of(stated["ENTRYPOINT"])}, spec)
+            commands = {verb.title(): command_of(stated[verb]) for verb in ("ENTRYPOINT", "CMD") if verb in stated}
+            self.image_variables = start_up(self, commands, spec)
         except BaseException:
             self.stop()
             raise
@@ -354,11 +356,12 @@ class DaytonaSandbox(BaseSandbox):
         user: str | None = None,
     ) -> ExecResult:
         enter = entering(cwd, workdir=self._workdir, default=self._default_directory)
+        env = {**self.image_variables.get(user, {}), **(env or {})}
         if user is not None:
-            command = self._accounts.command_as(user or self._image_user, command, env or {}, enter)
+            command = self._accounts.command_as(user or self._image_user, command, env, enter)
             env, enter = {}, ":"
         with self._explaining():
-            result = self._shell.run(command, timeout, env or {}, enter)
+            result = self._shell.run(command, timeout, env, enter)
         self._require_not_stopped()
         return result
 

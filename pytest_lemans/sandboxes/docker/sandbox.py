@@ -30,7 +30,6 @@ from pytest_lemans.sandboxes.common import (
     functions,
     invocation,
     prepare_folders,
-    start_up,
     unknown_user,
 )
 from pytest_lemans.sandboxes.docker.changes import ContainerChanges
@@ -58,10 +57,12 @@ from pytest_lemans.sandboxes.protocol import (
     DiskFull,
     ExecResult,
     Fate,
+    ImageVariables,
     SandboxSpec,
     Wrecked,
 )
 from pytest_lemans.sandboxes.relay import receive_exactly
+from pytest_lemans.sandboxes.startup import start_up
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec, WindowSize
 from pytest_lemans.text import printable, tail
 
@@ -386,6 +387,7 @@ class DockerSandbox(BaseSandbox):
             self._kill,
         )
         self._fate: Fate | None = None
+        self.image_variables: ImageVariables = {}
         self._lease = lease_cores(self._api, environment.resources)
         try:
             network = joined.guest_config() if joined else self._network.host_config()
@@ -394,8 +396,7 @@ class DockerSandbox(BaseSandbox):
                 with self._explaining():
                     self._network.attach(self._name)
             self._prepare(spec)
-            if environment.runs_entrypoint:
-                start_up(self, self._image_config, spec)
+            self.image_variables = start_up(self, self._image_config, spec)
         except BaseException:
             self.stop()
             raise
@@ -412,7 +413,7 @@ class DockerSandbox(BaseSandbox):
         enter = entering(cwd, workdir=self._workdir, default=self._default_directory)
         with self._explaining():
             result = self._shell.run(
-                command, timeout, {**self._network.variables(), **(env or {})}, enter, self._account(user)
+                command, timeout, {**self._variables(user), **(env or {})}, enter, self._account(user)
             )
             self._storage.look()
             if self._storage.exceeded:
@@ -424,7 +425,7 @@ class DockerSandbox(BaseSandbox):
 
     def open_terminal(self, spec: TerminalSpec) -> Terminal:
         with self._explaining():
-            return DockerTerminal(self._api, self._name, spec, self._network.variables(), self._account(spec.user))
+            return DockerTerminal(self._api, self._name, spec, self._variables(spec.user), self._account(spec.user))
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         path = self._absolute(directory)
@@ -496,6 +497,9 @@ class DockerSandbox(BaseSandbox):
         if not (image := inspect_image(self.image_id)):
             raise SandboxError(f"The image {self.image_id} was removed from the engine.")
         return image.get("Config") or {}
+
+    def _variables(self, user: str | None) -> dict[str, str]:
+        return {**self.image_variables.get(user, {}), **self._network.variables()}
 
     def _account(self, user: str | None) -> str:
         """The engine's name for `user`. It sets HOME and the groups, and hands that user the output streams."""

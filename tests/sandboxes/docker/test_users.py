@@ -9,7 +9,7 @@ import pytest
 from pytest_lemans.agents.installed import renew_directories
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Image, Network, Resources
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes import common
+from pytest_lemans.sandboxes import startup
 from pytest_lemans.sandboxes.daytona.sandbox import Accounts
 from pytest_lemans.sandboxes.docker.backend import DockerBackend
 from pytest_lemans.sandboxes.docker.engine import connect
@@ -129,15 +129,30 @@ def test_a_made_workdir_is_the_users_too_and_an_entry_point_runs_only_if_asked()
 
 
 def test_an_entry_point_that_never_hands_over_is_left_running(monkeypatch):
-    monkeypatch.setattr(common, "HANDOVER_PATIENCE", 1)
+    monkeypatch.setattr(startup, "HANDOVER_PATIENCE", 1)
     with started(image_with('WORKDIR /\nENTRYPOINT ["bash", "-c", "exec sleep 601", "-"]')) as sandbox:
         assert sandbox.exec("pwd; until grep -qa 'sleep.60[1]' /proc/*/cmdline; do :; done").output.startswith("/\n")
+
+
+@pytest.mark.parametrize(
+    ("lines", "made"),
+    [
+        ('ENTRYPOINT ["/bin/bash"]', ""),
+        ('ENTRYPOINT ["git"]', ""),
+        ('ENTRYPOINT ["tail", "-f", "/dev/null"]', ""),
+        ('ENTRYPOINT ["/bin/sh"]\nCMD ["-c", "touch served"]', "served\n"),
+    ],
+)
+def test_an_entry_point_that_takes_no_command_gets_the_images_own(lines, made):
+    with started(image_with(lines)) as sandbox:
+        assert sandbox.exec("ls").output == made
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ('ENTRYPOINT ["bash", "-c", "echo no database; exit 3", "-"]', "ENTRYPOINT failed: no database"),
+        ('ENTRYPOINT ["/bin/sh"]\nCMD ["/serve"]', "ENTRYPOINT failed: .*/serve"),
         ('HEALTHCHECK --interval=0.1s --retries=2 CMD ["ls", "/nowhere"]', "HEALTHCHECK still fails.*/nowhere"),
     ],
 )
