@@ -87,11 +87,13 @@ networks: {{back: {{driver: bridge}}}}
 volumes: {{site: }}
 secrets: {{word: {{file: given/word}}}}
 """,
-        "solution/solve.sh": script("curl -fsS $URL/seeded >/site/answer\necho changed >/given/word"),
+        "solution/solve.sh": script(
+            "curl -fsS $URL/seeded >/site/answer\necho changed >/given/word\nln -s /tests/test.sh /site/peek"
+        ),
         "tests/test.sh": grader(
             "set -x; [[ $(curl -fsS the-api:8000/answer?graded) == mulsanne ]] && grep -q graded /site/requests"
             ' && [[ $(cat /built /given/word /etc/word | xargs) == "arnage changed mulsanne" ]]'
-            ' && [[ $SEEN == "$WORD" && -e /tmp/commanded ]]'
+            ' && [[ $SEEN == "$WORD" && -e /tmp/commanded && ! -L /site/peek ]]'
         ),
     }
 
@@ -138,6 +140,7 @@ def test_tasks_run_with_their_services_and_leave_nothing(pytester, image):
     ran.stdout.fnmatch_lines(["*services.main.privileged*--lemans-trust-compose*"])
     (served,) = (pytester.path / "runs").glob("*/compose-served__*")
     assert not (served / "verifier.sealed.log").exists()
+    assert results["served"]["held_back"] == ["/site/peek"]
     assert (served / "artifacts/tmp/collected").read_text() == "costs $5\n"
     assert (served / "artifacts/site/answer").read_text() == "mulsanne\n"
     assert (bench / "compose-served/environment/given/word").read_text() == "mulsanne\n"
