@@ -7,7 +7,7 @@ import math
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any
@@ -262,7 +262,8 @@ class _BadCall(Exception):
     pass
 
 
-def read_turn(reply: Reply, *, text_mode: bool = False) -> Turn:
+def read_turn(reply: Reply, *, text_mode: bool = False, tools: Collection[str] = ()) -> Turn:
+    """`tools` are the names of those beside bash."""
     completion = _without_lone_surrogates(reply.completion)
     choice = (completion.get("choices") or [{}])[0]
     said = choice.get("message") or {}
@@ -293,7 +294,7 @@ def read_turn(reply: Reply, *, text_mode: bool = False) -> Turn:
         if text_mode:
             arguments = json.dumps({"command": _command_in(message["content"])})
             calls = [{"id": f"text_{uuid.uuid4().hex[:12]}", "name": "bash", "arguments": arguments}]
-        return Turn({**message, "tool_calls": [_checked(call) for call in calls]})
+        return Turn({**message, "tool_calls": [_checked(call, tools) for call in calls]})
     except _BadCall as fault:
         unsigned = [{key: call.get(key) for key in ("id", "name", "arguments")} for call in calls]
         return Turn({**message, "invalid_tool_calls": unsigned} if calls else message, str(fault), refused)
@@ -333,18 +334,21 @@ def _command_in(reply: str) -> str:
     return "\n".join(blocks[0])
 
 
-def _checked(call: dict[str, Any]) -> dict[str, Any]:
-    if call.get("name") != "bash":
+def _checked(call: dict[str, Any], tools: Collection[str]) -> dict[str, Any]:
+    is_bash = call.get("name") == "bash"
+    if not is_bash and str(call.get("name")) not in tools:
         raise _BadCall(f"there is no tool named {str(call.get('name'))[:80]!r}")
     try:
-        arguments = json.loads(call.get("arguments") or "")
+        arguments = json.loads(call.get("arguments") or ("" if is_bash else "{}"))
         # Python's parser lets in NaN and half a character, which neither a shell nor a JSON file can take.
         json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         raise _BadCall("the arguments of a call were not valid JSON") from None
-    if not isinstance(arguments, dict) or not isinstance(arguments.get("command"), str):
+    if is_bash and not (isinstance(arguments, dict) and isinstance(arguments.get("command"), str)):
         raise _BadCall('a call had no "command" string')
-    if "\0" in arguments["command"]:
+    if not isinstance(arguments, dict):
+        raise _BadCall("the arguments of a call were not an object")
+    if is_bash and "\0" in arguments["command"]:
         raise _BadCall("a command held a NUL byte")
     return {key: call[key] for key in ("id", "name", "thought_signature") if key in call} | {"arguments": arguments}
 

@@ -20,6 +20,7 @@ from miniswen.protocols import (
     StepLimit,
     Submitted,
     TimeLimit,
+    Tools,
     TooManyFormatErrors,
 )
 
@@ -51,7 +52,9 @@ class Loop:
         elapsed: Callable[[], float],
         journal: Callable[[Message], None],
         prompts: Prompts = DEFAULT,
+        tools: Tools | None = None,
     ) -> None:
+        self._tools = tools
         self._model = model
         self._shell = shell
         self._limits = limits
@@ -96,6 +99,8 @@ class Loop:
         values = {"instruction": instruction.strip(), "machine": machine[:500]}
         self._history.add({"role": "system", "content": fill(prompts.system_template, **values)})
         task = fill(prompts.instance_template, **values)
+        if prompts.briefing:
+            task = f"{task.rstrip()}\n\n{prompts.briefing}\n"
         # Marked on the message, so that they hold wherever the conversation is taken up again.
         marks = {"agents_md": bool(notes), "text_mode": not prompts.tool_calls}
         content = task.rstrip() + notes if notes else task
@@ -120,13 +125,14 @@ class Loop:
             raise TimeLimit
 
     def _ask(self) -> Turn:
-        tools = [] if self._history.text_mode else [BASH_TOOL]
+        others = self._tools.definitions if self._tools else ()
+        tools = [] if self._history.text_mode else [BASH_TOOL, *others]
         try:
             reply = self._model.complete(self._history.as_chat(), tools, self._history.cache_id)
         except Ending as ending:
             self._history.add_lost(ending.lost)
             raise
-        turn = read_turn(reply, text_mode=self._history.text_mode)
+        turn = read_turn(reply, text_mode=self._history.text_mode, tools=[tool["function"]["name"] for tool in others])
         self._history.add_lost(reply.lost)
         self._history.add(turn.message)
         self._history.note_cost_source(reply.spend.cost_source)
@@ -159,6 +165,10 @@ class Loop:
         self._bad_turns.clear()
         for call in turn.message["tool_calls"]:
             self._check_time()
+            if self._tools and call["name"] != "bash":
+                output = self._tools.call(call["name"], call["arguments"], self._command_seconds())
+                self._history.add(observe(call["id"], output))
+                continue
             output = self._shell.run(call["arguments"]["command"], self._command_seconds(), _QUIET_PROGRAMS)
             self._history.add(observe(call["id"], output))
             submission = submission_in(output)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from miniswen.protocols import Message, Output
@@ -18,6 +18,11 @@ _BY_TOOL = """\
 Your only tool is `bash`. Use it to read files, change them and run programs.
 
 - In every reply, say briefly what you are thinking, then call `bash` at least once."""
+
+_BY_TOOLS = """\
+Use the `bash` tool to read files, change them and run programs, and your other tools for what they describe.
+
+- In every reply, say briefly what you are thinking, then call at least one tool."""
 
 _BY_TEXT = """\
 You read files, change them and run programs by writing bash in a code block. The next message shows what it printed.
@@ -146,11 +151,16 @@ class Prompts:
     """Whether the second ends with the workdir's AGENTS.md."""
     tool_calls: bool = True
     """Without them, the model is sent no tool and writes each command in a code block."""
+    briefing: str = ""
+    """What a harness adds to the second, such as a list of skills. It is no option."""
+
+    def with_more_tools(self) -> Prompts:
+        return replace(self, instance_template=self.instance_template.replace(_BY_TOOL, _BY_TOOLS))
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> Prompts:
         """Raises `ValueError`, whose text starts with the option's name."""
-        known = [field.name for field in fields(cls)]
+        known = [field.name for field in fields(cls) if field.name != "briefing"]
         for name, value in options.items():
             if name not in known:
                 raise ValueError(f"{name} is not an option of miniswen, which takes {', '.join(known)}")

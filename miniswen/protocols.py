@@ -1,4 +1,4 @@
-"""The two things that the loop needs, and the ways in which it ends."""
+"""The things that the loop needs, and the ways in which it ends."""
 
 from __future__ import annotations
 
@@ -59,6 +59,17 @@ class Output:
 class Shell(Protocol):
     def run(self, command: str, timeout: float, environment: dict[str, str]) -> Output:
         """Run `command` in a new bash in the workdir. Raises `Failure` only if the shell itself is broken."""
+
+
+class Tools(Protocol):
+    """Further tools beside bash, such as those of MCP servers."""
+
+    @property
+    def definitions(self) -> Sequence[dict[str, Any]]:
+        """In the chat completions format."""
+
+    def call(self, name: str, arguments: dict[str, Any], timeout: float) -> Output:
+        """A tool that fails gives an exit code other than 0."""
 
 
 class Ending(Exception):

@@ -1,7 +1,8 @@
 """The loop inside a harness's sandbox, on the standard library alone.
 
 It holds one connection to the harness, made before any command runs. The harness sends the job, and then answers
-each line, be it a message, the result or just a question, with the seconds used so far.
+each line, be it a message, the result or just a question, with the seconds used so far. A line that calls
+one of the harness's tools gets that tool's output instead.
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 from miniswen.cli.shell import LocalShell, forbid_tracing
@@ -20,7 +22,7 @@ from miniswen.gateway_model import ROUTE, reply_of, request_of
 from miniswen.history import read_result
 from miniswen.loop import Limits, Loop
 from miniswen.prompts import Prompts
-from miniswen.protocols import Reply
+from miniswen.protocols import Output, Reply
 
 
 def main() -> None:
@@ -29,9 +31,9 @@ def main() -> None:
     answers = harness.makefile("rb")
     job = json.loads(answers.readline())
 
-    def tell(**news: Any) -> float:
+    def tell(**news: Any) -> Any:
         harness.sendall(json.dumps(news).encode() + b"\n")
-        return float(answers.readline())
+        return json.loads(answers.readline())
 
     def journal(message: dict[str, Any]) -> None:
         tell(message=message)
@@ -43,8 +45,18 @@ def main() -> None:
         elapsed=tell,
         journal=journal,
         prompts=Prompts(**job["prompts"]),
+        tools=_HarnessTools(job["tools"], tell),
     )
     tell(result=loop.resume(read_result(job["saved"]), job["instruction"]).to_json())
+
+
+@dataclass(frozen=True)
+class _HarnessTools:
+    definitions: Sequence[dict[str, Any]]
+    tell: Callable[..., Any]
+
+    def call(self, name: str, arguments: dict[str, Any], timeout: float) -> Output:
+        return Output(**self.tell(tool=name, arguments=arguments))
 
 
 class _PortModel:

@@ -9,9 +9,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from pytest_lemans.agents.command import CommandAgent, Launch, is_word, judged, with_events
-from pytest_lemans.agents.installed import INPUT_DIRECTORY, ProgramRun, out_of_quota, provide_program, stopped_by
-from pytest_lemans.agents.protocol import AgentContext, AgentResponse
+from pytest_lemans.agents.command import MCP_CONFIG, STATE_DIRECTORY, CommandAgent, Launch, is_word, judged, with_events
+from pytest_lemans.agents.installed import (
+    INPUT_DIRECTORY,
+    SERVER_START_TIMEOUT,
+    ProgramRun,
+    out_of_quota,
+    provide_program,
+    stopped_by,
+)
+from pytest_lemans.agents.protocol import SKILLS_DIRECTORY, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import provider_of
@@ -197,6 +204,8 @@ _PATIENCE = {
     "CLAUDE_ENABLE_STREAM_WATCHDOG": "0",
     "CLAUDE_ENABLE_BYTE_WATCHDOG": "0",
 }
+# It takes the skills of every folder that it is given.
+_OFFER_SKILLS = f"mkdir {STATE_DIRECTORY}/.claude && ln -s {SKILLS_DIRECTORY} {STATE_DIRECTORY}/.claude/skills\n"
 
 
 def _first_message(instruction: str) -> str:
@@ -233,7 +242,7 @@ _OVERFLOWS = ("prompt_too_long", "blocking_limit", "rapid_refill_breaker")
 
 class ClaudeCodeAgent(CommandAgent):
     known_options = ("append_system_prompt", "args", "env", "install")
-    takes_login = True
+    takes_login = takes_mcp_servers = takes_skills = True
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         super().__init__(settings, model)
@@ -280,6 +289,12 @@ class ClaudeCodeAgent(CommandAgent):
     def _launch(self, context: AgentContext, url: str | None) -> Launch:
         flags: dict[str, object] = {"--model": self.model_id, "--effort": self._effort}
         flags["--append-system-prompt-file"] = self._system_prompt and f"{INPUT_DIRECTORY}/{_SYSTEM_PROMPT}"
+        has_skills, waits = self.settings.has_skills, {}
+        flags["--add-dir"] = has_skills and STATE_DIRECTORY
+        if self.settings.mcp_servers:
+            flags["--mcp-config"] = MCP_CONFIG
+            waits = dict.fromkeys(("MCP_TIMEOUT", "MCP_CONNECT_TIMEOUT_MS"), str(SERVER_START_TIMEOUT * 1000))
+            waits |= {"MCP_CONNECTION_NONBLOCKING": "0"}
         if url and context.grant:
             access = {BASE_URL: url, "ANTHROPIC_API_KEY": context.grant.token}
         else:
@@ -289,8 +304,9 @@ class ClaudeCodeAgent(CommandAgent):
         given = [f"{flag}={value}" for flag, value in flags.items() if value]
         inputs = {_SYSTEM_PROMPT: self._system_prompt, "stdin": _first_message(context.step.instruction)}
         return Launch(
-            with_events([self._program.path, *_FLAGS, *given, *self._extra_arguments]),
-            self.options["env"] | self._own_variables() | access,
+            (_OFFER_SKILLS if has_skills else "")
+            + with_events([self._program.path, *_FLAGS, *given, *self._extra_arguments]),
+            waits | self.options["env"] | self._own_variables() | access,
             {name: text.encode(errors="replace") for name, text in inputs.items()},
             writes_events=True,
         )
@@ -304,6 +320,7 @@ class ClaudeCodeAgent(CommandAgent):
         if self.settings.exec_timeout:
             milliseconds = str(max(round(self.settings.exec_timeout * 1000), 1))
             variables |= {"BASH_DEFAULT_TIMEOUT_MS": milliseconds, "BASH_MAX_TIMEOUT_MS": milliseconds}
+            variables |= {"MCP_TOOL_TIMEOUT": milliseconds} if self.settings.mcp_servers else {}
         if self.settings.max_output_tokens:
             variables["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(self.settings.max_output_tokens)
         return variables

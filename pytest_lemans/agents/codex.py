@@ -21,13 +21,14 @@ from pytest_lemans.agents.command import INSTRUCTION_FILE, STATE_DIRECTORY, Comm
 from pytest_lemans.agents.installed import (
     INPUT_DIRECTORY,
     OUTPUT_DIRECTORY,
+    SERVER_START_TIMEOUT,
     ProgramRun,
     is_out_of_quota,
     out_of_quota,
     provide_program,
     stopped_by,
 )
-from pytest_lemans.agents.protocol import AgentContext, AgentResponse
+from pytest_lemans.agents.protocol import SKILLS_DIRECTORY, AgentContext, AgentResponse
 from pytest_lemans.bench.task import AgentSettings, Network, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.files import as_dict
@@ -95,6 +96,21 @@ def _gateway_config(url: str) -> dict[str, Any]:
         "stream_idle_timeout_ms": _DAY_IN_MS,
     }
     return {"model_provider": "lemans", "model_providers.lemans": provider}
+
+
+def _servers_config(context: AgentContext, *, required: bool) -> str:
+    """For config.toml, since a flag would show a header's secret to every user of the host."""
+    settings, lines = context.task.agent, [""]
+    # Codex gives a server only a few variables, unless it is told their names.
+    inherited = re.findall(r"(?m)^[A-Za-z_]\w*$", context.sandbox.exec("compgen -e", cwd="/").output)
+    for name, server in settings.mcp_servers.items():
+        table: dict[str, Any] = {"url": server.url, "http_headers": server.headers}
+        if server.transport == "stdio":
+            table = {"command": server.command, "args": server.args, "env": server.env, "env_vars": inherited}
+        table |= {"startup_timeout_sec": SERVER_START_TIMEOUT, "tool_timeout_sec": settings.exec_timeout}
+        lines.append(f"[mcp_servers.{re.sub(r'[^A-Za-z0-9_-]', '_', name)}]")
+        lines += [f"{key} = {_toml(key, value)}" for key, value in (table | {"required": required}).items()]
+    return "\n".join([*lines, ""])
 
 
 def _config_arguments(config: Mapping[str, Any]) -> list[str]:
@@ -257,6 +273,8 @@ set -e
 for file in ~/.codex/{{AGENTS.md,config.toml,skills}}; do
     if [[ -e $file ]]; then cp -RL "$file" "$CODEX_HOME"; fi
 done
+if [[ -d {SKILLS_DIRECTORY} ]]; then cp -R {SKILLS_DIRECTORY} "$CODEX_HOME" || true; fi
+if [[ -f {INPUT_DIRECTORY}/mcp.toml ]]; then cat {INPUT_DIRECTORY}/mcp.toml >>"$CODEX_HOME/config.toml"; fi
 # Copied, since what was uploaded is root's.
 if [[ -d {INPUT_DIRECTORY}/sessions ]]; then cp -R {INPUT_DIRECTORY}/sessions {OUTPUT_DIRECTORY}; fi
 mkdir -p {OUTPUT_DIRECTORY}/sessions
@@ -267,7 +285,8 @@ ln -s {OUTPUT_DIRECTORY}/sessions "$CODEX_HOME"
 class CodexAgent(CommandAgent):
     recoverable = True
     known_options = ("config", "install")
-    takes_login = True
+    takes_login = takes_mcp_servers = takes_skills = True
+    transports = ("stdio", "streamable-http")
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         super().__init__(settings, model)
@@ -285,6 +304,7 @@ class CodexAgent(CommandAgent):
             )
 
     def check(self, task: Task) -> None:
+        super().check(task)
         if not self.uses_gateway:
             _require_hosts(task.agent.network, self._config)
             Estimator(self.settings, self._model, self.model_id)
@@ -313,6 +333,8 @@ class CodexAgent(CommandAgent):
             provider, variables[_TOKEN_VARIABLE] = _gateway_config(url), context.grant.token
         else:
             provider, inputs["state/auth.json"] = {"model_provider": "openai"}, _read_login()
+        if context.task.agent.mcp_servers:
+            inputs["mcp.toml"] = _servers_config(context, required=not self._has_worked).encode()
         if len(prompt) > _LONGEST_PROMPT:
             inputs["instruction.md"], prompt = prompt.encode(errors="replace"), _READ_THE_FILE
         arguments = [*_FLAGS, f"--model={self.model_id}", *_config_arguments(self._config | provider)]

@@ -1,5 +1,6 @@
 """Any command-line program as an agent."""
 
+import json
 import math
 import re
 import shlex
@@ -19,9 +20,9 @@ from pytest_lemans.agents.installed import (
     open_agent_directory,
     renew_directories,
 )
-from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
-from pytest_lemans.bench.task import AgentSettings, Task
-from pytest_lemans.errors import ConfigError, GatewayError, LemansError, TransferError
+from pytest_lemans.agents.protocol import SKILLS_DIRECTORY, Agent, AgentContext, AgentResponse
+from pytest_lemans.bench.task import AgentSettings, McpServer, Task
+from pytest_lemans.errors import ConfigError, GatewayError, LemansError, TransferError, UnsupportedError
 from pytest_lemans.gateway.client import Grant
 from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch_files
 from pytest_lemans.sandboxes.common import bash_script
@@ -31,6 +32,7 @@ from pytest_lemans.text import one_line, tail
 STATE_DIRECTORY = f"{AGENT_DIRECTORY}/state"
 """`$AGENT_DIR`: the program's own, and new for each step."""
 INSTRUCTION_FILE = f"{INPUT_DIRECTORY}/instruction.md"
+MCP_CONFIG = f"{INPUT_DIRECTORY}/mcp.json"
 
 # Linux allows a variable or an argument 131,072 bytes, its name included.
 _LONGEST_VARIABLE = 130_000
@@ -81,6 +83,9 @@ class CommandAgent(Agent):
     known_options: ClassVar[tuple[str, ...]] = ("command", "install", "version", "env", "files")
     takes_login: ClassVar[bool] = False
     """Whether it can work with `agent.expose_credentials`, and so without the gateway."""
+    transports: ClassVar[tuple[str, ...]] = ("stdio", "sse", "streamable-http")
+    """Over which it speaks MCP, if it does at all."""
+    _has_worked = False
 
     def __init_subclass__(cls) -> None:
         """Only the bare `command` may be a script that has no model."""
@@ -103,6 +108,14 @@ class CommandAgent(Agent):
         return self.model is not None and not self.settings.expose_credentials
 
     @property
+    def takes_mcp_servers(self) -> bool:
+        return self._mentions("MCP_CONFIG")
+
+    @property
+    def takes_skills(self) -> bool:
+        return self._mentions("SKILLS_DIR")
+
+    @property
     def model_id(self) -> str:
         """Without its provider and its effort."""
         return (self.model or "").partition("#")[0].split("/", 1)[-1]
@@ -119,13 +132,24 @@ class CommandAgent(Agent):
         """Large files of this machine that it may need in the sandbox, by their names below HOST_PROGRAMS."""
         return {}
 
+    def check(self, task: Task) -> None:
+        for name, server in task.agent.mcp_servers.items():
+            if server.transport not in self.transports:
+                raise UnsupportedError(
+                    f"the MCP server `{name}` speaks {server.transport}, and the agent {self.settings.name} does not"
+                )
+
     def install(self, task: Task, sandbox: Sandbox) -> None:
         open_agent_directory(task, sandbox)
+        if self._mentions("SKILLS_DIR"):
+            sandbox.exec(f"mkdir -pm 755 {SKILLS_DIRECTORY}", cwd="/")
 
     def variables(self, context: AgentContext, url: str | None) -> dict[str, str]:
         """What the command is told. `url` is the gateway's, if there is a model."""
         variables = {"INSTRUCTION_FILE": INSTRUCTION_FILE, "AGENT_DIR": STATE_DIRECTORY}
         variables["INSTALL_DIR"] = INSTALL_DIRECTORY
+        variables |= {"MCP_CONFIG": MCP_CONFIG} if self.takes_mcp_servers else {}
+        variables |= {"SKILLS_DIR": SKILLS_DIRECTORY} if self.takes_skills else {}
         # No variable can hold a NUL.
         instruction = context.step.instruction.replace("\0", "\N{SYMBOL FOR NULL}")
         if len(instruction.encode(errors="replace")) <= _LONGEST_VARIABLE:
@@ -136,8 +160,18 @@ class CommandAgent(Agent):
         return variables
 
     def run(self, context: AgentContext) -> AgentResponse:
+        servers = context.task.agent.mcp_servers
+        if servers and not self._has_worked:
+            from pytest_lemans.agents.mcp_client import Toolbox
+
+            # Programs go on without a server that does not come up, and would then score 0.
+            with Toolbox(context, required=True):
+                pass
         with gateway_url(context) if context.grant else nullcontext() as url:
             launch = self._launch(context, url)
+            if self.takes_mcp_servers:
+                launch = replace(launch, inputs={**launch.inputs, "mcp.json": _mcp_config(servers)})
+            self._has_worked = True
             with _ended_once_refused(context):
                 ran = _run(context, launch)
         return self._response(context, ran)
@@ -170,6 +204,15 @@ class CommandAgent(Agent):
     def _mentions(self, name: str) -> bool:
         texts = [self.options.get("command", ""), *self.options["env"].values(), *self.options["files"].values()]
         return any(re.search(rf"\b{name}\b", text) for text in texts)
+
+
+def _mcp_config(servers: Mapping[str, McpServer]) -> bytes:
+    def entry(server: McpServer) -> dict[str, Any]:
+        if server.transport == "stdio":
+            return {"type": "stdio", "command": server.command, "args": server.args, "env": server.env}
+        return {"type": server.transport.removeprefix("streamable-"), "url": server.url, "headers": server.headers}
+
+    return json.dumps({"mcpServers": {name: entry(server) for name, server in servers.items()}}, indent=2).encode()
 
 
 # The options.

@@ -94,6 +94,9 @@ OUTPUT_DIRECTORY = f"{AGENT_DIRECTORY}/output"
 HOST_PROGRAMS = f"{INSTALL_DIRECTORY}/host"
 """Where the trials of a run share what was uploaded once."""
 
+SERVER_START_TIMEOUT = 120
+"""For an MCP server, which may first download itself."""
+
 _START_TIMEOUT = 120
 _OUT_OF_QUOTA = re.compile(
     r"(hit|reached) your( [\w']+){0,3} limit|usage[ _]limit|out of (extra usage|(usage )?credits)", re.IGNORECASE

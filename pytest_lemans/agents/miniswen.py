@@ -5,8 +5,8 @@ import math
 import shlex
 import socket
 import threading
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ from miniswen.gateway_model import GatewayModel
 from miniswen.history import History, Result, read_result
 from miniswen.loop import Limits, Loop, trajectory
 from miniswen.prompts import Prompts, observe
-from miniswen.protocols import Failure, Message, Output
+from miniswen.protocols import Failure, Message, Output, Tools
 from pytest_lemans.agents.installed import AGENT_DIRECTORY, gateway_url, open_agent_directory, renew_directories
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
+from pytest_lemans.agents.skills import skills_note
 from pytest_lemans.bench.task import AgentSettings, Task
-from pytest_lemans.errors import ConfigError, SandboxError
+from pytest_lemans.errors import ConfigError, SandboxError, UnsupportedError
 from pytest_lemans.results.files import read_json
 from pytest_lemans.results.identity import AGENTS_MD
 from pytest_lemans.results.model import OutcomeName
@@ -45,6 +46,7 @@ class MiniswenAgent(Agent):
     uses_model = True
     recoverable = True
     keeps_history = True
+    takes_mcp_servers = takes_skills = True
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         if model is None:
@@ -52,8 +54,39 @@ class MiniswenAgent(Agent):
         self._settings = settings
         self._model = model
         self._prompts = _prompts_of(settings)
+        self._tools: Tools | None = None
+        self._sandbox_is_untouched = True
+
+    def check(self, task: Task) -> None:
+        if task.agent.mcp_servers and not self._prompts.tool_calls:
+            raise UnsupportedError("the task has MCP servers, and miniswen cannot call them with `tool_calls: false`")
+
+    def install(self, task: Task, sandbox: Sandbox) -> None:
+        if task.agent.mcp_servers:
+            open_agent_directory(task, sandbox)
 
     def run(self, context: AgentContext) -> AgentResponse:
+        with self._equipped(context) as notes:
+            response = self._converse(context)
+        self._sandbox_is_untouched = False
+        return replace(response, notes={**response.notes, **notes})
+
+    @contextmanager
+    def _equipped(self, context: AgentContext) -> Iterator[dict[str, str]]:
+        """With the step's skills and tools. It gives notes for the result."""
+        self._prompts = replace(_prompts_of(self._settings), briefing=skills_note(context))
+        if not context.task.agent.mcp_servers:
+            yield {}
+            return
+        from pytest_lemans.agents.mcp_client import Toolbox
+
+        with Toolbox(context, required=self._sandbox_is_untouched, bounded=True) as toolbox:
+            parts = [f"# The MCP server {name}\n\n{text}" for name, text in toolbox.instructions.items()]
+            briefing = "\n\n".join(filter(None, [self._prompts.briefing, *parts]))
+            self._prompts, self._tools = replace(self._prompts.with_more_tools(), briefing=briefing), toolbox
+            yield toolbox.notes
+
+    def _converse(self, context: AgentContext) -> AgentResponse:
         assert context.grant is not None
         loop = Loop(
             GatewayModel(context.grant.socket, context.grant.token),
@@ -62,6 +95,7 @@ class MiniswenAgent(Agent):
             elapsed=context.elapsed,
             journal=context.journal,
             prompts=self._prompts,
+            tools=self._tools,
         )
         instruction = context.step.instruction
         result = loop.run(instruction) if context.history is None else loop.resume(_saved(context.history), instruction)
@@ -128,7 +162,8 @@ _MOST_MESSAGES = 100_000
 class LoopLink:
     """Takes only the first connection, which the loop makes before the model has run anything."""
 
-    def __init__(self, context: AgentContext, job: Mapping[str, Any]) -> None:
+    def __init__(self, context: AgentContext, job: Mapping[str, Any], tools: Tools | None = None) -> None:
+        self._tools = tools
         self.messages: list[Message] = []
         self.result: str | None = None
         self._context = context
@@ -165,17 +200,19 @@ class LoopLink:
             connection.sendall(json.dumps(self._job).encode() + b"\n")
             while (line := lines.readline(room)) and len(self.messages) < _MOST_MESSAGES:
                 room -= len(line)
-                self._note(read_json(line))
-                connection.sendall(b"%f\n" % self._context.elapsed())
+                connection.sendall(json.dumps(self._answer(read_json(line))).encode() + b"\n")
 
-    def _note(self, news: Any) -> None:
+    def _answer(self, news: Any) -> Any:
         if not isinstance(news, dict):
             raise ValueError("not an object")
+        if self._tools and isinstance(arguments := news.get("arguments"), dict):
+            return asdict(self._tools.call(str(news.get("tool")), arguments, self._context.task.agent.exec_timeout))
         if isinstance(message := news.get("message"), dict):
             self._context.journal(message)
             self.messages.append(message)
         elif isinstance(result := news.get("result"), str):
             self.result = json.dumps(read_json(result), ensure_ascii=False)
+        return self._context.elapsed()
 
 
 # miniswen inside the sandbox, on the image's Python. Where that loop cannot start or is killed, the host's goes on.
@@ -200,20 +237,18 @@ class MiniswenInstalledAgent(MiniswenAgent):
                 "agent miniswen-installed needs a model: set agent.model in bench.yml, or pass --lemans-model"
             )
         super().__init__(settings, model)
-        self._sandbox_is_untouched = True
 
     def install(self, task: Task, sandbox: Sandbox) -> None:
         open_agent_directory(task, sandbox)
 
-    def run(self, context: AgentContext) -> AgentResponse:
-        untouched, self._sandbox_is_untouched = self._sandbox_is_untouched, False
+    def _converse(self, context: AgentContext) -> AgentResponse:
         try:
             start = _starting_point(context.history)
         except ValueError:
-            return super().run(context)  # Which refuses it, and says why.
+            return super()._converse(context)  # Which refuses it, and says why.
         python = _install(context)
         if python is None:
-            return _noted(super().run(context), "host, since the image has no Python 3.9 or newer")
+            return _noted(super()._converse(context), "host, since the image has no Python 3.9 or newer")
 
         try:
             link, ran = self._run_inside(context, python, start)
@@ -223,7 +258,7 @@ class MiniswenInstalledAgent(MiniswenAgent):
         if result := _read(link.result):
             sound = result.status in _SCORED and not result.history.ends_unpriced
             # After a first step the Python may be the agent's own work, so the host must meet the failure too.
-            if sound or untouched:
+            if sound or self._sandbox_is_untouched:
                 return _noted(_response_of(result, context, self._model, self._settings), "sandbox")
         return self._take_over(context, start, link.messages, ran)
 
@@ -237,9 +272,10 @@ class MiniswenInstalledAgent(MiniswenAgent):
                 "instruction": context.step.instruction,
                 "limits": asdict(limits_of(context)),
                 "prompts": asdict(self._prompts),
+                "tools": self._tools.definitions if self._tools else [],
                 "saved": start.to_json(),
             }
-            with closing(LoopLink(context, job)) as link:
+            with closing(LoopLink(context, job, self._tools)) as link:
                 command = shlex.join([python, "-ISB", "-c", _START, str(link.port)])
                 try:
                     return link, context.sandbox.exec(command, timeout=math.inf, cwd="/")
@@ -275,7 +311,7 @@ class MiniswenInstalledAgent(MiniswenAgent):
 
         going_on = replace(context, history=settled.to_json(), journal=journal)
         where = "sandbox, then host" if messages else "host"
-        return _noted(super().run(going_on), f"{where}, since the loop in the sandbox ended early")
+        return _noted(super()._converse(going_on), f"{where}, since the loop in the sandbox ended early")
 
 
 def _install(context: AgentContext) -> str | None:

@@ -1,10 +1,13 @@
 """Agents that are known by name. Each is a package on PyPI and a few lines of Python that start it."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from pytest_lemans.agents.command import CommandAgent
+from pytest_lemans.agents.command import CommandAgent, Launch
+from pytest_lemans.agents.installed import SERVER_START_TIMEOUT
 from pytest_lemans.agents.protocol import AgentContext
+from pytest_lemans.agents.skills import skills_note
 from pytest_lemans.sandboxes.common import bash_script
 
 # The gateway holds a reply for up to an hour. A client that gave up sooner would ask again, and pay twice.
@@ -24,6 +27,26 @@ def _from_pypi(package: str, version: str, *, python: str, imports: str, start: 
         "command": 'exec "$INSTALL_DIR/package/bin/python" -I "$AGENT_DIR/start.py"',
         "files": {"start.py": _PRELUDE + start},
     }
+
+
+# The `mcp` package gives a server only a few variables, and those that its entry states.
+_SERVERS = """
+with open(os.environ["MCP_CONFIG"], encoding="utf-8") as file:
+    servers = json.load(file)["mcpServers"]
+for server in servers.values():
+    server.update({"env": {**os.environ, **server["env"]}} if "env" in server else {})
+"""
+
+
+class _ToldOfSkills(CommandAgent):
+    """One whose instruction ends with the list that miniswen gets."""
+
+    takes_skills = True
+
+    def _launch(self, context: AgentContext, url: str | None) -> Launch:
+        if note := skills_note(context):
+            context = replace(context, step=replace(context.step, instruction=f"{context.step.instruction}\n\n{note}"))
+        return super()._launch(context, url)
 
 
 class AiderAgent(CommandAgent):
@@ -57,7 +80,7 @@ sys.exit(main.main([
     )
 
 
-class MiniSweAgent(CommandAgent):
+class MiniSweAgent(_ToldOfSkills):
     defaults = _from_pypi(
         "mini-swe-agent",
         "2.4.6",
@@ -77,7 +100,7 @@ app([
         return super().variables(context, url) | {"EXEC_TIMEOUT": str(math.ceil(self.settings.exec_timeout))}
 
 
-class OpenHandsAgent(CommandAgent):
+class OpenHandsAgent(_ToldOfSkills):
     defaults = _from_pypi(
         "openhands",
         "1.16.0",
@@ -102,13 +125,22 @@ entrypoint.main()
 
 
 class VibeAgent(CommandAgent):
+    transports = ("stdio", "streamable-http")
     defaults = _from_pypi(
         "mistral-vibe",
         "3.0.2",
         python=">=3.12,<3.14",
         imports="vibe.app_server.stdio",
-        start="""
+        start=_SERVERS
+        + """
+def entry(name, server):
+    kind = "stdio" if server.pop("type") == "stdio" else "streamable-http"
+    waits = {"startup_timeout_sec": $START_TIMEOUT, "tool_timeout_sec": $EXEC_TIMEOUT}
+    command = {"command": [server["command"]]} if kind == "stdio" else {}
+    return {**server, **command, **waits, "name": name, "transport": kind}
 settings = {
+    **({"mcp_servers": [entry(*each) for each in servers.items()]} if servers else {}),
+    **({"skill_paths": ["$SKILLS_DIR"]} if os.listdir("$SKILLS_DIR") else {}),
     "providers": [{"name": "gateway", "api_base": url, "api_key_env_var": "OPENAI_API_KEY"}],
     "models": {"trial": {"name": os.environ["MODEL_ID"], "provider": "gateway", "alias": "trial"}},
     "api_timeout": patience,
@@ -122,3 +154,7 @@ vibe = f"{sys.prefix}/bin/vibe"
 os.execv(vibe, [vibe, "--auto-approve", "--trust", "--prompt-file", os.environ["INSTRUCTION_FILE"]])
 """,
     )
+
+    def variables(self, context: AgentContext, url: str | None) -> dict[str, str]:
+        waits = {"START_TIMEOUT": SERVER_START_TIMEOUT, "EXEC_TIMEOUT": self.settings.exec_timeout}
+        return super().variables(context, url) | {name: str(seconds) for name, seconds in waits.items()}

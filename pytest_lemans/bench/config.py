@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
 
+from pytest_lemans.bench import mcp_servers
 from pytest_lemans.bench.digests import DOCKERFILE, Hasher, sha256, short_digest
 from pytest_lemans.bench.documents import Document, DocumentError, KeyPath, decode, parse_mapping, read_document
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, bench_file
@@ -426,6 +427,14 @@ def _agent_faults(agent: AgentSection) -> Iterator[Fault]:
     for source, _ in agent.files:
         if not os.path.exists(source):
             yield "files", f"there is nothing at {shown(source)}; give its path from this file's folder"
+    for name, entry in agent.mcp_servers.items():
+        if entry and bool(entry.command) == bool(entry.url):
+            yield f"mcp_servers.{name}", "a server needs exactly one of `command` and `url`"
+        elif entry:
+            try:
+                mcp_servers.check(entry.server)
+            except ValueError as error:
+                yield f"mcp_servers.{name}", str(error)
     for name, folder in agent.skills.items():
         if folder and not os.path.isfile(folder / "SKILL.md"):
             yield f"skills.{name}", f"{shown(folder)} holds no SKILL.md; name the skill's folder, from this file's"

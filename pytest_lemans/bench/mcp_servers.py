@@ -13,7 +13,7 @@ _SECRET_NAME = re.compile(r"key|secret|token(?!s)|password|credential|auth|cooki
 _ONLY_VARIABLES = re.compile(r"\s*(?:[A-Za-z]+\s+)?(?:\$\{\w+(?::-)?\}[\s:-]*)+|\s*")
 
 
-def checked(server: McpServer) -> McpServer:
+def check(server: McpServer) -> None:
     """Raises `ValueError`, with the cause and the fix."""
     if server.transport == "stdio":
         if not server.command:
@@ -32,7 +32,6 @@ def checked(server: McpServer) -> McpServer:
             raise ValueError(f"the header `{name}` is malformed; write one line, with any variable as ${{NAME}}")
         if _SECRET_NAME.search(name) and not _ONLY_VARIABLES.fullmatch(value):
             raise ValueError(f"the header `{name}` would be stored with each result; write it as `Bearer ${{TOKEN}}`")
-    return server
 
 
 def _is_http(url: str) -> bool:
@@ -56,4 +55,5 @@ def filled_in(server: McpServer, value_of: Callable[[HostVariable], str]) -> Mcp
             for name, text in table.items()
         }
 
-    return replace(server, headers=filled(server.headers), env=filled(server.env))
+    headers = {name: value.strip() for name, value in filled(server.headers).items()}
+    return replace(server, headers=headers, env=filled(server.env))

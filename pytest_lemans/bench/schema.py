@@ -6,7 +6,7 @@ are merged, in `config.py`.
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
     AfterValidator,
@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from pytest_lemans.bench import mcp_servers, values
+from pytest_lemans.bench import values
 from pytest_lemans.bench.task import ALL, Isolation, McpServer, NetworkMode
 from pytest_lemans.bench.values import (
     AbsolutePath,
@@ -231,13 +231,6 @@ class McpServerSection(Section):
     def server(self) -> McpServer:
         transport = self.transport or ("stdio" if self.command else "streamable-http")
         return McpServer(transport, self.url, self.headers, self.command, self.args, self.env)
-
-    @model_validator(mode="after")
-    def _is_one_server(self) -> Self:
-        if bool(self.command) == bool(self.url):
-            raise ValueError("a server needs exactly one of `command` and `url`")
-        mcp_servers.checked(self.server)
-        return self
 
 
 def _null_removes_all(written: object) -> object:

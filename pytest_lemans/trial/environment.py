@@ -428,12 +428,13 @@ def preflight(request: TrialRequest) -> None:
 
     if not request.restart or request.restart.needs_agent(task):
         agent = request.agent(task.agent, request.model)
-        for key, given in (("mcp_servers", task.agent.mcp_servers), ("skills", task.agent.has_skills)):
+        needs = ("mcp_servers", task.agent.mcp_servers, "$MCP_CONFIG"), ("skills", task.agent.has_skills, "$SKILLS_DIR")
+        for key, given, variable in needs:
             # An agent need not subclass `Agent`.
             if given and not getattr(agent, f"takes_{key}", False):
                 raise UnsupportedError(
                     f"the agent {task.agent.name} would not use the task's {key.replace('mcp_', 'MCP ')}; "
-                    f"choose one that does, or go without them by writing `{key}: ~` under `agent`"
+                    f"choose one that does (a command must name {variable}), or write `{key}: ~` under `agent`"
                 )
         with_server_variables(task, request.run)
         for settings in {step.agent: task.during(step) if step.agent else task for step in task.steps}.values():

@@ -203,7 +203,7 @@ class McpServerTable(Table):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        mcp_servers.checked(self.server)
+        mcp_servers.check(self.server)
         return self
 
 
