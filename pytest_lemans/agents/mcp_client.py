@@ -126,7 +126,7 @@ class _Connection:
         ready: Future[Client] = Future()
         self._room, self._trouble = _MOST_BYTES, ""
         holder = self._holder = self._portal.start_task_soon(self._hold, ready)
-        wait([ready, holder], timeout, FIRST_COMPLETED)  # type: ignore[misc]
+        _wait_for_either(ready, holder, timeout)
         if not ready.done():
             cause = self._cause(holder.exception()) if holder.done() else f"it did not answer within {timeout:.0f} s"
             self.close()
@@ -143,7 +143,7 @@ class _Connection:
             assert self._holder
             self._room = _MOST_BYTES
             answer = self._portal.start_task_soon(self._client.call_tool, tool, arguments)
-            wait([answer, self._holder], max(deadline - time.monotonic(), 0), FIRST_COMPLETED)  # type: ignore[misc]
+            _wait_for_either(answer, self._holder, deadline - time.monotonic())
             if not answer.cancel():
                 return _output_of(answer.result())
             if not self._holder.done():
@@ -275,7 +275,11 @@ class _Connection:
             yield await stack.enter_async_context(streams)
 
 
-async def _stream_of(connection: socket.socket) -> Any:
+def _wait_for_either(first: Future[Any], second: Future[Any], seconds: float) -> None:
+    wait([first, second], max(seconds, 0), FIRST_COMPLETED)
+
+
+async def _stream_of(connection: socket.socket) -> SocketStream:
     kind = anyio.abc.UNIXSocketStream if connection.family == socket.AF_UNIX else SocketStream
     return await kind.from_socket(connection)
 

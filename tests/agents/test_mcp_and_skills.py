@@ -1,12 +1,16 @@
 """MCP servers and skills, from a bench's files to each agent's model."""
 
 import json
+import os
+import threading
 from dataclasses import replace
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from pytest_lemans.agents import mcp_client
+from pytest_lemans.agents.miniswen import MiniswenAgent
 from pytest_lemans.bench.digests import stored_settings
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.errors import ConfigError, UnsupportedError
@@ -14,8 +18,9 @@ from pytest_lemans.results.identity import Identity, settings_text
 from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
 from tests.support.atif import assert_valid
-from tests.support.benches import write_bench, write_files
+from tests.support.benches import GREETING, write_bench, write_files
 from tests.support.docker import test_image
+from tests.support.mcp_server import Handler
 from tests.support.provider import PRICES, bash, reply, shared_gateway, shared_provider, submit
 from tests.support.streams import message, messages_script, response, responses_script
 from tests.support.toml_tasks import grader, simple
@@ -50,13 +55,13 @@ def ending(trial):
 
 @pytest.fixture
 def request_of(tmp_path):
-    def request_of(name, scripted=None, by=None, **settings):
+    def request_of(name, scripted=None, by=None, tasks=None, **settings):
         agent = {"name": name, "skills": {"wave": "wave"}, **settings}
         agent |= {"model": scripted.model, "prices": {scripted.model: PRICES}} if scripted else {}
         write_files(tmp_path / "bench", {"server.py": SERVER, "wave/SKILL.md": skill("wave")})
         commands = ["cp /lemans/setup/server.py /tmp", "cd /app; python3 /tmp/server.py 8123 &>/dev/null &"]
         setup = {"files": ["server.py"], "commands": commands}
-        bench = write_bench(tmp_path / "bench", agent=agent, setup=setup, verifier={"isolation": "shared"})
+        bench = write_bench(tmp_path / "bench", tasks, agent=agent, setup=setup, verifier={"isolation": "shared"})
         return request_for(bench, tmp_path / "runs", by, gateway=shared_gateway() if scripted else None)
 
     return request_of
@@ -123,6 +128,47 @@ def test_a_server_that_does_not_come_up_is_invalid_and_costs_nothing(request_of,
     assert (result.outcome.scored, result.reward, scripted.requests) == (False, None, [])
     assert "the MCP server `desk` did not come up" in result.outcome.detail
     assert words in result.outcome.detail
+
+
+@pytest.mark.parametrize("network", [{"mode": "allowlist", "hosts": ["127.0.0.2"]}, {"mode": "none"}])
+def test_a_server_outside_is_reached_only_if_the_agents_network_allows_it(request_of, monkeypatch, network):
+    monkeypatch.setattr(mcp_client, "LISTEN_PATIENCE", 0)
+    monkeypatch.setenv("HEADER", "untouched")
+    with ThreadingHTTPServer(("127.0.0.2", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        servers = {"a": {"url": f"http://127.0.0.2:{server.server_port}/mcp"}}
+        scripted = script(call("a__pid"), submit())
+        trial = run_trial(request_of("miniswen", scripted, mcp_servers=servers, environment={"network": network}))
+        server.shutdown()
+
+    if network["mode"] == "none":
+        assert (trial.result.outcome.scored, os.environ["HEADER"]) == (False, "untouched")
+    else:
+        assert json.loads(seen(trial)[0]) == {"returncode": 0, "output": str(os.getpid())}
+
+
+def test_a_server_that_the_agent_broke_in_an_earlier_step_does_not_void_the_trial(request_of):
+    task = GREETING | {"instruction.md": "---\nmultistep: true\n---\nBoth.\n---\nOne.\n---\nTwo.\n"}
+    scripted = script(bash("rm -f /tmp/server.py"), submit())
+
+    trial = run_trial(request_of("miniswen", scripted, tasks={"t": task}, mcp_servers={"a": STDIO}))
+
+    assert (ending(trial), [len(each["tools"]) for each in scripted.requests]) == (0, [7, 7, 1, 1])
+    assert "did not come up" in trial.result.agent_notes["mcp"]
+
+
+def test_a_recovered_conversation_keeps_its_tool_calls_and_its_tools(request_of):
+    class Interrupted(MiniswenAgent):
+        def run(self, context):
+            first = replace(context, task=replace(context.task, agent=replace(context.task.agent, step_limit=1)))
+            return super().run(replace(context, history=super().run(first).raw_result))
+
+    scripted = script(call("a__pid"), call("a__greet", word="hello"), submit())
+
+    trial = run_trial(request_of("miniswen", scripted, by=Interrupted, mcp_servers={"a": STDIO}))
+
+    assert (ending(trial), len(seen(trial)), len(scripted.requests)) == (1, 3, 3)
+    assert json.dumps(scripted.requests[-1]).count("How to wave.") == 1
 
 
 def test_a_command_gets_a_standard_file_and_a_folder(request_of):
