@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_lemans.agents.command import CommandAgent, Launch
-from pytest_lemans.agents.installed import SERVER_START_TIMEOUT
 from pytest_lemans.agents.protocol import AgentContext
 from pytest_lemans.agents.skills import skills_note
 from pytest_lemans.sandboxes.common import bash_script
@@ -27,15 +26,6 @@ def _from_pypi(package: str, version: str, *, python: str, imports: str, start: 
         "command": 'exec "$INSTALL_DIR/package/bin/python" -I "$AGENT_DIR/start.py"',
         "files": {"start.py": _PRELUDE + start},
     }
-
-
-# The `mcp` package gives a server only a few variables, and those that its entry states.
-_SERVERS = """
-with open(os.environ["MCP_CONFIG"], encoding="utf-8") as file:
-    servers = json.load(file)["mcpServers"]
-for server in servers.values():
-    server.update({"env": {**os.environ, **server["env"]}} if "env" in server else {})
-"""
 
 
 class _ToldOfSkills(CommandAgent):
@@ -118,6 +108,13 @@ skill.load_public_skills = lambda **_: []
 version_check.__version__ = "dev"
 setup.Conversation = functools.partial(setup.Conversation, max_iteration_per_run=sys.maxsize)
 agent_store.LLM = functools.partial(agent_store.LLM, timeout=patience)
+with open(os.environ["MCP_CONFIG"], encoding="utf-8") as file:
+    servers = json.load(file)["mcpServers"]
+for server in servers.values():
+    # The `mcp` package gives a server only a few variables, and those that its entry states.
+    server.update({"env": {**os.environ, **server["env"]}} if "env" in server else {})
+    server["transport"] = server.pop("type")
+agent_store.list_enabled_servers = lambda: servers
 sys.argv[1:] = ["--headless", "--override-with-envs", f"--task={instruction}"]
 entrypoint.main()
 """,
@@ -125,21 +122,13 @@ entrypoint.main()
 
 
 class VibeAgent(CommandAgent):
-    transports = ("stdio", "streamable-http")
     defaults = _from_pypi(
         "mistral-vibe",
         "3.0.2",
         python=">=3.12,<3.14",
         imports="vibe.app_server.stdio",
-        start=_SERVERS
-        + """
-def entry(name, server):
-    kind = "stdio" if server.pop("type") == "stdio" else "streamable-http"
-    waits = {"startup_timeout_sec": $START_TIMEOUT, "tool_timeout_sec": $EXEC_TIMEOUT}
-    command = {"command": [server["command"]]} if kind == "stdio" else {}
-    return {**server, **command, **waits, "name": name, "transport": kind}
+        start="""
 settings = {
-    **({"mcp_servers": [entry(*each) for each in servers.items()]} if servers else {}),
     **({"skill_paths": ["$SKILLS_DIR"]} if os.listdir("$SKILLS_DIR") else {}),
     "providers": [{"name": "gateway", "api_base": url, "api_key_env_var": "OPENAI_API_KEY"}],
     "models": {"trial": {"name": os.environ["MODEL_ID"], "provider": "gateway", "alias": "trial"}},
@@ -154,7 +143,3 @@ vibe = f"{sys.prefix}/bin/vibe"
 os.execv(vibe, [vibe, "--auto-approve", "--trust", "--prompt-file", os.environ["INSTRUCTION_FILE"]])
 """,
     )
-
-    def variables(self, context: AgentContext, url: str | None) -> dict[str, str]:
-        waits = {"START_TIMEOUT": SERVER_START_TIMEOUT, "EXEC_TIMEOUT": self.settings.exec_timeout}
-        return super().variables(context, url) | {name: str(seconds) for name, seconds in waits.items()}

@@ -17,7 +17,8 @@ import pytest
 from pytest_lemans.session.extensions import builtin_agents
 from pytest_lemans.viewer.conversation import read_conversation
 from tests.session.project import BENCH, Project
-from tests.support.benches import GREETING
+from tests.support import mcp_server
+from tests.support.benches import GREETING, write_files
 from tests.support.provider import COST_PER_REPLY, PRICES, bash, borrow_shared_gateway, reply, shared_provider, submit
 
 SOLVE = "echo hello > greeting.txt"
@@ -76,15 +77,20 @@ def test_it_solves_offline_at_the_served_cost_and_stops_at_the_cost_limit(pytest
         return going_on if "Never stop." in said else solving[min(said.count("Running it."), len(solving) - 1)]
 
     scripted = shared_provider().script(answer)
+    extras = {} if name == "aider" else {"skills": {"wave": "wave"}}
+    if name == "openhands":
+        extras["mcp_servers"] = {"desk": {"command": "python3", "args": ["-c", Path(mcp_server.__file__).read_text()]}}
     project = Project(pytester)
     endless = {"instruction.md": "Never stop.", "bench.yml": f"agent: {{cost_limit: {1.5 * COST_PER_REPLY}}}"}
     project.bench(
         {"ends": GREETING | {"instruction.md": INSTRUCTION}, "endless": GREETING | endless},
         environment={"network": {"mode": "public", "hosts": ["pypi.org", "files.pythonhosted.org", *mirrors]}},
         setup=["echo 'def greet(): pass' > old.py"],
-        agent={"name": name, "model": scripted.model, "prices": {scripted.model: PRICES}, "options": options},
+        agent={"name": name, "model": scripted.model, "prices": {scripted.model: PRICES}, "options": options, **extras},
         verifier={"isolation": "shared"},
     )
+
+    write_files(project.path / "bench", {"wave/SKILL.md": "---\nname: wave\ndescription: How to wave.\n---\nWave.\n"})
 
     run = project.run(BENCH, "--lemans-no-proof", "--lemans-retries=0", *flags)
 
@@ -96,6 +102,8 @@ def test_it_solves_offline_at_the_served_cost_and_stops_at_the_cost_limit(pytest
     assert stopped["usage"]["cost_usd"] == pytest.approx(2 * COST_PER_REPLY)
     assert sum(each["usage"]["cost_usd"] for each in results) == pytest.approx(len(scripted.requests) * COST_PER_REPLY)
     assert json.dumps(INSTRUCTION)[1:-1] in json.dumps(scripted.requests)
+    offered = json.dumps(scripted.requests)
+    assert ("How to wave." in offered, "flood" in offered) == ("skills" in extras, "mcp_servers" in extras)
     assert [each.get("refused_hosts", []) for each in results] == [[], []]
     [folder] = project.path.glob(f"runs/*/{ended['trial']}")
     assert (folder / "agent.patch").read_text().count("diff --git") == 1
