@@ -12,7 +12,12 @@ from tests.docs.manual import BLOCKS, blocks
 from tests.session.project import BENCH, Project
 from tests.support.benches import GREETING, adding, write_bench, write_files
 
-FILES_THAT_EXAMPLES_NAME = {"bench/seed.sql": "", "data/big.csv": "", "bench/notes/conventions.md": ""}
+FILES_THAT_EXAMPLES_NAME = {
+    "bench/seed.sql": "",
+    "data/big.csv": "",
+    "bench/notes/conventions.md": "",
+    "bench/skills/review/SKILL.md": "",
+}
 # Work that passes every grader's required checks. Its hint is wrong, to show an optional check failing.
 CART = {
     "cart.py": "def total(prices, coupon=None):\n if min(prices) < 0: raise ValueError\n return sum(prices)\n"
