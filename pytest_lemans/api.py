@@ -40,6 +40,7 @@ class RunOptions(TypedDict, total=False):
     fail_under: float
     max_invalid: float
     shard: str
+    registry: str
     no_proof: bool
     dry_run: bool
     require: StrPath | Iterable[StrPath]
@@ -62,7 +63,7 @@ def run(bench: StrPath | Bench, **options: Unpack[RunOptions]) -> list[Result]:
     from pytest_lemans.session.controller import Controller
     from pytest_lemans.session.embedded import run_and_report
 
-    folder = bench.directory if isinstance(bench, Bench) else bench_at(bench)
+    folder = bench.directory if isinstance(bench, Bench) else bench_at(bench, registry=options.pop("registry", None))
     session = run_and_report(folder, _arguments({"concurrency": 4, **options}))
     results = [each.load() for each in session.endings().values() if isinstance(each, TrialDirectory)]
     if isinstance(session.leader, Controller):

@@ -156,6 +156,8 @@ class Calls:
         async def translate(fields: Json) -> _Served:
             # A copy, because litellm edits messages in place.
             reply = await account.endpoint.complete(json.loads(json.dumps(fields)))
+            if not reply.completion.get("choices") or not (reply.spend.output_tokens or _says_anything(reply)):
+                raise ProviderError("the provider sent an empty completion", "unknown", reply.spend)
             _record_completion(account, fields, reply, began)
             try:
                 own = call.reply(reply.completion)
@@ -252,11 +254,16 @@ async def _metered(
     return await account.metered(ask, fields, size=size, wanted=lambda: request.transport is not None, lost=lost)
 
 
-def _record_completion(account: Account, fields: Json, reply: Reply, began: datetime) -> None:
+def _says_anything(reply: Reply) -> bool:
     choice = reply.completion["choices"][0]
-    account.heard(choice["message"])
+    return choice.get("finish_reason") != "stop" or any(map(choice["message"].get, ("content", "tool_calls")))
+
+
+def _record_completion(account: Account, fields: Json, reply: Reply, began: datetime) -> None:
+    choice = next(iter(reply.completion.get("choices") or ()), {})
+    account.heard(message := choice.get("message") or {})
     if account.traffic:
-        account.traffic.add(fields, choice["message"], choice.get("finish_reason"), reply.spend, began)
+        account.traffic.add(fields, message, choice.get("finish_reason"), reply.spend, began)
 
 
 def _models(account: Account, *, one: bool) -> Json:
