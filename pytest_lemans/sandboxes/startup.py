@@ -116,7 +116,8 @@ def _image_variables(
     """
     found: dict[str | None, dict[str, str]] = {}
     own: list[str] = []
-    for user in users or ([None, FROM_IMAGE] if image_user else [None]):
+    own_users: list[str | None] = [None, FROM_IMAGE] if image_user else [None]
+    for user in users or own_users:
         # A user that is missing may yet be made. If not, its first command says so.
         with suppress(SandboxError):
             given = wrapped if user == FROM_IMAGE else {}
