@@ -38,7 +38,8 @@ MCP_CONFIG = f"{INPUT_DIRECTORY}/mcp.json"
 _LONGEST_VARIABLE = 130_000
 _OUTPUT_LIMIT = 64 * MEGABYTE
 _GRACE_SECONDS = 4.0
-_KILLED = (130, 137, 143)
+# By SIGHUP, SIGINT, SIGQUIT, SIGKILL or SIGTERM, which no crash raises.
+_KILLED = (129, 130, 131, 137, 143)
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
 
@@ -372,8 +373,10 @@ def judged(ran: ProgramRun, grant: Grant | None, name: str, last_words: str) -> 
             return AgentResponse("agent_error", shown(how, "it was given no model"))
         return AgentResponse("agent_timeout", how) if ran.timed_out else AgentResponse()
     try:
-        ending, turns = grant.ending(), grant.turns()
+        turns = grant.turns()
         fell_at_once = turns == 1 and ran.exit_code not in (0, *_KILLED) and not ran.timed_out and grant.asked_to_act()
+        # The program may have stopped waiting for a call that is still being tried. Closing shows how that ends.
+        ending = grant.close().ending
     except GatewayError as error:
         return AgentResponse("agent_error", str(error))
     if ending and (ending.final or (turns and ending.outcome == "completed")):
@@ -387,7 +390,7 @@ def judged(ran: ProgramRun, grant: Grant | None, name: str, last_words: str) -> 
             "agent_error", shown(*unserved, f"{how} on the model's first reply, which asked it to act")
         )
     # The model's shell can send a bad request too, and then kill the program. That must not spare it a 0.
-    if ending and ending.in_conversation and ran.exit_code not in _KILLED:
+    if ending and ending.is_own and ran.exit_code not in _KILLED:
         return AgentResponse("agent_error", shown(ending.message, how))
     if ran.timed_out:
         return AgentResponse("agent_timeout", how)

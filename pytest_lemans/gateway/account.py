@@ -15,6 +15,7 @@ from miniswen.provider.endpoint import Endpoint
 from miniswen.provider.faults import Backoff, Kind, ProviderError, Retrier, explained, is_first_call
 from pytest_lemans.gateway.apis.common import Json, Memory, Reason, Refusal
 from pytest_lemans.gateway.client import SharedBudget
+from pytest_lemans.gateway.replies import Replies
 from pytest_lemans.gateway.traffic import Traffic
 from pytest_lemans.results import ledger
 from pytest_lemans.results.model import CostSource
@@ -66,7 +67,7 @@ class Account:
         self.turns = 0
         self.first_turn_after: float | None = None
         self.stalled = False
-        self.asked_to_act = False
+        self.replies = Replies()
         self.traffic = traffic
         self.memory = Memory()
         self.missing_routes: set[str] = set()
@@ -102,21 +103,17 @@ class Account:
                 if word[:100] not in noted and len(noted) < _MOST_NOTED:
                     noted.append(word[:100])
 
-    def heard(self, message: Json) -> None:
-        """Without tools, a model asks by a fenced block."""
-        self.asked_to_act = bool(message.get("tool_calls")) or "```" in str(message.get("content"))
-
     def fitted(self, request: Json) -> Json:
         """A client may take the model for another, and ask for settings that this one rejects."""
         unfit = self.endpoint.unfit(request)
         self.note(None, unfit)
         return {name: value for name, value in request.items() if name not in unfit}
 
-    def end(self, refusal: Refusal, *, in_conversation: bool = False) -> None:
-        """Notes why the latest call got no reply."""
+    def end(self, refusal: Refusal, *, is_own: bool = False) -> None:
+        """Notes why the latest call got no reply. A stray one hides neither a limit nor the program's own failure."""
         final = refusal.reason in _FINAL or self.given_up is not None
-        self.ending = {"reason": refusal.reason, "message": str(refusal)}
-        self.ending |= {"final": final, "in_conversation": in_conversation}
+        if final or not self.ending or not (self.ending["final"] or self.ending["is_own"] > is_own):
+            self.ending = {"reason": refusal.reason, "message": str(refusal), "final": final, "is_own": is_own}
 
     async def metered(
         self,

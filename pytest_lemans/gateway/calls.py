@@ -15,7 +15,7 @@ from aiohttp import web
 from miniswen.gateway_model import ROUTE
 from miniswen.loop import MAX_FORMAT_ERRORS
 from miniswen.protocols import Reply, Spend
-from miniswen.provider.faults import ProviderError, is_first_call
+from miniswen.provider.faults import ProviderError
 from miniswen.provider.settings import litellm
 from pytest_lemans.gateway.account import Account, T
 from pytest_lemans.gateway.apis.chat import ChatCall, checked, remember_reasoning, with_reasoning
@@ -132,6 +132,7 @@ class Calls:
     async def _answer(self, call: Call, request: web.Request, account: Account) -> _Served | Refusal:
         if account.given_up:
             return account.given_up
+        earlier, turns = account.ending, account.turns
         try:
             served = await _until_well_formed(lambda: self._ask(call, request, account))
         except Exception as error:
@@ -139,7 +140,10 @@ class Calls:
             # The program's own retries would multiply ours, and a later success could hide the failure.
             hopeless = kind == "account" or (kind == "passing" and request.transport is not None)
             return await self._ended(account, request, error, give_up=hopeless)
-        if not account.given_up:
+        if account.stalled and request.transport is None and account.turns == turns + 1:
+            await self._ended(account, request, Refusal("provider", "the program gave up while the provider stalled"))
+        elif account.ending is earlier and not account.given_up:
+            # A call that failed while this one was in flight is not made good by it.
             account.ending = None
         return served
 
@@ -180,7 +184,7 @@ class Calls:
         streamed = answer.content_type == EVENT_STREAM
         reply = call.whole(list(events_in(answer.body))) if streamed else json_object(answer.body)
         call.remember(reply)
-        account.heard(said := call.said(reply))
+        account.replies.add(said := call.said(reply))
         if account.traffic:
             try:
                 asked = _as_chat(call)
@@ -210,8 +214,13 @@ class Calls:
         if refusal.reason != "invalid_token" and not account.given_up:
             too_large = isinstance(error, web.HTTPRequestEntityTooLarge)
             account.given_up = refusal if give_up else None
-            account.end(refusal, in_conversation=too_large or not is_first_call(json_object(await request.read())))
+            account.end(refusal, is_own=too_large or _is_own(await request.read(), account))
         return refusal
+
+
+def _is_own(body: bytes, account: Account) -> bool:
+    named = str(json_object(body).get("previous_response_id"))
+    return named in account.memory.responses or account.replies.lead_to(body)
 
 
 def _api_of(request: web.Request, table: dict[str, type[Call]]) -> type[Call] | None:
@@ -261,7 +270,7 @@ def _says_anything(reply: Reply) -> bool:
 
 def _record_completion(account: Account, fields: Json, reply: Reply, began: datetime) -> None:
     choice = next(iter(reply.completion.get("choices") or ()), {})
-    account.heard(message := choice.get("message") or {})
+    account.replies.add(message := choice.get("message") or {})
     if account.traffic:
         account.traffic.add(fields, message, choice.get("finish_reason"), reply.spend, began)
 

@@ -255,8 +255,8 @@ class Ending:
     message: str
     final: bool = False
     """No further call will be served."""
-    in_conversation: bool = False
-    """The request held an earlier reply. So it is the program's own, and no stray one from the model's shell."""
+    is_own: bool = False
+    """The request was the program's, and no stray one from the model's shell."""
 
     @property
     def outcome(self) -> OutcomeName:

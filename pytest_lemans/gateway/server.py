@@ -105,7 +105,7 @@ class Gateway:
 
     async def _ending(self, request: web.Request) -> web.Response:
         account = self._account((await request.json())["token"])
-        return web.json_response({"ending": account.ending, "turns": account.turns, "act": account.asked_to_act})
+        return web.json_response({"ending": account.ending, "turns": account.turns, "act": account.replies.asks_to_act})
 
     async def _close(self, request: web.Request) -> web.Response:
         account = self._account((await request.json())["token"])

@@ -22,6 +22,7 @@ from tests.support.provider import (
     COST_PER_REPLY,
     KEY,
     PRICES,
+    bash,
     borrow_shared_gateway,
     failure,
     reply,
@@ -33,6 +34,7 @@ from tests.support.trials import request_for
 SOLVE = "echo hello > greeting.txt"
 HELLO = [{"role": "user", "content": "Hello"}]
 LATER = [*HELLO, {"role": "assistant", "content": "Yes?"}, *HELLO]
+RETOLD = [{"role": "user", "content": 'You said: I will look at\nthe "café" first.'}]
 WEB_SEARCH = {"web_search_options": {"search_context_size": "low"}}
 
 
@@ -108,11 +110,11 @@ def test_the_usual_clients_reach_the_model_of_any_provider_whatever_the_image_se
         (f"{SOLVE}; echo All done.", None, ("agent_error", None), "status 0 before the model had answered once\nAll"),
         (f"{call()}; {call(LATER, **WEB_SEARCH)}; echo Bye.", None, ("agent_error", None), "(?s)web_search.*Bye"),
         (f"{call()}; {call(LATER)}", failure(500, "It is down."), ("agent_error", None), "It is down"),
-        (f"{call()}; {call(**WEB_SEARCH)}; exit 1", None, ("completed", 0), "status 1"),
+        (f"{call()}; {call(**WEB_SEARCH)}; exit 1", None, ("agent_error", None), "web_search"),
         (f"{call()}; {call(LATER, **WEB_SEARCH)}; kill $BASHPID", None, ("completed", 0), "status 143"),
         (f"{call()}; {SOLVE}; {call(LATER)}", failure(400, "prompt is too long"), ("completed", 1), "context window"),
     ],
-    ids=["not found", "no call", "unserved", "outage", "stray", "forged and killed", "overflow"],
+    ids=["not found", "no call", "unserved", "outage", "after a title", "forged and killed", "overflow"],
 )
 def test_whose_fault_an_ending_is(request_of, command, second, expected, said):
     script = shared_provider().script(reply("Hi."), second)
@@ -121,6 +123,29 @@ def test_whose_fault_an_ending_is(request_of, command, second, expected, said):
 
     assert ending(trial) == expected
     assert re.search(said, trial.result.outcome.detail)
+
+
+@pytest.mark.parametrize(
+    ("last", "expected"),
+    [
+        (call(LATER, **WEB_SEARCH), ("completed", 0)),
+        (f"{call(RETOLD, **WEB_SEARCH)}; {call(**WEB_SEARCH)}", ("agent_error", None)),
+    ],
+    ids=["forged", "retold, and then a stray one"],
+)
+def test_once_the_model_has_acted_only_a_request_that_holds_its_reply_is_the_programs(request_of, last, expected):
+    script = shared_provider().script(bash("ls", text='I will look at\nthe "café" first.'))
+
+    assert ending(run_trial(request_of({"command": f"{call()}; {last}"}, script.model))) == expected
+
+
+def test_a_program_that_stops_waiting_for_a_rate_limit_has_not_measured_the_model(request_of):
+    script = shared_provider().script(reply("Hi."), failure(429, "Slow down.", retry_after=300))
+
+    trial = run_trial(request_of({"command": f"{call()}; {call(LATER)} --max-time 2"}, script.model))
+
+    assert ending(trial) == ("agent_error", None)
+    assert "Slow down." in trial.result.outcome.detail
 
 
 def test_a_program_that_crashes_on_the_first_tool_call_has_not_measured_the_model(request_of):

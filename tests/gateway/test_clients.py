@@ -276,7 +276,7 @@ def test_gemini_gets_nothing_that_would_reach_the_web_or_spend_unmetered(connect
         with pytest.raises(Exception, match="the gateway does not accept"):
             client.models.generate_content(model="m", **request)
 
-    assert (script.requests, grant.ending().reason, grant.ending().in_conversation) == ([], "invalid_request", False)
+    assert (script.requests, grant.ending().reason, grant.ending().final) == ([], "invalid_request", False)
 
 
 def test_a_tool_call_that_an_api_cannot_hold_is_the_models_fault_and_is_billed(connect):
