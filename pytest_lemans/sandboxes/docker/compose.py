@@ -182,6 +182,7 @@ class Stack:
         self._images = images_of(spec)
         self._labels = labels_for(spec)
         self._name = f"lemans-{secrets.token_hex(6)}"
+        self._filler = f"{self._name}-volumes"
         self._deadline = time.monotonic() + spec.environment.build_timeout
         mounted = (each.what for service in project.services.values() for each in service.mounts)
         volumes = dict.fromkeys(each for each in mounted if isinstance(each, Volume))
@@ -320,7 +321,7 @@ class Stack:
             with suppress(SandboxError), engine_errors("listing containers"):
                 found = self._api.containers(all=True, filters={"label": f"{_PROJECT}={self._name}"})
                 quietly(remove_container, [each["Id"] for each in found])
-            quietly(remove_container, map(self._holder_of, self._namespaces))
+            quietly(remove_container, [self._filler, *map(self._holder_of, self._namespaces)])
             quietly(remove_network, self._networks.values())
             quietly(remove_volume, self._volumes.values())
             self._removed = True
@@ -332,8 +333,6 @@ class Stack:
 
     def _hold(self, name: str, namespace: Namespace) -> None:
         holder, host = self._holder_of(name), self._namespaces[name].host_config() | namespace.settings
-        if name == self._project.main.namespace:
-            host["mounts"] = [Mount(f"{_FILLING}/{each}", each, no_copy=True) for each in self._volumes.values()]
         with engine_errors(f"preparing the network of the service {name}"):
             start_container(self._api, holder, self._images[MAIN_SERVICE], self._spec, host)
             for network, aliases in namespace.networks.items():
@@ -349,10 +348,25 @@ class Stack:
             entry.mode = 0o777 if entry.isdir() else 0o755 if entry.mode & 0o100 else 0o644
             return None if entry.isdev() else entry
 
-        archives = Archives(self._api, self._holder_of(self._project.main.namespace or ""), lambda: None)
-        for volume, name in self._volumes.items():
-            if volume.source is None and volume.mode is None:
-                continue
+        filled = {
+            volume: name for volume, name in self._volumes.items() if (volume.source, volume.mode) != (None, None)
+        }
+        if not filled:
+            return
+        # It never runs: a program of the image could put a link in place of a file, and the engine would mount its end.
+        mounts = [Mount(f"{_FILLING}/{name}", name, no_copy=True) for name in filled.values()]
+        with engine_errors("filling the volumes"):
+            self._api.create_container(
+                self._images[MAIN_SERVICE],
+                name=self._filler,
+                entrypoint=["false"],
+                labels=self._labels,
+                platform=self._spec.environment.platform,
+                use_config_proxy=False,
+                host_config=self._api.create_host_config(mounts=mounts, network_mode="none"),
+            )
+        archives = Archives(self._api, self._filler, lambda: None)
+        for volume, name in filled.items():
             with spool() as buffer:
                 with tarfile.open(fileobj=buffer, mode="w") as archive:
                     entry = tarfile.TarInfo(f"{name}/file" if volume.is_file else name)
