@@ -288,7 +288,7 @@ class Workspace:
 
     def _has_services(self) -> bool:
         checks = (self._task.environment.healthcheck, *(step.healthcheck for step in self._task.steps))
-        return len(self.environment.sandboxes) > 1 or bool(self.sockets) or any(checks)
+        return bool(self._task.environment.compose or self.sockets) or any(checks)
 
     def _copy(self) -> AbstractContextManager[tuple[Environment, list[str]]]:
         return sealed_copy(self.trial, self.environment, self._before_the_agent)

@@ -140,6 +140,7 @@ def test_tasks_run_with_their_services_and_leave_nothing(pytester, image):
     ran.stdout.fnmatch_lines(["*services.main.privileged*--lemans-trust-compose*"])
     (served,) = (pytester.path / "runs").glob("*/compose-served__*")
     assert not (served / "verifier.sealed.log").exists()
+    assert "the task has a service" in results["served"]["incomplete_work"]
     assert results["served"]["held_back"] == ["/site/peek"]
     assert (served / "artifacts/tmp/collected").read_text() == "costs $5\n"
     assert (served / "artifacts/site/answer").read_text() == "mulsanne\n"
