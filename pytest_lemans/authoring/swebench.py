@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_lemans.bench.documents import DocumentError, decode
-from pytest_lemans.bench.locate import bench_file, fetched_home
+from pytest_lemans.bench.locate import bench_file, fetched_home, user_cache
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import listed, one_line, tail
 
@@ -140,7 +140,7 @@ def _files_of(file: Path, instance: Instance) -> dict[str, bytes]:
     place = f"{file}: {instance['instance_id']}"
     try:
         spec = make_test_spec(instance)
-    except (KeyError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ConfigError(f"{place}: swebench cannot read it: {type(error).__name__}: {error}") from None
     if spec.log_parser not in PARSER_REGISTRY:
         raise ConfigError(f"{place}: swebench has no parser {one_line(str(spec.log_parser))}; upgrade it")
@@ -200,8 +200,7 @@ print(json.dumps([made(row) for row in json.load(sys.stdin)]))
 def _add_scripts(file: Path, instances: list[Instance]) -> None:
     if not instances:
         return
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(cache, "pytest-lemans", f"swebench-{_LAST_TO_MAKE_SCRIPTS}")
+    folder = user_cache("pytest-lemans", f"swebench-{_LAST_TO_MAKE_SCRIPTS}")
     if not (folder / "swebench").is_dir():
         install = ["pip", "install", "--quiet", "--no-deps", f"--target={folder}", f"swebench=={_LAST_TO_MAKE_SCRIPTS}"]
         print(f"lemans: {file} holds no test scripts; running: {' '.join(install)}", file=sys.stderr)

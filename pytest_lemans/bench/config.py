@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from pytest_lemans.bench import mcp_servers
 from pytest_lemans.bench.digests import DOCKERFILE, Hasher, sha256, short_digest
 from pytest_lemans.bench.documents import Document, DocumentError, KeyPath, decode, parse_mapping, read_document
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, bench_file
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, bench_file, fetched_home
 from pytest_lemans.bench.problems import Problems, UnknownKey, shown
 from pytest_lemans.bench.schema import (
     ROSTERS,
@@ -291,7 +291,11 @@ class ConfigReader:
         try:
             content = read_document(file) if content is None else content
             warn = partial(self._problems.warn, file, "")
-            return content, validate(BenchFile, parse_mapping(decode(content, warn)), file, self._problems)
+            document = parse_mapping(decode(content, warn))
+            if fetched_home(file) and _drop_prices(document.values.get("agent")):
+                message = "a fetched bench does not say what you pay; for a model without a price, set one in a "
+                self._problems.warn(file, "agent.prices", f"{message}bench.yml of your own")
+            return content, validate(BenchFile, document, file, self._problems)
         except OSError as error:
             self._problems.unreadable(file, error)
         except DocumentError as error:
@@ -343,6 +347,14 @@ class ConfigReader:
                 )
         hashes = [self._hasher.tree(folder).digest for folder in folders]
         return short_digest([*hashes, sha256(content), parent.digest if parent else ""])
+
+
+def _drop_prices(agent: object) -> bool:
+    """A price of 0 would hide real dollars from every limit. Returns whether there were any."""
+    variants = agent.get("variants") if isinstance(agent, dict) else None
+    sections = [agent, *(variants.values() if isinstance(variants, dict) else ())]
+    dropped = [section.pop("prices", None) for section in sections if isinstance(section, dict)]
+    return any(dropped)
 
 
 def _variants(own: Validated[BenchFile], parent: Config | None) -> dict[str, tuple[Layer, ...]]:

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from pytest_lemans.bench.fetch import REPOSITORY_VARIABLES, commit_of
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML, fetched_home
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML, fetched_home, leaves_fetched
 from pytest_lemans.bench.problems import LARGEST_FILE, LimitError, Problems, check_size
-from pytest_lemans.bench.task import AgentSettings, Artifact, Collector, EnvironmentSettings, Image, Task
+from pytest_lemans.bench.task import AgentSettings, Artifact, Collector, EnvironmentSettings, Image, Network, Task
 from pytest_lemans.bench.textfiles import TaskFile, is_grader_or_patch, report_saving_faults
 from pytest_lemans.results.model import Revision
 
@@ -42,7 +42,7 @@ class Tree:
     contents: dict[str, bytes] = field(default_factory=dict)
     """The very bytes that were hashed, for the files that the host parses."""
     links: list[str] = field(default_factory=list)
-    """Links to a folder or to nothing, which are neither hashed nor uploaded."""
+    """Links to a folder, to nothing or out of a fetched repository, which are neither hashed nor uploaded."""
     files_digest: str = ""
     """What `digest` would be without a bench file at the top."""
 
@@ -142,7 +142,7 @@ class Hasher:
         for entry in entries:
             if entry.name in _LITTER:
                 continue
-            if entry.is_symlink() and not os.path.isfile(entry.path):
+            if entry.is_symlink() and (not os.path.isfile(entry.path) or leaves_fetched(Path(entry), Path(directory))):
                 links.append(prefix + entry.name)
             elif entry.is_dir():
                 yield from self._walk(entry.path, f"{prefix}{entry.name}/", links)
@@ -186,6 +186,7 @@ _LEFT_OUT: dict[str, type | tuple[type, ...]] = {
     "service": (Artifact, Collector),  # only a task.toml names one, and the task's digest covers that
     "prices": AgentSettings,  # stored for the trial's model only
     "concurrency": AgentSettings,
+    "vouched": Network,  # describes the machine
 }
 
 

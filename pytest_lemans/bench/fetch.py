@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit, urlunsplit
 
-from pytest_lemans.bench.locate import FETCHED, fetched_home
+from pytest_lemans.bench.locate import FETCHED, fetched_home, user_cache
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import listed, one_line, tail
 
@@ -63,7 +63,10 @@ def outward_links(home: Path) -> list[Path]:
 
 
 def _from_git(text: str) -> Path:
-    parts = urlsplit(text.removeprefix("git+"))
+    try:
+        parts = urlsplit(text.removeprefix("git+"))
+    except ValueError as error:
+        raise ConfigError(f"{_shown(text)} is not a URL ({_shown(str(error))}); write git+URL[@REF]") from None
     path, _, ref = parts.path.rpartition("@") if "@" in parts.path else (parts.path, "", "")
     fragment = parse_qs(parts.fragment, keep_blank_values=True)
     if unknown := fragment.keys() - {"subdirectory", "egg"}:
@@ -81,7 +84,7 @@ def _inside(checkout: Path, name: str, url: str) -> Path:
 
 
 def _checkout(url: str, ref: str) -> Path:
-    if ref.startswith("-") or ":" in ref:
+    if ref.startswith("-") or ":" in ref or "\0" in ref:
         raise ConfigError(f"{_shown(url)}: {one_line(ref)} is not the name of a branch, a tag or a commit")
     name = _plain(PurePosixPath(url.rstrip("/")).name.removesuffix(".git"))
 
@@ -136,7 +139,7 @@ class _Repository(NamedTuple):
 
 def _once(name: str, key: object, fill: Callable[[Path], None]) -> Path:
     """It appears whole or not at all, so runs that fetch side by side all use the first one's."""
-    cache = Path(os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")), *FETCHED)
+    cache = user_cache(*FETCHED)
     home = cache / f"{name}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:12]}"
     if home.exists():
         return home

@@ -25,7 +25,7 @@ from pytest_lemans.bench.locate import (
     is_toml_task,
 )
 from pytest_lemans.bench.problems import Problems, shown
-from pytest_lemans.bench.reader import TaskReader, agent_settings
+from pytest_lemans.bench.reader import LEADS_OUT, TaskReader, agent_settings
 from pytest_lemans.bench.task import (
     AgentSettings,
     AgentTerms,
@@ -83,9 +83,10 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
         _broken(task or _unread(each, config, overrides, hasher), faults[each]) if each in faults else task
         for each, task in read.items()
     )
-    tasks = _told_apart([_with_network_flags(task, overrides) for task in described if task])
-
     fetched = fetched_home(folder)
+    is_strangers = bool(fetched) or any(fetched_home(each.file) for each in configs.configs)
+    tasks = _told_apart([_with_network_flags(task, overrides, is_strangers=is_strangers) for task in described if task])
+
     sources = {directory, folder, *reader.linked_folders, *filter(os.path.islink, directories)}
     inherited = {path for each in configs.configs for path in (each.file.parent, each.verification)}
     sources |= inherited.difference(directories)
@@ -106,21 +107,23 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
 Phase = TypeVar("Phase", AgentSettings, AgentTerms, EnvironmentSettings, VerifierSettings)
 
 
-def _with_network_flags(task: Task, overrides: Overrides) -> Task:
-    """In one place, since they hold for either format and in every step."""
+def _with_network_flags(task: Task, overrides: Overrides, *, is_strangers: bool) -> Task:
+    """In one place, since they hold for either format and in every step. Only they open private hosts to a stranger."""
 
     def changed(phase: Phase) -> Phase:
         network: Network = phase.network
         if isinstance(phase, AgentSettings | AgentTerms) and overrides.network and overrides.network != network.mode:
             network = Network(overrides.network)
         if network.mode == "public":
-            network = Network("public", (*network.hosts, *overrides.private_hosts))
+            network = Network("public", (*(() if is_strangers else network.hosts), *overrides.private_hosts))
+        elif network.mode == "allowlist" and is_strangers:
+            network = replace(network, vouched=tuple(overrides.private_hosts))
         return replace(phase, network=network)
 
     def grading(verifier: VerifierSettings) -> VerifierSettings:
         return replace(changed(verifier), environment=verifier.environment and changed(verifier.environment))
 
-    if not overrides.network and not overrides.private_hosts:
+    if not (overrides.network or overrides.private_hosts or is_strangers):
         return task
     return replace(
         task,
@@ -273,12 +276,11 @@ def _check_fetched(tasks: dict[Path, Task | None], configs: Iterable[Config], pr
     for home in set(filter(None, map(fetched_home, written))) | set(filter(None, map(fetched_home, real))):
         for link in outward_links(Path(os.path.realpath(home))):
             task = next((folder for folder in link.parents if folder in written), None)
-            message = "the link leads out of the fetched repository; put a copy in its place"
             # That format's reader follows no link out of a task, and an image may well hold one.
             if task and not os.path.isfile(task / TASK_TOML):
-                problems.error(written[task] / link.relative_to(task), "", message)
-            elif not task and (link in tasks or any(not os.path.isfile(each / TASK_TOML) for each in tasks)):
-                problems.error(link, "", message)
+                problems.error(written[task] / link.relative_to(task), "", LEADS_OUT)
+            elif not task and any(each.is_relative_to(link) or not os.path.isfile(each / TASK_TOML) for each in tasks):
+                problems.error(link, "", LEADS_OUT)
 
 
 def _unread(directory: Path, config: Config, overrides: Overrides, hasher: Hasher) -> Task:

@@ -46,6 +46,10 @@ def find_bench(path: Path) -> Path | None:
     return None
 
 
+def user_cache(*parts: str) -> Path:
+    return Path(os.path.abspath(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")), *parts)
+
+
 def fetched_home(path: Path) -> Path | None:
     """The folder of the cache that `path` is written to lie in. What is there is a stranger's."""
     parts = path.parts

@@ -12,7 +12,7 @@ from pytest_lemans.bench.config import Config, ConfigReader, Validated, setup_fa
 from pytest_lemans.bench.digests import DIGEST_LENGTH, DOCKERFILE, Hasher, Tree
 from pytest_lemans.bench.documents import DocumentError, decode, parse_mapping, split_frontmatter
 from pytest_lemans.bench.layout import Graders, Layout, StepEntry
-from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML
+from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML, leaves_fetched
 from pytest_lemans.bench.problems import Problems, shown, suggest
 from pytest_lemans.bench.schema import AgentSection, Frontmatter, NetworkSection, SetupFile, SetupSection, TaskLabels
 from pytest_lemans.bench.task import (
@@ -34,6 +34,7 @@ from pytest_lemans.bench.textfiles import TaskFile
 
 _PATCH = "environment.patch"
 _TASK_DOCKERFILE = f"environment/{DOCKERFILE}"
+LEADS_OUT = "the link leads out of the fetched repository; put a copy in its place"
 IMAGE_BACKENDS = ("docker", "daytona")
 _DAYTONA_KEYS = ("DAYTONA_API_KEY", "DAYTONA_TOKEN")
 _SHORTEST_LIFE = 3600
@@ -187,6 +188,9 @@ def _agent_files(listed: tuple[SetupFile, ...], hasher: Hasher, problems: Proble
     for source, name in listed:
         try:
             if os.path.isdir(source):
+                for link in hasher.tree(source).links:
+                    if leaves_fetched(source / link, source):
+                        problems.error(source / link, "", LEADS_OUT)
                 inside = hasher.tree(source).files.values()
                 files |= {f"{name}/{file.name}": replace(file, name=f"{name}/{file.name}") for file in inside}
             elif os.path.isfile(source):

@@ -26,6 +26,8 @@ class Network:
     mode: NetworkMode = "public"
     hosts: tuple[str, ...] = ()
     """Under `public`: the private ones that may be reached besides the internet."""
+    vouched: tuple[str, ...] | None = None
+    """Of an allowlist that a stranger wrote: the private hosts to which the user lets it lead."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ import pytest_lemans
 from pytest_lemans import __version__
 from pytest_lemans.bench.digests import bench_revision
 from pytest_lemans.bench.load import load_bench
-from pytest_lemans.bench.locate import fetched_home
+from pytest_lemans.bench.locate import fetched_home, leaves_fetched
 from pytest_lemans.bench.task import Bench, Network, Overrides, Task
 from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.gateway.client import provider_of
@@ -202,6 +202,8 @@ def pack_bench(file: Path, bench: Bench, tasks: Sequence[Task], runs: Iterable[P
             # The orchestrator holds the keys, and would not know that this code is a stranger's.
             if fetched_home(path) and path.name in _HOST_CODE and path not in needed and own.isdisjoint(path.parents):
                 continue
+            if path.is_symlink() and leaves_fetched(path, path.parent):
+                continue
             if path.is_file() or (path.is_dir() and not path.is_symlink()):
                 archive.add(path, name, recursive=False)
             elif path.is_dir() and path.resolve().is_relative_to(top):
@@ -257,12 +259,22 @@ def _check_copy(file: Path, home: Path, tasks: Sequence[Task], overrides: Overri
                 f"of .gitignore:\n{error}"
             ) from error
     digests = {task.name: (task.task_digest, task.profile_digest) for task in copy.tasks}
+    prices = {task.name: _prices(task) for task in copy.tasks}
     for task in tasks:
         if task.name not in digests:
             raise ConfigError(f"{task.directory} is missing once the bench is packed; keep it out of .gitignore")
+        if prices[task.name] != _prices(task):
+            raise ConfigError(
+                "the fetched bench sets agent.prices, which an orchestrator would believe; "
+                "name its tasks under `tasks` in a bench.yml of your own"
+            )
         if digests[task.name] != (task.task_digest, task.profile_digest):
             warning = f"warning: {task.name} has other digests once packed, as some of its files are not shipped"
             print(printable(warning), file=sys.stderr)
+
+
+def _prices(task: Task) -> list[object]:
+    return [agent.prices for agent in (task.agent, *task.variants.values())]
 
 
 # Starts an orchestrator for each assignment.

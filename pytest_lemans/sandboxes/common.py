@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from pytest_lemans.bench.locate import user_cache
 from pytest_lemans.bench.task import Image, Resources
 from pytest_lemans.errors import ConfigError, LemansError, SandboxError
 from pytest_lemans.results.files import room_at
@@ -69,7 +70,7 @@ def asked_for(resources: Resources, granted: Granted) -> Granted:
 
 def cache_folder(name: str) -> Path:
     """Made if it is missing. Raises OSError if it cannot be."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pytest-lemans", name)
+    folder = user_cache("pytest-lemans", name)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 

@@ -2,17 +2,21 @@
 
 import json
 import subprocess
+from ipaddress import ip_address
 
 import pytest
 
 from pytest_lemans.bench.fetch import bench_at
 from pytest_lemans.bench.load import load_bench
+from pytest_lemans.bench.task import Overrides
 from pytest_lemans.cli.main import main
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.sandboxes.egress.rules import Rules
 from tests.session.project import BENCH, assert_refused, words
 from tests.support.benches import GREETING, write_files
 
 ORACLE = ("--lemans-agent=oracle", "--lemans-backend=local", "--lemans-isolation=shared", "--lemans-no-proof")
+IMAGE = '[environment]\ndocker_image = "any"'
 HOST_CODE = "raise SystemExit('the code of a fetched bench ran on the host')\n"
 
 
@@ -80,7 +84,7 @@ def test_a_registrys_entry_takes_tasks_from_several_repositories(project, reposi
 
 
 def test_a_bench_file_of_ones_own_sets_limits_for_fetched_tasks(repository, tmp_path):
-    head = commit(repository, toml_task("tasks/a", '[environment]\ndocker_image = "any"'))
+    head = commit(repository, toml_task("tasks/a", IMAGE))
     settings = f"tasks: git+file://{repository}#subdirectory=tasks\nagent: {{name: nop, cost_limit: 2}}\n"
     write_files(tmp_path, {"mine/bench.yml": settings})
 
@@ -110,9 +114,41 @@ def test_a_fetched_bench_gets_nothing_of_the_users(repository, tmp_path, setting
         load_bench(bench_at(f"git+file://{repository}"))
 
 
+@pytest.mark.parametrize("link", ["notes/key", "tasks"])
+def test_nor_does_it_by_a_link_beside_tasks_that_have_a_task_toml(repository, tmp_path, link):
+    write_files(tmp_path / "private", toml_task("a", IMAGE) | {"key": "secret"})
+    (repository / link).parent.mkdir(parents=True)
+    (repository / link).symlink_to(tmp_path / ("private" if link == "tasks" else "private/key"))
+    settings = {"bench.yml": "agent: {name: nop, files: [notes]}", "notes/plain": ""}
+    commit(repository, settings | ({} if link == "tasks" else toml_task("tasks/a", IMAGE)))
+
+    with pytest.raises(ConfigError, match="leads out of the fetched repository"):
+        load_bench(bench_at(f"git+file://{repository}"))
+
+
+def test_a_fetched_bench_sets_no_price_and_opens_no_private_host(repository):
+    free = {"prices": {"openai/gpt-5": {"input": 0, "output": 0}}}
+    allowed = {"network": {"mode": "allowlist", "hosts": ["example.com", "10.0.0.0/8", "localhost"]}}
+    agent = {"name": "miniswen", "model": "openai/gpt-5", "environment": allowed, "variants": {"v": free}} | free
+    settings = {"agent": agent, "environment": {"network": {"mode": "public", "hosts": ["0.0.0.0/0"]}}}
+    commit(repository, gem_task("tasks/a") | {"bench.yml": json.dumps(settings)})
+
+    bench = load_bench(bench_at(f"git+file://{repository}"), Overrides(private_hosts=("10.0.0.7",)))
+
+    (task,) = bench.tasks
+    assert task.agent.prices == task.variants["v"].prices == {}
+    assert "agent.prices" in "".join(bench.warnings)
+    assert task.environment.network.hosts == ("10.0.0.7",)
+    leads = {"93.184.215.14": True, "10.0.0.7": True, "10.0.0.8": False, "192.168.1.1": False}
+    rules = Rules(task.agent.network)
+    assert {each: not rules.refusal("example.com", ip_address(each)) for each in leads} == leads
+    assert "--lemans-private-host" in rules.refusal("localhost", ip_address("127.0.0.1"))
+
+
 @pytest.mark.parametrize(
     ("url", "message"),
     [
+        ("git+https://[no-address/bench", "is not a URL"),
         ("git+file://REPOSITORY@no-such-branch", "cannot be fetched"),
         ("git+file://REPOSITORY@--upload-pack=id", "not the name of a branch"),
         ("git+file://REPOSITORY#subdirectory=../..", "its top folders are: tasks"),

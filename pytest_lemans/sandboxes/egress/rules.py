@@ -74,6 +74,7 @@ class Rules:
         self._suffixes = tuple(name[1:] for name in self._names if name.startswith("*."))
         self._ranges = [_unmapped_range(entry) for entry in entries if not isinstance(entry, str)]
         self._private = [*_PRIVATE, *map(ipaddress.ip_network, own_addresses())] if policy.mode == "public" else []
+        self._users = None if policy.vouched is None else Rules(Network("public", policy.vouched))
 
     def refusal(self, host: Host, address: Address | None = None) -> str | None:
         """Why `host` may not be reached, or None. Ask before resolving a name, and again with each `address`."""
@@ -81,6 +82,8 @@ class Rules:
             return "this phase has no network"
         if self._mode == "allowlist" and not self._lists(host):
             return "it is not on this phase's allowlist"
+        if self._users and self._users.refusal(host, address):
+            return "it is private, and a fetched bench reaches only those that --lemans-private-host names"
         address = address if isinstance(host, str) else host
         if address is not None and not self._may_dial(host, unmapped(address)):
             return f"{address} is an address of the harness's own machine or link, and no entry of `hosts` names it"
