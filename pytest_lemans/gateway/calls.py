@@ -269,7 +269,7 @@ def _says_anything(reply: Reply) -> bool:
 
 
 def _record_completion(account: Account, fields: Json, reply: Reply, began: datetime) -> None:
-    choice = next(iter(reply.completion.get("choices") or ()), {})
+    choice: Json = next(iter(reply.completion.get("choices") or ()), {})
     account.replies.add(message := choice.get("message") or {})
     if account.traffic:
         account.traffic.add(fields, message, choice.get("finish_reason"), reply.spend, began)
