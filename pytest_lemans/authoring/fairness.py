@@ -1,0 +1,95 @@
+"""Whether a task is fair: its instruction says all that the tests demand, and not how to do it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pytest_lemans.authoring.fairness_demands import Demand, Given, deciding_part, tests_in, unstated, used_names
+from pytest_lemans.authoring.fairness_giveaway import Verdict, given_lines, given_recipes, logic_of
+from pytest_lemans.authoring.fairness_interface import described
+from pytest_lemans.authoring.fairness_source import Source, changes_of, sources_of, squeezed
+
+UNSTATED = "unstated-requirement"
+GIVEN_AWAY = "solution-in-instruction"
+
+
+@dataclass(frozen=True)
+class Case:
+    instruction: str
+    tests: str
+    """A unified diff of the hidden tests against the starting files."""
+    solution: str
+    """Likewise. A script counts as a new file."""
+    starting: Mapping[str, str]
+    """The text files that the agent starts with, by path."""
+    deciding: Sequence[str] = ()
+    """The tests that go from fail to pass, as their runner spells them, where known."""
+
+
+@dataclass(frozen=True)
+class Flaw:
+    rule: str
+    message: str
+
+
+def flaws(case: Case) -> list[Flaw]:
+    reading = Reading(case)
+    return [
+        *(
+            Flaw(UNSTATED, f"the tests demand {each}, which the instruction does not give")
+            for each in reading.demands()
+        ),
+        *(Flaw(GIVEN_AWAY, f"the instruction {message}") for message, _ in reading.giveaways()),
+    ]
+
+
+def interface(case: Case, solved: Mapping[str, str]) -> str:
+    """Markdown with the signature and documentation of what the tests use and the solution adds or changes.
+
+    `solved` has the solution's files after it is applied. The result is empty if there is nothing to tell.
+    """
+    reading = Reading(case)
+    used: set[str] = set()
+    for source in reading.tests:
+        # A test that gains one line still calls what its other lines do.
+        touched = source.new.union(*(lines for _, lines in tests_in(source) if not source.new.isdisjoint(lines)))
+        used |= {token.text for token in used_names([token for token in source.tokens if token.line in touched])}
+    return described(case.starting, solved, used, logic_of(reading.solution))
+
+
+class Reading:
+    """A case, parsed once."""
+
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._edits, self._fixes = changes_of(case.tests), changes_of(case.solution)
+        self.solution = [source for change in self._fixes for source in sources_of(change, case.starting)]
+
+    @cached_property
+    def tests(self) -> list[Source]:
+        sources = [source for change in self._edits for source in sources_of(change, self._case.starting)]
+        return deciding_part(sources, self._case.deciding)
+
+    def demands(self) -> list[Demand]:
+        return unstated(Given(self._case.instruction, self._readable), self.tests, self._edits, self.solution)
+
+    def giveaways(self) -> Iterator[Verdict]:
+        yield from given_lines(self._case.instruction, self.solution, self.is_readable)
+        tested = {token.text for source in self.tests for token in used_names(source.new_tokens)}
+        yield from given_recipes(self._case.instruction, self.solution, tested)
+
+    def is_readable(self, text: str) -> bool:
+        """Whether the agent can read it without the instruction."""
+        return squeezed(text) in self._squeezed
+
+    @cached_property
+    def _readable(self) -> list[str]:
+        """A diff shows some of a starting file too, which counts where that is not at hand."""
+        starting = self._case.starting
+        shown = [change for change in (*self._edits, *self._fixes) if change.before]
+        around = ("\n".join([each.path, *each.before, *(hunk.heading for hunk in each.hunks)]) for each in shown)
+        return ["\n".join(starting), *starting.values(), *around]
+
+    @cached_property
+    def _squeezed(self) -> str:
+        return "\n".join(map(squeezed, self._readable))
