@@ -13,10 +13,12 @@ from typing import get_args
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from pytest_lemans.authoring.fairness_tasks import as_of_a_draft
 from pytest_lemans.authoring.findings import NOT_RUN, UNSUPPORTED, Answer, Column, Finding, Inquiry, unsupported
 from pytest_lemans.authoring.inquiries import INVALID, counting, nop_inquiry, oracle_inquiry, patch_inquiry, worked_by
 from pytest_lemans.authoring.lint import static_findings
 from pytest_lemans.authoring.probe import probe_experiments
+from pytest_lemans.authoring.suspects import suspect_findings
 from pytest_lemans.bench.layout import ALTERNATIVES, MUTANTS
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Bench, Overrides, Task
@@ -218,6 +220,10 @@ class Check:
     probe: bool = False
     runs: Path | None = None
     """Where to keep every trial."""
+    stored: Path | None = None
+    """The runs directory whose attempts may show a test to be suspect."""
+    drafted: bool = False
+    """Whether `lemans new` just wrote the instructions, so that their author has had no chance to edit them."""
     pytest_arguments: Sequence[str] = ()
     required: Sequence[Path] = ()
     """The extensions that `pytest_arguments` load."""
@@ -231,6 +237,10 @@ def check_bench(check: Check, progress: Callable[[str], None]) -> Report:
         raise ConfigError(f"--repeat {check.repeat} is too many: a run holds at most {LARGEST_GRID:,} trials")
     kinds = _backends(bench, check)
     found = static_findings(bench, tasks, kinds)
+    if check.drafted:
+        found = list(map(as_of_a_draft, found))
+    if check.stored:
+        found += suspect_findings(tasks, check.stored)
     report = Report(check.strict, of_the_bench=[finding for finding in found if finding.task is None])
     for task in tasks:
         report.tasks[task.name] = {"static": static_answer([each for each in found if each.task == task.name])}

@@ -1,7 +1,9 @@
 """Finds what hidden tests demand that an agent has no way to know."""
 
+import builtins
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -9,6 +11,7 @@ from pathlib import PurePosixPath
 from pytest_lemans.authoring.fairness_interface import declarations_of
 from pytest_lemans.authoring.fairness_source import (
     CODE,
+    FENCED,
     PROSE,
     WORD,
     Change,
@@ -20,6 +23,7 @@ from pytest_lemans.authoring.fairness_source import (
     suffix_of,
 )
 from pytest_lemans.text import one_line
+from pytest_lemans.trial.leaks import SOLVERS
 
 # Narrows the tests to those that decide.
 
@@ -100,12 +104,22 @@ def unstated(
     given: Given, tests: Sequence[Source], edits: Sequence[Change], solution: Sequence[Source]
 ) -> list[Demand]:
     """`edits` are the changes that made `tests`."""
-    solution = [source for source in solution if suffix_of(source.path) not in (*PROSE, *_GENERATED)]
+    # Grading replaces a file that both have, so the agent need not write it.
+    replaced = {edit.path for edit in edits}
+    solution = [
+        each for each in solution if suffix_of(each.path) not in (*PROSE, *_GENERATED) and each.path not in replaced
+    ]
     tests = [source for source in tests if suffix_of(source.path) not in (*PROSE, *_GENERATED)]
+    shared = [*_texts(given, tests, solution), *_numbers(given, tests, solution)]
+    if any(PurePosixPath(source.path).name in SOLVERS for source in solution):
+        # A script reads the same inputs with the same tools as the tests, and may spell out a result that it was to find.
+        asserted = " \n ".join(
+            _plain(token.text) for source in tests for token in source.new_tokens if _is_asserted(token)
+        )
+        shared = [replace(each, sure=False) for each in shared if f" {_plain(each.text)} " in f" {asserted} "]
     demands = [
         *_names(given, tests, solution),
-        *_texts(given, tests, solution),
-        *_numbers(given, tests, solution),
+        *shared,
         *_changed_expectations(given, tests, edits),
     ]
     return list({demand.text: demand for demand in reversed(demands)}.values())[::-1]
@@ -114,10 +128,11 @@ def unstated(
 # Names that the solution declares and the tests use.
 
 _BINDS = re.compile(r"\b(?:def|class|func|fn|function|const|let|var|type|struct|as|for|mut|lambda)\s+$")
-_ASSIGNED = re.compile(r"(?:\s*,\s*\w+)*\s*(?::=|=>|=(?![=~])|:\s*[\w\[\]]+\s*=|\bin\b|\|)")
+_ASSIGNED = re.compile(r"(?:\s*,\s*\w+)*\s*(?::=|=>|=(?![=~])|:\s*[\w\[\]., |]+=|\bin\b|\|)")
 _SIGNATURE = re.compile(r"\b(?:def|func|fn|function|lambda)\b[^{]*$")
 _MEMBER = re.compile(r"(?:\.|::|->)$")
-_DOTTED = re.compile(r"\w+(?:\.\w+)+")
+_OF_PYTHON = {name for each in (builtins, str, list, dict, set) for name in dir(each)}
+_LIBRARIES = {*sys.stdlib_module_names, "pytest", "np", "pd", "assert", "require", "t", "jest"}
 _SHORTEST_NAME = 3
 
 
@@ -162,6 +177,9 @@ def _names(given: Given, tests: Sequence[Source], solution: Sequence[Source]) ->
     for token in (token for source in code for token in used_names(source.new_tokens)):
         if token.text not in wanted or len(token.text) < _SHORTEST_NAME or re.fullmatch(r"__\w+__", token.text):
             continue
+        receiver = re.search(r"(\w+)[\w.]*\.$", token.before)
+        if receiver and (receiver[1] in _LIBRARIES or token.text in _OF_PYTHON):
+            continue
         if _is_keyword(token) or (token.text in declared and token.text not in own):
             missing[token.text] = None
     yield from (Demand("name", name, True) for name in missing if not given.has_name(name))
@@ -172,16 +190,43 @@ def _names(given: Given, tests: Sequence[Source], solution: Sequence[Source]) ->
 _PLACEHOLDER = re.compile(r"[#$]?\{[^{}]*\}+|%(?:\(\w+\))?[-+#0-9.]*[a-zA-Z]|\\[ndswb][*+]?|\.[*+]\??|\n")
 _IMPORT = re.compile(r"\s*(?:import\b|from\b|\} from\b|.*\brequire(?:_relative)?[ (]$|.*\bmock\($)")
 _TITLE = re.compile(r"\b(?:it|test|describe|context|specify|Run|It|Describe|Context|When|Entry)[ (]\s*$")
+# What a test says when it fails, and what any program spells the same way.
+_REMARK = re.compile(
+    r"\s*assert\s.*,\s*\(?$|.*\b(?:print|puts|echo|pytest\.(?:fail|skip)|t\.(?:Error|Fatal|Log)f?)[ (]$"
+)
+_COMMONPLACE = re.compile(r"utf ?8|ascii|latin ?1|main|true|false|null|none")
 _SHORTEST_TEXT = 4
 _WORDS_OF_A_MESSAGE = 3
 
 
-def _literals(sources: Sequence[Source]) -> Iterator[str]:
+def _is_remark(token: Token) -> bool:
+    return bool(_REMARK.match(token.before)) and depth_of(token.before.rstrip("( ")) == 0
+
+
+def _is_asserted(token: Token) -> bool:
+    is_in_assertion = re.search(r"\b(?:assert|expect)|\bgrep\s", token.before, re.IGNORECASE) and not _is_remark(token)
+    return token.kind != "name" and bool(is_in_assertion or _BEFORE_EXPECTED.search(token.before))
+
+
+def _joined(source: Source) -> list[Token]:
+    """Its new tokens, with a string that is wrapped over several lines as one."""
+    tokens: list[Token] = []
+    for token in source.new_tokens:
+        last = tokens[-1] if tokens else token
+        is_wrapped = token.line == last.last_line + 1 and not (last.after + token.before).strip(" \t+\\")
+        if is_wrapped and last.kind == token.kind == "string" and " " in last.text:
+            tokens[-1] = last._replace(text=last.text + token.text, last_line=token.last_line, after=token.after)
+        else:
+            tokens.append(token)
+    return tokens
+
+
+def _literals(sources: Sequence[Source], *, remarks: bool) -> Iterator[str]:
     for source in sources:
         if suffix_of(source.path) not in CODE:
             yield from (source.lines[number] for number in sorted(source.new))
             continue
-        for token in source.new_tokens:
+        for token in (token for token in _joined(source) if remarks or not _is_remark(token)):
             is_go_import = source.path.endswith(".go") and re.fullmatch(r"\t(?:[\w.]+ )?", token.before + token.after)
             if token.kind == "string" and not (
                 is_go_import or _IMPORT.match(token.before) or _TITLE.search(token.before)
@@ -189,21 +234,23 @@ def _literals(sources: Sequence[Source]) -> Iterator[str]:
                 yield token.text
 
 
-def _pieces(sources: Sequence[Source]) -> dict[str, str]:
+def _pieces(literals: Iterator[str]) -> dict[str, str]:
     """The fixed parts of their new literals, by their plain form."""
-    pieces = (piece for literal in _literals(sources) for piece in _PLACEHOLDER.split(literal))
+    pieces = (piece for literal in literals for piece in _PLACEHOLDER.split(literal))
     plain = {_plain(piece): piece.strip() for piece in pieces}
     return {key: piece for key, piece in plain.items() if len(key) >= _SHORTEST_TEXT and WORD.search(key)}
 
 
 def _texts(given: Given, tests: Sequence[Source], solution: Sequence[Source]) -> Iterator[Demand]:
-    supplied, expected = _pieces(solution), _pieces(tests)
+    supplied, expected = _pieces(_literals(solution, remarks=True)), _pieces(_literals(tests, remarks=False))
     all_supplied, all_expected = (" " + " \n ".join(pieces) + " " for pieces in (supplied, expected))
     shared = {key: piece for key, piece in expected.items() if key in supplied}
     for pieces, other in ((expected, all_supplied), (supplied, all_expected)):
         shared |= {key: piece for key, piece in pieces.items() if " " in piece and " " in key and f" {key} " in other}
     for piece in shared.values():
-        if not given.has_text(piece):
+        # An instruction may name a file and its folder apart.
+        parts = piece.split("/") if re.fullmatch(r"/[\w./-]+", piece) else [piece]
+        if not _COMMONPLACE.fullmatch(_plain(piece)) and not given.has_text(parts[-1]):
             is_message = len(piece.split()) >= _WORDS_OF_A_MESSAGE
             yield Demand("message" if is_message else "constant", piece, is_message)
 
@@ -236,18 +283,19 @@ def _is_expected(token: Token) -> bool:
 
 
 def _changed_expectations(given: Given, tests: Sequence[Source], edits: Sequence[Change]) -> Iterator[Demand]:
-    removed: Mapping[str, list[str]] = {edit.path: edit.marked("-") for edit in edits}
-    told = set(_plain(given.instruction).split())
+    removed = {edit.path: edit.marked("-") for edit in edits}
+    # Quoted documentation may use a word for the old behaviour, so only prose, or the result itself, tells of a change.
+    told = set(_plain(FENCED.sub("", given.instruction)).split())
     for source in tests:
         kept = set(map(squeezed, source.lines))
         gone = {squeezed(line): line for line in removed[source.path] if squeezed(line) not in kept}
         for token in (token for token in source.new_tokens if gone and token.kind == "string" and _is_expected(token)):
             before, after = squeezed(token.before), squeezed(token.after)
-            if not any(key.startswith(before) and key.endswith(after) for key in gone):
+            old = [line for key, line in gone.items() if key.startswith(before) and key.endswith(after)]
+            if not old or f" {_plain(token.text)} " in f" {_plain(given.instruction)} ":
                 continue
             # The words of its inputs, and of what it used to expect, are no news.
             near = source.lines[max(0, token.line - 5) : token.line] if "(" not in before + after else []
-            old = [line for key, line in gone.items() if key.startswith(before) and key.endswith(after)]
             known = told.union(_plain(" ".join([*old, *near, token.before, token.after])).split())
             words = [word for word in _plain(token.text).split() if word.isalpha() and len(word) >= _SHORTEST_TEXT]
             if any(known.isdisjoint((word, f"{word}s", word.removesuffix("s"))) for word in words):

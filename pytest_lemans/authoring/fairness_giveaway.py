@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from pytest_lemans.authoring.fairness_source import PROSE, WORD, Source, depth_of, squeezed, suffix_of
+from pytest_lemans.authoring.fairness_source import FENCED, PROSE, WORD, Source, depth_of, squeezed, suffix_of
 from pytest_lemans.text import one_line
 
 Verdict = tuple[str, bool]
@@ -67,7 +67,6 @@ def given_lines(instruction: str, solution: Sequence[Source], is_known: Callable
 
 # Prose tells how when it has the form of a recipe, and names a means that the solution uses and no test can see.
 
-_FENCED = re.compile(r"^ *(`{3,}|~{3,}).*?^ *\1", re.DOTALL | re.MULTILINE)
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n\s*\n|\n(?=\s*(?:[-*#]|\d+\.)\s|[A-Z])")
 _REMEDY = re.compile(
     r"""\b(?:fix|solv|resolv|address|correct|avoid|prevent|work(?:ed|s)?\saround)(?:e|e?s|ed)?\b[^,;:]{0,60}?
@@ -91,8 +90,8 @@ _AS_CODE = re.compile(r"`([^`]+)`|([\w.]+)\(|\b([a-z]+[_.]\w[\w.]*)|\b(while|for
 
 def given_recipes(instruction: str, solution: Sequence[Source], tested: Collection[str]) -> Iterator[Verdict]:
     """`tested` are the names in the tests' new lines, which an instruction has to give."""
-    for sentence in _SENTENCE_END.split(_FENCED.sub("\n", instruction)):
-        sentence = " ".join(sentence.split())
+    for wrapped in _SENTENCE_END.split(FENCED.sub("\n", instruction)):
+        sentence = " ".join(wrapped.split())
         remedy, swap = _REMEDY.search(sentence), _SWAP.search(sentence)
         if remedy and not _BEHAVIOUR.match(remedy[remedy.lastgroup or 0]):
             how, sure = sentence[remedy.start(remedy.lastgroup or 0) :], True

@@ -94,6 +94,8 @@ _PATTERNS = {
             ("field", rf"self\.{_NAME}\s*(?::[^=]+)?=(?!=)"),
             ("value", rf"{_NO_STATEMENT}{_NAME}(?::\s*\w| = )"),
         ],
+        # A solution's script may write a module.
+        ".sh": [("function", rf"(?:async\s+)?def\s+{_NAME}"), ("type", rf"class\s+{_NAME}")],
         ".rb": [
             ("function", rf"(?:private\s+|protected\s+)?def\s+(?:self\.)?(?:{_NAME}|[^\w\s(]+)"),
             ("type", rf"(?:class|module)\s+(?:\w+::)*{_NAME}"),

@@ -46,9 +46,9 @@ def changes_of(patch: str) -> list[Change]:
     for line in patch.replace("\r\n", "\n").split("\n"):
         if old > 0 or new > 0:
             if not line.startswith("\\"):
-                line = line if line.startswith(("+", "-")) else f" {line[1:]}"
-                changes[-1].hunks[-1].lines.append(line)
-                old, new = old - (line[0] != "+"), new - (line[0] != "-")
+                mark = line[0] if line.startswith(("+", "-")) else " "
+                changes[-1].hunks[-1].lines.append(mark + line[1:])
+                old, new = old - (mark != "+"), new - (mark != "-")
         elif line.startswith("+++ "):
             changes.append(Change(line[4:].partition("\t")[0].strip('"').removeprefix("b/")))
         elif changes and (hunk := _HUNK.match(line)):
@@ -69,6 +69,7 @@ def suffix_of(path: str) -> str:
 # Splits source code into names, numbers and strings.
 
 WORD = re.compile(r"[^\W\d]\w*")
+FENCED = re.compile(r"^ *(`{3,}|~{3,}).*?^ *\1", re.DOTALL | re.MULTILINE)
 PROSE = (".md", ".rst", ".adoc", ".asciidoc", ".rdoc", ".1")
 SCRIPT = (".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts")
 _WITH_SLASHES = (*SCRIPT, ".go", ".rs", ".java", ".kt", ".c", ".h", ".cc", ".cpp", ".cs", ".php", ".swift", ".proto")

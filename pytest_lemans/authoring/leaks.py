@@ -5,41 +5,31 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
+from pytest_lemans.authoring.fairness_source import changes_of
 from pytest_lemans.authoring.findings import Finding
 from pytest_lemans.bench.layout import ALTERNATIVES, GRADERS, MUTANTS, SUFFIX, candidates
 from pytest_lemans.bench.problems import LARGEST_FILE, shown
-from pytest_lemans.bench.task import Step, Task
+from pytest_lemans.bench.task import Task
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.results.files import CharsetError, as_utf8
 from pytest_lemans.sandboxes.dockerfile import Dockerfile, parse_dockerfile
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.leaks import SOLVERS, TEST_FILE
 
-# Reads files and patches so that a copy is recognised however it was saved.
+# Reads files so that a copy is recognised however it was saved.
 
 # Two files this short can be equal by chance: an empty __init__.py, or `exit 0`.
 _SHORTEST_TELLING = 24
-_HUNK = re.compile(r"@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 
 
-@dataclass
-class Change:
-    """What a patch does to one file."""
-
-    path: str
-    added: list[str] = field(default_factory=list)
-    before: list[str] = field(default_factory=list)
-    """The lines that it removes, or shows around its own."""
-
-
-def text_of(path: Path) -> str:
+def text_of(path: Path, *, any_size: bool = False) -> str:
     """Empty for a file that is large, binary or unreadable."""
     with suppress(OSError):
-        if path.stat().st_size <= LARGEST_FILE:
+        if any_size or path.stat().st_size <= LARGEST_FILE:
             content = path.read_bytes()
             with suppress(CharsetError):
                 content = as_utf8(content)
@@ -63,31 +53,8 @@ def file_fingerprint(path: Path) -> str | None:
     return None
 
 
-def _is_patch(path: Path) -> bool:
+def is_patch(path: Path) -> bool:
     return path.suffix in (".patch", ".diff")
-
-
-def _changes_of(patch: str) -> list[Change]:
-    changes: list[Change] = []
-    old = new = 0
-    for line in patch.split("\n"):
-        if old > 0 or new > 0:
-            if line.startswith("+"):
-                changes[-1].added.append(line[1:])
-                new -= 1
-            elif not line.startswith("\\"):
-                changes[-1].before.append(line[1:])
-                old, new = old - 1, new - (not line.startswith("-"))
-        elif line.startswith("+++ "):
-            changes.append(Change(line[4:].partition("\t")[0].strip('"').removeprefix("b/")))
-        elif changes and (hunk := _HUNK.match(line)):
-            old, new = int(hunk[1] or 1), int(hunk[2] or 1)
-    return changes
-
-
-def squeezed(text: str) -> str:
-    """Without the blanks in which two spellings of one line differ."""
-    return "".join(text.split())
 
 
 # An image's build context, read once however many tasks share it.
@@ -115,9 +82,9 @@ class BuildContext:
         return self._by_real_path.get(os.path.realpath(file))
 
     @cached_property
-    def copied_text(self) -> str:
-        """All the text that the image gets from here, squeezed."""
-        return "\n".join(squeezed(text_of(self.folder / name)) for name in self._names if self.copying_line(name))
+    def copied_texts(self) -> dict[str, str]:
+        """All the text that the image gets from here, by its name here."""
+        return {name: text_of(self.folder / name) for name in self._names if self.copying_line(name)}
 
     @cached_property
     def _names(self) -> list[str]:
@@ -178,7 +145,7 @@ def _hidden(task: Task) -> Iterator[Hidden]:
             decisive = file.name in GRADERS or bool(TEST_FILE.fullmatch(file.name))
             yield Hidden(file.source, "hidden test" if decisive else "grading file", decisive)
         for file in step.solution:
-            decisive = file.name in SOLVERS or _is_patch(file.source)
+            decisive = file.name in SOLVERS or is_patch(file.source)
             yield Hidden(file.source, "solution" if decisive else "solution file", decisive)
     for kind, wording in ((MUTANTS, "mutant"), (ALTERNATIVES, "alternative solution")):
         # The check that runs them reports a folder that cannot be read.
@@ -224,7 +191,7 @@ class LeakFinder:
     def _secrets(self, task: Task) -> Iterator[tuple[Hidden, str | None]]:
         for hidden in _hidden_files(task):
             yield hidden, self._fingerprint(hidden.source)
-            if hidden.kind == "solution" and _is_patch(hidden.source):
+            if hidden.kind == "solution" and is_patch(hidden.source):
                 yield from _created_files(hidden.source)
 
     def _carriers(self, task: Task) -> Iterator[tuple[str | Path | None, _Carrier]]:
@@ -246,7 +213,7 @@ class LeakFinder:
             place, fix = shown(file.source), "delete it there"
             yield self._key(file), _Carrier("leak-in-starting-state", place, True, "and lands in the workdir", fix)
         if patch := environment.patch:
-            for change in _changes_of(text_of(patch.source)):
+            for change in changes_of(text_of(patch.source)):
                 place, fix = f"{shown(patch.source)}: {change.path}", f"take {change.path} out of the patch"
                 carrier = _Carrier("leak-in-starting-state", place, True, "which the agent can read", fix)
                 yield _text_fingerprint("\n".join(change.added)), carrier
@@ -258,7 +225,7 @@ class LeakFinder:
 
 def _created_files(patch: Path) -> Iterator[tuple[Hidden, str]]:
     """The new files of a solution, other than those that it only moves."""
-    changes = _changes_of(text_of(patch))
+    changes = changes_of(text_of(patch))
     moved = {_text_fingerprint("\n".join(change.before)) for change in changes}
     for change in changes:
         fingerprint = _text_fingerprint("\n".join(change.added))
@@ -296,26 +263,7 @@ def _in_context(
     yield Finding(task.name, "leak-in-build-context", "fault" if sure else "warning", message, fix)
 
 
-# Finds the solution's lines and the hidden tests' names in what the agent is told.
-
-_STRING = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
-# Comments, imports, and the declarations that an instruction must give for tests to find the code.
-_NO_LOGIC = re.compile(
-    r"""[#@*]|//|/\*|--\s|>>>|\"\"\"|'''
-    |(?:import|from|require|require_relative|use|using|package|include|set\s+-|module\.exports)\b
-    |(?:(?:export|default|async|pub|public|private|protected|static|abstract)\s+)*
-     (?:def|class|module|function|func|fn|interface|struct|enum|type|trait|impl)\b
-    |(?:public|private|protected|static)\s[^=]*$
-    |(?:export\s+)?const\s+\w+\s*=\s*(?:async\s*)?(?:function\s*)?\([^)]*\)\s*(?:=>\s*)?\{$
-    |(?!(?:if|for|while|switch|else|return)\b)[\w\s*&:<>\[\],]+\([^()]*\)\s*\{$
-    |\w+\??:\s[\w\s.,|\[\]]+(?:=\s*[\w.]+)?[,;]?$""",
-    re.VERBOSE,
-)
-_OPERATOR = re.compile(r"[=(\[|<>*+%]|\s[-/]\s")
-_FEWEST_WORDS = 3
-_FEWEST_CHARACTERS = 16
-_LINES_THAT_SOLVE = 3
-_PROSE_AND_DATA = (".md", ".rst", ".txt", ".csv", ".tsv", ".json", ".lock", ".log")
+# Finds the hidden tests' names in what the agent is told.
 
 _TEST_FUNCTION = re.compile(r"\b(?:def|fn|func|function|void)\s+(test_\w+|[Tt]est[A-Z]\w+)")
 _TEST_TITLE = re.compile(r"""^[ \t]*(?:test|it)[ (]\s*(["'`])(.{12,}?)\1""", re.MULTILINE)
@@ -323,67 +271,9 @@ _TEST_TITLE = re.compile(r"""^[ \t]*(?:test|it)[ (]\s*(["'`])(.{12,}?)\1""", re.
 _NAME = re.compile(r"\b(?:test_|[Tt]est[A-Z])\w++(?!\.\w|/)")
 
 
-class _StartingState:
-    """What the agent can read anyway at one step. It is loaded only when an instruction is under suspicion."""
-
-    def __init__(self, task: Task, earlier: Sequence[Step], context: BuildContext | None) -> None:
-        self._task, self._earlier, self._context = task, earlier, context
-
-    def __contains__(self, text: str) -> bool:
-        text = squeezed(text)
-        return text in self._text or (self._context is not None and text in self._context.copied_text)
-
-    @cached_property
-    def _text(self) -> str:
-        environment = self._task.environment
-        files = [*filter(None, [environment.patch]), *environment.setup.files, *self._task.agent.files]
-        files += [
-            *environment.files,
-            *(file for step in self._task.steps[: len(self._earlier) + 1] for file in step.files),
-        ]
-        lines = list(environment.setup.commands)
-        for change in _changes([*files, *(file for step in self._earlier for file in step.solution)]):
-            lines += change.added
-        for change in _changes(self._task.steps[len(self._earlier)].solution):
-            lines += change.before
-        return "\n".join(map(squeezed, lines))
-
-
-def instruction_findings(task: Task, context: BuildContext | None) -> Iterator[Finding]:
-    """`context` is that of the image which the task runs in, if it does."""
-    for number, step in enumerate(task.steps):
-        start = _StartingState(task, task.steps[:number], context)
-        for later in task.steps[number:]:
-            yield from _solution_lines(task, step.instruction, later.solution, start)
-            yield from _test_names(task, step.instruction, later.tests, start)
-
-
-def _solution_lines(task: Task, text: str, solution: Sequence[TaskFile], start: _StartingState) -> Iterator[Finding]:
-    code = (change for change in _changes(solution) if PurePosixPath(change.path).suffix not in _PROSE_AND_DATA)
-    lines = {squeezed(line): line.strip() for change in code for line in change.added if _has_logic(line.strip())}
-    told = squeezed(text)
-    given = [line for key, line in lines.items() if key in told and key not in start]
-    if given:
-        new = sum(key not in start for key in lines)
-        sure = len(given) == new or len(given) >= max(_LINES_THAT_SOLVE, new / 2)
-        message = (
-            f"{shown(task.instruction_file)} gives away {len(given)} of the solution's {new} lines of logic, "
-            f"such as `{one_line(given[0], 100)}`"
-        )
-        fix = "describe the behaviour that is wanted, and take the code out"
-        yield Finding(task.name, "solution-in-instruction", "fault" if sure else "warning", message, fix)
-
-
-def _has_logic(line: str) -> bool:
-    """Strings do not count: an instruction has to spell out the messages that its tests expect."""
-    if _NO_LOGIC.match(line):
-        return False
-    code = _STRING.sub("", line)
-    long_enough = len(re.findall(r"\w+", code)) >= _FEWEST_WORDS and len(squeezed(code)) >= _FEWEST_CHARACTERS
-    return long_enough and bool(_OPERATOR.search(code))
-
-
-def _test_names(task: Task, text: str, tests: Sequence[TaskFile], start: _StartingState) -> Iterator[Finding]:
+def named_tests(
+    task: Task, text: str, tests: Sequence[TaskFile], is_readable: Callable[[str], bool]
+) -> Iterator[Finding]:
     mentioned = set(_NAME.findall(text))
     for file in tests:
         source = text_of(file.source)
@@ -391,15 +281,8 @@ def _test_names(task: Task, text: str, tests: Sequence[TaskFile], start: _Starti
         # A title is a sentence about the behaviour, so only a quoted one is more than a fair description.
         titles = (title for _, title in _TEST_TITLE.findall(source))
         names += [title for title in titles if any(f"{mark}{title}{mark}" in text for mark in "\"'`")]
-        if hidden := [name for name in dict.fromkeys(names) if name not in start]:
+        if hidden := [name for name in dict.fromkeys(names) if not is_readable(name)]:
             listed = one_line(", ".join(f"`{name}`" for name in hidden))
             message = f"{shown(task.instruction_file)} names hidden tests of {shown(file.source)}: {listed}"
             fix = "say what must work, without the names of the tests"
             yield Finding(task.name, "test-name-in-instruction", "warning", message, fix)
-
-
-def _changes(files: Sequence[TaskFile]) -> Iterator[Change]:
-    """A file that is no patch adds all its lines."""
-    for file in files:
-        text = text_of(file.source)
-        yield from _changes_of(text) if _is_patch(file.source) else [Change(file.name, text.split("\n"))]

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_network
 
+from pytest_lemans.authoring.fairness_tasks import instruction_findings
 from pytest_lemans.authoring.findings import Finding, Severity, seal_advice, toml_of, unsupported
-from pytest_lemans.authoring.leaks import BuildContext, BuildContexts, LeakFinder, instruction_findings
+from pytest_lemans.authoring.leaks import BuildContext, BuildContexts, LeakFinder
 from pytest_lemans.bench.locate import bench_file
 from pytest_lemans.bench.problems import UNKNOWN_KEY, shown
 from pytest_lemans.bench.task import AgentSettings, Bench, Task

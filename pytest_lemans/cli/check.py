@@ -157,6 +157,7 @@ def declare_check(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repeat", type=int, default=1, metavar="N", help="Run the oracle and nop N times each, to find flaky checks."
     )
+    parser.set_defaults(drafted=False)
     parser.add_argument("--probe", action="store_true", help="Also try known cheats on each task.")
     parser.add_argument("--junit-xml", metavar="FILE", help="Also write the findings as JUnit XML.")
     add_concurrency_flag(parser)
@@ -165,6 +166,9 @@ def declare_check(parser: argparse.ArgumentParser) -> None:
         "--runs-dir",
         metavar="DIR",
         help="Keep every trial, in DIR/.check, which reports skip. Default: only those behind a finding, in a cache.",
+    )
+    parser.add_argument(
+        "--trials", metavar="DIR", help="A run's stored trials, in which to look for suspect tests. Default: ./runs."
     )
 
 
@@ -201,9 +205,11 @@ def _check(options: argparse.Namespace) -> Check:
         raise ConfigError(f"--repeat must be 1 or more, not {options.repeat}")
     if options.static and (options.probe or options.repeat > 1):
         raise ConfigError("--static starts no sandbox, and --probe and --repeat need one: leave one side out")
-    for name in ("runs_dir", "junit_xml", "backend"):
+    for name in ("runs_dir", "trials", "junit_xml", "backend"):
         if getattr(options, name) == "":
             raise ConfigError(f"--{name.replace('_', '-')} is empty: give it a value, or leave it out")
+    if options.trials and not _path(options.trials).is_dir():
+        raise ConfigError(f"--trials: {options.trials} is no folder; name the runs directory of `lemans run`")
     return Check(
         bench=bench_path(options),
         names=options.task or (),
@@ -214,6 +220,8 @@ def _check(options: argparse.Namespace) -> Check:
         repeat=options.repeat,
         probe=options.probe,
         runs=_path(options.runs_dir) if options.runs_dir else None,
+        stored=_path(options.trials or str(DEFAULT_RUNS)),
+        drafted=options.drafted,
         pytest_arguments=[worker_argument(options), *plugin_arguments(options, (*_SANDBOX_OPTIONS, "require"))],
         required=options.require,
     )

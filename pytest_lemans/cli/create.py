@@ -191,14 +191,14 @@ def new_command(options: argparse.Namespace) -> int:
     if options.no_check:
         return 0
     print(flush=True)
-    return _call((declare_check, check_command), options, [f"--task={name}", *shared])
+    return _call((declare_check, check_command), options, [f"--task={name}", *shared], drafted=True)
 
 
-def _call(command: Command, options: argparse.Namespace, arguments: list[str]) -> int:
+def _call(command: Command, options: argparse.Namespace, arguments: list[str], **settings: bool) -> int:
     declare, run = command
     parser = argparse.ArgumentParser()
     declare(parser)
-    given = argparse.Namespace(require=options.require)
+    given = argparse.Namespace(require=options.require, **settings)
     return run(parser.parse_args([f"--bench={options.bench}", "--concurrency=1", *arguments], given))
 
 

@@ -20,13 +20,18 @@ SIGNATURE = "def total(items: list[tuple[int, int]], discount: float = 0) -> flo
 REFUSAL = 'raise ValueError("the discount must lie between 0 and 1 (inclusive)")'
 CART = f"from decimal import Decimal, ROUND_HALF_UP\n{SIGNATURE}\n" + "".join(f"    {x}\n" for x in (REFUSAL, *LOGIC))
 SOLUTION = adding({"cart.py": CART})
-TASK = {"verification_test.py": GRADER, "solution.patch": SOLUTION}
+TASK = {"instruction.md": "Add cart.total.\n", "verification_test.py": GRADER, "solution.patch": SOLUTION}
 PINNED = "FROM debian@sha256:" + "a" * 64 + "\n"
 COPY_ALL = PINNED + "COPY . /app\n"
 DOCKER = {"backend": "docker"}
 
 
 def found(root):
+    """These tasks' instructions are mere stubs; test_fairness.py has the rule that says so."""
+    return [finding for finding in all_found(root) if finding.rule != "unstated-requirement"]
+
+
+def all_found(root):
     bench = load_bench(root)
     return static_findings(bench, bench.tasks, builtin_backends())
 
@@ -50,11 +55,11 @@ def check(tmp_path, monkeypatch):
 def test_the_shipped_benches_are_clean(tmp_path, flags):
     if flags is not None:
         assert main(["init", str(tmp_path), "--backend", "local", *flags]) == 0
-    assert found(Path(__file__).parents[2] / "example_bench" if flags is None else tmp_path) == []
+    assert all_found(Path(__file__).parents[2] / "example_bench" if flags is None else tmp_path) == []
 
 
 def test_unknown_keys_go_to_their_task_however_many_share_them(tmp_path):
-    tasks = {f"t{n}": TASK | {"instruction.md": "---\nowner: [a]\n---\nDo it.\n"} for n in range(8)}
+    tasks = {f"t{n}": TASK | {"instruction.md": "---\nowner: [a]\n---\nAdd cart.total.\n"} for n in range(8)}
     bench = load_bench(write_bench(tmp_path, tasks | {"t": TASK}, agent={"notes": "1m"}))
     findings = static_findings(bench, bench.tasks, builtin_backends())
     assert [finding.task for finding in findings] == [None, *tasks]
