@@ -112,7 +112,7 @@ def unstated(
     tests = [source for source in tests if suffix_of(source.path) not in (*PROSE, *_GENERATED)]
     shared = [*_texts(given, tests, solution), *_numbers(given, tests, solution)]
     if any(PurePosixPath(source.path).name in SOLVERS for source in solution):
-        # A script reads the same inputs with the same tools as the tests, and may spell out a result that it was to find.
+        # A script shares inputs and tools with the tests, and may spell out a result that it was meant to find.
         asserted = " \n ".join(
             _plain(token.text) for source in tests for token in source.new_tokens if _is_asserted(token)
         )
@@ -195,6 +195,7 @@ _REMARK = re.compile(
     r"\s*assert\s.*,\s*\(?$|.*\b(?:print|puts|echo|pytest\.(?:fail|skip)|t\.(?:Error|Fatal|Log)f?)[ (]$"
 )
 _COMMONPLACE = re.compile(r"utf ?8|ascii|latin ?1|main|true|false|null|none")
+_VERSION = re.compile(r"\d+\.\d+\.")
 _SHORTEST_TEXT = 4
 _WORDS_OF_A_MESSAGE = 3
 
@@ -260,7 +261,7 @@ def _numbers(given: Given, tests: Sequence[Source], solution: Sequence[Source]) 
         {token.text.replace("_", "") for source in sources for token in source.new_tokens if token.kind == "number"}
         for sources in (solution, tests)
     )
-    for number in sorted(supplied & expected):
+    for number in sorted(each for each in supplied & expected if not _VERSION.match(each)):
         # Short and round numbers meet by chance.
         if len(number.replace(".", "").strip("0")) >= _SHORTEST_NAME and not given.has_name(number):
             yield Demand("constant", number, False)

@@ -116,7 +116,8 @@ RUBY = f"class Bill\n  attr_reader :tip\n  # Shares it evenly.\n  def split(gues
 SCRIPT = (
     f"export class Bill {{\n  tip = 0;\n  /** Shares it evenly. */\n  split(guests: number): number {{ {BODY} }}\n}}\n"
 )
-GO = f"type Bill struct {{\n\ttip int\n}}\n\n// Shares it evenly.\nfunc (b *Bill) split(\n\tguests int,\n) int {{\n\t{BODY}\n}}\n"
+GO = "type Bill struct {\n\ttip int\n}\n\n// Shares it evenly.\n"
+GO += f"func (b *Bill) split(\n\tguests int,\n) int {{\n\t{BODY}\n}}\n"
 RUST = (
     "pub struct Bill {\n    pub tip: u32,\n}\nimpl Bill {\n    /// Shares it evenly.\n    #[inline]\n"
     f"    pub fn split(&self, guests: u32) -> u32 {{\n        {BODY}\n    }}\n}}\n"
@@ -137,7 +138,7 @@ def test_the_interface_makes_a_task_fair_and_gives_nothing_away(suffix, code, in
     solved = {f"shop/bill.{suffix}": code}
     bare = case("Share a bill.", solved, {f"a_test.{suffix}": "check(Bill().split(3), Bill().tip)\n"}, index)
     text = interface(bare, solved)
-    assert {"Bill", "tip"} <= set(named(bare))
+    assert {"split", "tip"} <= set(named(bare))
     for words in (f"In `shop/bill.{suffix}`, in `Bill`", "Shares it evenly.", *told):
         assert words in text
     assert "secret" not in text
