@@ -127,8 +127,11 @@ def unstated(
 
 # Names that the solution declares and the tests use.
 
-_BINDS = re.compile(r"\b(?:def|class|func|fn|function|const|let|var|type|struct|as|for|mut|lambda)\s+$")
-_ASSIGNED = re.compile(r"(?:\s*,\s*\w+)*\s*(?::=|=>|=(?![=~])|:\s*[\w\[\]., |]+=|\bin\b|\|)")
+_BINDS = re.compile(
+    r"\b(?:def|class|func|fn|function|const|let|var|type|struct|as|mut|lambda)\s+$|\bfor\s[\w\s,(]*(?<!\bin\s)$"
+)
+_ARROW = re.compile(r"[\w\s,]*\)?\s*=>")
+_ASSIGNED = re.compile(r"(?:\s*,\s*\w+)*\s*(?::=|=>|=(?![=~])|:\s*[\w\[\]., |]+=|\|)")
 _SIGNATURE = re.compile(r"\b(?:def|func|fn|function|lambda)\b[^{]*$")
 _MEMBER = re.compile(r"(?:\.|::|->)$")
 _OF_PYTHON = {name for each in (builtins, str, list, dict, set) for name in dir(each)}
@@ -148,7 +151,7 @@ def _is_keyword(token: Token) -> bool:
     """Of a call's arguments, or of a literal's fields."""
     if _SIGNATURE.search(token.before):
         return False
-    return bool(re.match(r"=(?![=~ ])|:(?![:=])", token.after)) and token.before.rstrip()[-1:] in "(,{"
+    return bool(re.match(r"=(?![=~ ])|:(?![:=]|[\w\[\]., |]+= )", token.after)) and token.before.rstrip()[-1:] in "(,{"
 
 
 def _is_bound(token: Token) -> bool:
@@ -156,7 +159,10 @@ def _is_bound(token: Token) -> bool:
         return bool(re.search(r"\b(?:self|this|cls)\.$", token.before) and re.match(r"\s*=(?!=)", token.after))
     if _is_keyword(token):
         return False
-    return bool(_BINDS.search(token.before) or _ASSIGNED.match(token.after) or _SIGNATURE.search(token.before))
+    is_assigned = _ASSIGNED.match(token.after) and depth_of(token.before, "(", ")") <= 0
+    return bool(
+        is_assigned or _BINDS.search(token.before) or _SIGNATURE.search(token.before) or _ARROW.match(token.after)
+    )
 
 
 def _names(given: Given, tests: Sequence[Source], solution: Sequence[Source]) -> Iterator[Demand]:

@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from pytest_lemans.authoring.fairness import GIVEN_AWAY, UNSTATED, Case, Reading
 from pytest_lemans.authoring.fairness_source import changes_of, sources_of
-from pytest_lemans.authoring.findings import Finding
+from pytest_lemans.authoring.findings import Finding, toml_of
 from pytest_lemans.authoring.leaks import BuildContext, is_patch, named_tests, text_of
 from pytest_lemans.authoring.new import FILES
 from pytest_lemans.bench.problems import shown
@@ -23,7 +23,7 @@ from pytest_lemans.trial.leaks import TEST_FILE
 UNEDITED = "unedited-instruction"
 
 
-def instruction_findings(task: Task, context: BuildContext | None) -> Iterator[Finding]:
+def instruction_findings(task: Task, context: BuildContext | None, *, in_image: bool) -> Iterator[Finding]:
     """`context` is that of the image which the task runs in, if it does."""
     yield from _unedited(task)
     file = shown(task.instruction_file)
@@ -37,7 +37,7 @@ def instruction_findings(task: Task, context: BuildContext | None) -> Iterator[F
                 yield Finding(task.name, GIVEN_AWAY, "fault" if sure else "warning", f"{file} {message}", fix)
             yield from named_tests(task, step.instruction, later.tests, reading.is_readable)
             if not ahead and (demands := reading.demands()):
-                is_known = _is_wholly_known(task)
+                is_known = _is_wholly_known(task, in_image)
                 sure = is_known and any(demand.sure for demand in demands)
                 unseen = "" if is_known else " that can be read without a sandbox"
                 message = f"the tests demand what neither {file} nor the starting files{unseen} give: "
@@ -71,11 +71,11 @@ def _unedited(task: Task) -> Iterator[Finding]:
 # What the agent starts with.
 
 
-def _is_wholly_known(task: Task) -> bool:
+def _is_wholly_known(task: Task, in_image: bool) -> bool:
     """An image or a command may bring any file."""
     environment = task.environment
     commands = environment.setup.commands or any(step.setup for step in task.steps)
-    return not (environment.image or environment.compose or commands)
+    return not (in_image or toml_of(task) or environment.compose or commands)
 
 
 def starting_files(task: Task, context: BuildContext | None) -> Iterator[dict[str, str]]:

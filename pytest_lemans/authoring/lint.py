@@ -185,7 +185,7 @@ def static_findings(bench: Bench, tasks: Sequence[Task], backends: Mapping[str, 
         backend = capabilities(backends.get(task.environment.backend))
         in_image = backend.runs_image and task.environment.image is not None
         context = contexts.of(task) if in_image else None
-        in_files += (*leaks.findings(task, in_image=in_image), *instruction_findings(task, context))
+        in_files += (*leaks.findings(task, in_image=in_image), *instruction_findings(task, context, in_image=in_image))
         if in_image:
             in_files += (*_dockerfile_findings(task, context), *_grader_image_findings(task))
             in_settings += _reference_findings(task)
