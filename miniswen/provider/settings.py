@@ -144,7 +144,7 @@ def in_dialect(request: dict[str, Any], provider: str, model_id: str) -> dict[st
     if provider == "anthropic" or (provider in _SELLERS_OF_CLAUDE and "claude" in model_id.lower()):
         arguments["messages"] = _with_breakpoints(request["messages"])
     if provider == "openrouter":
-        extras = {"prompt_cache_key": cache_key, "provider": _routing()}
+        extras = {"prompt_cache_key": cache_key, "provider": routing()}
         arguments["extra_body"] = {name: value for name, value in extras.items() if value}
     return arguments
 
@@ -159,6 +159,6 @@ def _with_breakpoints(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _routing() -> dict[str, Any] | None:
+def routing() -> dict[str, Any] | None:
     order = provider_order()
     return {"order": order, "allow_fallbacks": False} if order else None

@@ -1,6 +1,5 @@
 """`lemans check`: one check of a bench, and its report."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from pytest_lemans.authoring.probe import probe_experiments
 from pytest_lemans.authoring.suspects import suspect_findings
 from pytest_lemans.bench.layout import ALTERNATIVES, MUTANTS
 from pytest_lemans.bench.load import load_bench
+from pytest_lemans.bench.locate import user_cache
 from pytest_lemans.bench.task import Bench, Overrides, Task
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.reports.layout import text_table
@@ -45,7 +45,7 @@ _HIDDEN = ".check"
 @contextmanager
 def trial_folder(runs: Path | None, evidence: Collection[Path]) -> Iterator[Path]:
     """A new folder for one check. Without `runs`, it keeps only the trials that `evidence` holds at the end."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pytest-lemans", "checks")
+    cache = user_cache("pytest-lemans", "checks")
     parent = (runs / _HIDDEN if runs else cache).absolute()
     try:
         parent.mkdir(parents=True, exist_ok=True)

@@ -95,10 +95,9 @@ def endpoint_host(agent: AgentSettings, model: str) -> str:
     if agent.expose_credentials and agent.name == "codex":
         return host_of(str(_table(agent.options.get("config")).get("openai_base_url") or "")) or "chatgpt.com"
     provider = provider_of(model.partition("#")[0])
-    # These calls are passed on as they are, so litellm's proxy and OpenRouter's routing do not apply.
-    if provider in _PASSED_ON.get(agent.name, ()):
-        return _named(provider, base_url(provider))
-    if os.environ.get("USE_LITELLM_PROXY", "").strip().lower() == "true":
+    # A call that is passed on as it came meets no proxy of litellm's.
+    passed_on = provider in _PASSED_ON.get(agent.name, ())
+    if not passed_on and os.environ.get("USE_LITELLM_PROXY", "").strip().lower() == "true":
         provider = "litellm_proxy"
     host = _named(provider, base_url(provider))
     order = provider_order() if provider == "openrouter" else []

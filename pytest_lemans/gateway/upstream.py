@@ -11,7 +11,7 @@ import aiohttp
 from miniswen.protocols import Spend
 from miniswen.provider.endpoint import Endpoint
 from miniswen.provider.faults import ProviderError, failure, kind_of_ending
-from miniswen.provider.settings import USUAL_URLS, base_url, host_of
+from miniswen.provider.settings import USUAL_URLS, base_url, host_of, routing
 from pytest_lemans.gateway.account import NotCalled
 from pytest_lemans.gateway.apis.common import Json
 from pytest_lemans.results.files import read_json
@@ -127,7 +127,8 @@ class Upstream:
 
     async def call(self, request: Json) -> Answer:
         """Raises `ProviderError`."""
-        answer = await self.exchange(request)
+        order = routing() if self._pricing.provider == "openrouter" else None
+        answer = await self.exchange(request | {"provider": order} if order else request)
         if answer.status in (404, 405, 501) and host_of(self._url) not in map(host_of, USUAL_URLS.values()):
             raise NoSuchRoute
         if answer.status not in (200, None):

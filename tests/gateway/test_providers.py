@@ -84,6 +84,7 @@ EXPOSED = {"expose_credentials": True}
         ),
         (AgentSettings("miniswen"), "bedrock/m", {"AWS_REGION": "eu-west-1"}, "bedrock eu-west-1"),
         (AgentSettings("miniswen"), "openrouter/m", {"LEMANS_PROVIDER_ORDER": "a, b"}, "openrouter via a,b"),
+        (AgentSettings("codex"), "openrouter/m", {"LEMANS_PROVIDER_ORDER": "a, b"}, "openrouter via a,b"),
         (AgentSettings("claude-code"), "anthropic/m", {"ANTHROPIC_API_BASE": ELSEWHERE}, "other.test"),
         (AgentSettings("claude-code", **EXPOSED), "anthropic/m", {"ANTHROPIC_API_BASE": ELSEWHERE}, "anthropic"),
         (AgentSettings("claude-code", **EXPOSED), "glm", {"ANTHROPIC_BASE_URL": ELSEWHERE}, "other.test"),

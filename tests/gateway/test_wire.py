@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from miniswen.gateway_model import GatewayModel
+from miniswen.gateway_model import GatewayModel, post
 from miniswen.history import read_result
 from miniswen.loop import Limits, Loop, trajectory
 from miniswen.protocols import Output
@@ -30,6 +30,7 @@ from tests.support.provider import (
     submit,
     wait_until,
 )
+from tests.support.streams import message, messages_script, response, responses_script
 from tests.support.trials import request_for
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
@@ -250,6 +251,28 @@ def test_the_provider_order_reaches_openrouter(converse, tuned_gateway):
     wait_until(lambda: converse(scripted.model, gateway=tuned_gateway) and scripted.requests)
 
     assert scripted.requests[0]["provider"] == {"order": ["first", "second"], "allow_fallbacks": False}
+
+
+@pytest.mark.parametrize(
+    ("route", "scripted", "answer", "body"),
+    [
+        ("messages", messages_script, message, {"max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}),
+        ("responses", responses_script, response, {"input": "Hi"}),
+    ],
+)
+def test_the_provider_order_binds_calls_that_are_passed_on(tuned_gateway, tmp_path, route, scripted, answer, body):
+    provider = scripted(answer("Hello"), model=f"openrouter/lab/ordered-{route}")
+
+    def call():
+        limits = {"cost_limit": None, "max_output_tokens": 0, "ledger": tmp_path / "spend.jsonl", "step": 1}
+        grant = tuned_gateway.grant(model=provider.model, prices=Prices(**PRICES), **limits)
+        post(grant.socket, f"/v1/{route}", {"model": "any", "stream": False, **body}, timeout=60, token=grant.token)
+        return provider.requests
+
+    wait_until(call)
+
+    assert body.keys() <= provider.requests[0].keys()
+    assert provider.requests[0]["provider"] == {"order": ["first", "second"], "allow_fallbacks": False}
 
 
 def test_a_stalled_call_is_an_invalid_trial_with_spend_of_an_unknown_size(tmp_path, tuned_gateway):
