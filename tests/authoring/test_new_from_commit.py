@@ -64,6 +64,12 @@ def new(bench, repository, command, *flags, revision="HEAD"):
     return main(["new", "fix", f"--bench={bench}", *source, *flags])
 
 
+def edit_instruction(bench):
+    assert main(["check", f"--bench={bench}", "--static"]) == 1
+    file = bench / "tasks/fix/instruction.md"
+    file.write_text(file.read_text().replace("Make this change to the project", "Totals are wrong"))
+
+
 def add_patches(bench, repository, start, patches):
     for name, files in patches.items():
         git(repository, "checkout", "--detach", start)
@@ -100,6 +106,7 @@ def test_a_python_fix_passes_check_and_resists_cheats(bench, repository):
         "alternatives/untidy": {**fix, "test_scratch.py": "1 / 0\n", "tests/test_old.py": "1 / 0\n"},
     }
     add_patches(bench, repository, parent, patches)
+    edit_instruction(bench)
     assert main(["check", f"--bench={bench}", "-c1"]) == 0
 
 
@@ -118,6 +125,7 @@ def test_a_javascript_fix_passes_check_through_junit(bench, repository):
     # Node exits 0 for this, and reports the other file's test as passed.
     early_exit = {"cart.js": "exports.total = (prices) => prices.length ? process.exit(0) : 0;\n"}
     add_patches(bench, repository, parent, {"mutants/exits": early_exit})
+    edit_instruction(bench)
     assert main(["check", f"--bench={bench}", "-c1"]) == 0
 
 
