@@ -9,7 +9,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -89,13 +89,8 @@ class NewFolder:
                     if not folder.is_dir():
                         folder.mkdir()
                         undo.callback(_remove_if_empty, folder)
-                # One level down, so that a run which starts meanwhile does not take it for a task.
-                with tempfile.TemporaryDirectory(prefix=".new-", dir=self.path.parent) as staging:
-                    task = Path(staging, "task")
-                    for name, content in {**draft.files, **self._own_settings(draft)}.items():
-                        _write(task / name, content, executable=name in draft.executables)
-                    self.require_free()
-                    task.rename(self.path)
+                whole = replace(draft, files={**draft.files, **self._own_settings(draft)})
+                write_draft(self.path, whole, self.require_free)
                 undo.pop_all()
         except OSError as error:
             raise ConfigError(f"cannot create {shown(self.path)}: {error.strerror}. Nothing was written") from None
@@ -136,6 +131,17 @@ def new_folder(bench_path: Path, name: str) -> NewFolder:
     folder = NewFolder(name, bench, config)
     folder.require_free()
     return folder
+
+
+def write_draft(folder: Path, draft: Draft, last_check: Callable[[], None] = lambda: None) -> None:
+    """Whole or not at all. Raises OSError."""
+    # One level down, so that a run which starts meanwhile does not take it for a task.
+    with tempfile.TemporaryDirectory(prefix=".new-", dir=folder.parent) as staging:
+        task = Path(staging, "task")
+        for name, content in draft.files.items():
+            _write(task / name, content, executable=name in draft.executables)
+        last_check()
+        task.rename(folder)
 
 
 def _write(path: Path, content: bytes, *, executable: bool) -> None:

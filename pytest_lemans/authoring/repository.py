@@ -1,8 +1,12 @@
 """A repository's commit, as a solution and its tests."""
 
+import gzip
+import io
 import os
 import re
+import shutil
 import subprocess
+import tarfile
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -60,7 +64,7 @@ class Repository:
             )
         if len(sha) != _SHA1_LENGTH:
             raise ConfigError(f"{self.directory} uses SHA-256, whose patches a sandbox cannot apply; use a SHA-1 copy")
-        head, _, body = self._read("cat-file", "commit", sha).partition(b"\n\n")
+        head, _, body = self.read("cat-file", "commit", sha).partition(b"\n\n")
         headers = [line.partition(" ")[::2] for line in head.decode(errors="replace").split("\n")]
         try:
             message = body.decode(dict(headers).get("encoding", "utf-8"), errors="replace")
@@ -75,7 +79,7 @@ class Repository:
 
     def files(self, sha: str) -> dict[str, Entry]:
         files = {}
-        for line in self._read("ls-tree", "-r", "-z", sha).split(b"\0")[:-1]:
+        for line in self.read("ls-tree", "-r", "-z", sha).split(b"\0")[:-1]:
             details, _, path = os.fsdecode(line).partition("\t")
             if {"", ".", "..", ".git"}.intersection(path.lower().split("/")):
                 raise ConfigError(f"{sha[:12]} holds {path!r}, which git would not check out; choose another commit")
@@ -84,26 +88,54 @@ class Repository:
         return files
 
     def content(self, entry: Entry) -> bytes:
-        return self._read("cat-file", "blob", entry.blob)
+        return self.read("cat-file", "blob", entry.blob)
 
     def patch(self, before: Files, after: Files) -> bytes:
-        return self._read("diff-tree", "-p", "--binary", "--no-renames", self._tree(before), self._tree(after))
+        return self.read("diff-tree", "-p", "--binary", "--no-renames", self._tree(before), self._tree(after))
+
+    def contents(self, files: Files) -> dict[str, bytes]:
+        listing, found, at = self.read("cat-file", "--batch", stdin=_lines(files)), {}, 0
+        for path in files:
+            head = listing[at : (at := listing.index(b"\n", at) + 1)].split()
+            if head[-1] == b"missing":
+                raise ConfigError(f"cannot read {path} of {self.directory}. If it is a partial clone, clone it whole")
+            found[path], at = listing[at : at + int(head[2])], at + int(head[2]) + 1
+        return found
+
+    def archive(self, files: Files) -> bytes:
+        """A .tar.gz. `git archive` would obey the repository's export rules, and leave out its tests."""
+        buffer = io.BytesIO()
+        with gzip.GzipFile(fileobj=buffer, mode="w", mtime=0) as packed, tarfile.open(fileobj=packed, mode="w") as tar:
+            for path, content in self.contents(files).items():
+                member = tarfile.TarInfo(path)
+                # Some build tools take no file from before 1980.
+                member.mtime, member.mode = 10**9, 0o755 if files[path].mode == EXECUTABLE else 0o644
+                if files[path].mode == LINK:
+                    member.type, member.linkname = tarfile.SYMTYPE, os.fsdecode(content)
+                else:
+                    member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+        return buffer.getvalue()
 
     def _tree(self, files: Files) -> str:
         listing = b"".join(os.fsencode(f"{entry.mode} {entry.blob}\t{path}\0") for path, entry in files.items())
-        self._read("update-index", "-z", "--index-info", stdin=listing)
-        tree = self._read("write-tree").decode().strip()
+        self.read("update-index", "-z", "--index-info", stdin=listing)
+        tree = self.read("write-tree").decode().strip()
         # A diff would read .gitattributes from the index.
         (self.scratch / "index").unlink(missing_ok=True)
         return tree
 
-    def _read(self, *arguments: str, stdin: bytes = b"") -> bytes:
+    def read(self, *arguments: str, stdin: bytes = b"") -> bytes:
         ran = _git(self.scratch, *arguments, stdin=stdin, **_NO_SETTINGS)
         if ran.returncode:
             raise ConfigError(
                 f"cannot read {self.directory}: {_complaint(ran)}. If it is a partial clone, clone it without --filter"
             )
         return ran.stdout
+
+
+def _lines(files: Files) -> bytes:
+    return "".join(f"{entry.blob}\n" for entry in files.values()).encode()
 
 
 @contextmanager
@@ -114,8 +146,10 @@ def opened(directory: Path) -> Iterator[Repository]:
     objects = os.path.realpath(directory / os.fsdecode(found.stdout.removesuffix(b"\n")))
     with tempfile.TemporaryDirectory(prefix="lemans-new-") as folder:
         repository = Repository(directory, Path(folder))
-        repository._read("init", "--quiet", "--bare", "--template=")
+        repository.read("init", "--quiet", "--bare", "--template=")
         Path(folder, "objects/info/alternates").write_bytes(os.fsencode(objects) + b"\n")
+        if (shallow := Path(objects).with_name("shallow")).is_file():
+            shutil.copy(shallow, folder)
         yield repository
 
 

@@ -195,8 +195,9 @@ def stored_settings(task: Task, model: str | None) -> dict[str, Any]:
 
     Trials are compared by these values. A new key needs the value that older results imply, in `results.identity`.
     """
-    # The local backend runs no image.
-    image = task.environment.image if task.environment.backend != "local" else None
+    image = task.environment.image
+    if image and task.environment.backend == "local" and not image.build_script:
+        image = None
     prices = task.agent.prices_of(model) if model else None
     return {
         "environment": _plain(task.environment) | {"image": image.digest if image else None},

@@ -89,7 +89,18 @@ class EffectiveSettings:
             network=_network(section.network),
             setup=setup,
             patch=patch,
+            source=self._source(section.source),
         )
+
+    def _source(self, archive: Path | None) -> TaskFile | None:
+        if archive is None:
+            return None
+        try:
+            return replace(self.hasher.file(archive, "environment.tar.gz"), verbatim=True)
+        except OSError as error:
+            message = f"{shown(archive)} cannot be read ({error.strerror}); give its path from this file's folder"
+            self.problems.error(self.config.file, "environment.source", message)
+            return None
 
     def agent(self, variant: str | None = None) -> AgentSettings:
         return agent_settings(self.config.agent(variant), self.overrides, self.hasher, self.problems)

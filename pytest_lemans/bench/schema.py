@@ -165,6 +165,9 @@ class EnvironmentSection(Section):
     platform: Platform | None = Field(
         default=None, description="The system and CPU of the image, such as linux/amd64. Default: the engine's own."
     )
+    source: HostPath | None = Field(
+        default=None, description="A .tar.gz that is unpacked in the workdir, before environment.patch is applied."
+    )
     workdir: AbsolutePath = Field(default="/app", description="The folder that the agent works in.")
     resources: ResourcesSection = Field(default=ResourcesSection(), description="The size of one sandbox.")
     build_timeout: Duration = Field(

@@ -14,6 +14,7 @@ NetworkMode = Literal["none", "allowlist", "public"]
 Isolation = Literal["sealed", "fresh", "shared"]
 Scoring = Literal["gates", "mean", "final"]
 
+BUILD_SCRIPT = "lemans-build.sh"
 FROM_IMAGE = ""
 """As a workdir or a user: the one that the image names. Only a running sandbox can tell."""
 MAIN_SERVICE = "main"
@@ -41,6 +42,12 @@ class Image:
     """Of the build, where that is not the Dockerfile's folder."""
     arguments: tuple[tuple[str, str], ...] = ()
     target: str | None = None
+
+    @property
+    def build_script(self) -> Path | None:
+        """What a backend without images runs in the Dockerfile's place."""
+        script = self.dockerfile and self.dockerfile.with_name(BUILD_SCRIPT)
+        return script if script and script.is_file() else None
 
 
 @dataclass(frozen=True)
@@ -139,6 +146,8 @@ class EnvironmentSettings:
     network: Network = Network()
     setup: Setup = Setup()
     patch: TaskFile | None = None
+    source: TaskFile | None = None
+    """An archive that is unpacked in the workdir, before the patch."""
     platform: str | None = None
     """Such as linux/amd64. Without it, the backend's own."""
     variables: Variables = field(default_factory=dict)

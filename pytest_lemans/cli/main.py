@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_lemans import __version__
-from pytest_lemans.cli import check, create, report, revise, run
+from pytest_lemans.cli import check, create, mine, report, revise, run
 from pytest_lemans.commandline import Command, add_commands, add_require, execute
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote import main as remote
@@ -33,6 +33,7 @@ def _version_command(options: argparse.Namespace) -> int:
 COMMANDS: dict[str, Command] = {
     "init": (create.declare_init, create.init_command),
     "new": (create.declare_new, create.new_command),
+    "mine": (mine.declare_mine, mine.mine_command),
     "import": (create.declare_import, create.import_command),
     "tasks": (create.declare_tasks, create.tasks_command),
     "shell": (check.declare_shell, check.shell_command),

@@ -222,7 +222,7 @@ def _needs(task: Task) -> Iterator[Path]:
     yield task.directory
     if task.environment.image and task.environment.image.dockerfile:
         yield task.environment.image.dockerfile.parent
-    files = [*task.environment.setup.files, *task.verifier.setup.files]
+    files = [*filter(None, [task.environment.source]), *task.environment.setup.files, *task.verifier.setup.files]
     files += [file for agent in (task.agent, *task.variants.values()) for file in (*agent.files, *agent.skills)]
     files += [file for step in task.steps for file in step.tests]
     yield from (file.source.parent.resolve() / file.source.name for file in files)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -366,6 +367,8 @@ def _holds(metadata: dict[str, Any], pair: str) -> bool:
     if key not in metadata:
         return False
     value = metadata[key]
+    if days := re.fullmatch(r"(\d{4}-\d\d-\d\d)?\.\.(\d{4}-\d\d-\d\d)?", wanted):
+        return bool(re.match(r"\d{4}-", str(value))) and (days[1] or "") <= str(value)[:10] < (days[2] or "~")
     return wanted == (value if isinstance(value, str) else "" if value is None else json.dumps(value))
 
 

@@ -38,6 +38,7 @@ class Embedding:
     quiet: bool = False
     """No header, and no progress that stays on the screen."""
     hidden: tuple[Path, ...] = ()
+    only_proofs: bool = False
 
 
 EMBEDDING = pytest.StashKey[Embedding]()
@@ -82,6 +83,7 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
         shard=shard,
         elsewhere=tuple(cell for cell in grid if cell.nodeid not in cells),
         hidden=embedding.hidden,
+        only_proofs=embedding.only_proofs,
     )
 
 
@@ -248,7 +250,7 @@ class Controller:
             run.closing_lines.append(outcome.budget.line)
         if outcome.budget_cut:
             run.closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
-        self._files_are_due = bool(run.selected)
+        self._files_are_due = bool(run.selected) and not run.plan.only_proofs
         if not self._runs_trials or session.exitstatus not in _GATED_EXIT_CODES:
             return
         if run.plan.shard and not run.selected and session.exitstatus in _NOTHING_FAILED:

@@ -189,6 +189,8 @@ class Plan:
     shard: Shard | None = None
     elsewhere: tuple[Cell, ...] = ()
     """The cells of the other shards."""
+    only_proofs: bool = False
+    """Whether the run ends with the proofs. A task that holds then counts as skipped."""
     hidden: tuple[Path, ...] = ()
     """What no sandbox may see, besides the bench and the runs directory."""
 

@@ -101,7 +101,9 @@ class Run:
         if not plan.options.no_proof:
             proofs = Proofs(plan, self.runner, self.tell, proofs_at_once)
             for nodeid, found in proofs.of(selected, to_run).items():
-                if isinstance(found, Proof) or not plan.cells[nodeid].is_paid:
+                if isinstance(found, Proof) and plan.only_proofs:
+                    self.untried[nodeid] = Untried("skipped", "its proof holds")
+                elif isinstance(found, Proof) or not (plan.cells[nodeid].is_paid or plan.only_proofs):
                     self._proofs[nodeid] = found if isinstance(found, Proof) else Proof()
                 else:
                     self.untried[nodeid] = Untried("broken", found.reason, found.evidence)

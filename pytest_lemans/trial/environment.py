@@ -135,7 +135,7 @@ def packed(task: Task) -> Iterator[TaskFiles]:
 
 def files_of_setup(environment: EnvironmentSettings) -> tuple[TaskFile, ...]:
     patches = [replace(environment.patch, name=ENVIRONMENT_PATCH)] if environment.patch else []
-    return (*environment.setup.files, *patches)
+    return (*environment.setup.files, *patches, *filter(None, [environment.source]))
 
 
 def _by_root(files: tuple[TaskFile, ...]) -> dict[str, list[TaskFile]]:
@@ -292,20 +292,22 @@ class Trial:
         open_logs(sandbox, self.task)
         self.files.parcels[settings.files].deliver(sandbox, settings.workdir)
         with setup_files(sandbox, self.files.parcels[files_of_setup(settings)]):
-            if settings.patch:
-                _apply_environment_patch(sandbox, settings.workdir, settings.build_timeout)
+            if settings.patch or settings.source:
+                _apply_environment_patch(sandbox, settings)
             run_setup(TaskSandbox(sandbox, variables), settings.setup.commands, settings.build_timeout)
-        if settings.needs_git and not settings.patch:
+        if settings.needs_git and not (settings.patch or settings.source):
             run_checked(sandbox, "looking for git", _REQUIRE_GIT)
         if check := settings.healthcheck:
             await_health(TaskSandbox(sandbox, variables, _health_user(self.task)), check, settings.workdir)
 
 
-def _apply_environment_patch(sandbox: Sandbox, workdir: str, timeout: float) -> None:
+def _apply_environment_patch(sandbox: Sandbox, settings: EnvironmentSettings) -> None:
     patch = f"{SETUP_FILES}/{ENVIRONMENT_PATCH}"
     apply = f"[[ ! -s {patch} ]] || {APPLY_PATCH} {patch} || exit\n"
+    if source := settings.source:
+        apply = f"tar -xzf {SETUP_FILES}/{source.name} --no-same-owner || exit\n{apply}"
     command = _REQUIRE_GIT + apply + script("environment_patch")
-    run_checked(sandbox, f"applying {ENVIRONMENT_PATCH}", command, timeout=timeout, cwd=workdir)
+    run_checked(sandbox, f"applying {ENVIRONMENT_PATCH}", command, timeout=settings.build_timeout, cwd=settings.workdir)
 
 
 def _health_user(task: Task) -> str | None:

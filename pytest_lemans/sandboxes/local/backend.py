@@ -22,6 +22,7 @@ from pytest_lemans.results.files import abandoned_folders
 from pytest_lemans.sandboxes.archive import MEGABYTE
 from pytest_lemans.sandboxes.common import asked_for, granted_storage
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
+from pytest_lemans.sandboxes.local.built import Builds, prepared
 from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, explain_failure, find_bwrap, package_directories
 from pytest_lemans.sandboxes.local.sandbox import LABELS_FILE, PREFIX, LocalSandbox, remove_tree
 from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Capabilities, Granted, Leftover, Sandbox, SandboxSpec
@@ -174,6 +175,7 @@ class LocalBackend:
                 "Use --lemans-backend docker."
             )
         refuse_startup(spec.environment, "local", "ENTRYPOINT", "HEALTHCHECK")
+        spec = prepared(spec)
         setting = (find_bwrap(), spec.environment.workdir, spec.writable, spec.host_paths, spec.hidden_paths)
         if setting not in self._proven:
             _try_out(spec)
@@ -181,10 +183,11 @@ class LocalBackend:
 
     def start(self, spec: SandboxSpec) -> Sandbox:
         _check_system()
-        return LocalSandbox(spec)
+        spec = prepared(spec)
+        return LocalSandbox(spec, self._builds.folder_for(spec))
 
     def fingerprint(self, spec: SandboxSpec) -> str:
-        return self._installed.fingerprint(spec.host_paths, spec.hidden_paths)
+        return self._installed.fingerprint(prepared(spec).host_paths, spec.hidden_paths)
 
     def granted(self, spec: SandboxSpec) -> Granted:
         _check_system()
@@ -201,6 +204,10 @@ class LocalBackend:
     def _proven(self) -> set[object]:
         """Not set in `__init__`, which a subclass need not call."""
         return set()
+
+    @cached_property
+    def _builds(self) -> Builds:
+        return Builds()
 
     @cached_property
     def _installed(self) -> Installed:

@@ -25,6 +25,7 @@ UID = 1000
 HOME = Path("/home/sandbox")
 RUNTIME = Path("/run/lemans")
 """Holds the command server, and a virtual environment whose `python` has the harness's packages."""
+BUILT = Path("/environment")
 SERVER = RUNTIME / "server.pyc"
 SYSTEM_PATH = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
@@ -93,12 +94,14 @@ def _find_tool(name: str) -> str | None:
     return shutil.which(name, path=os.pathsep.join(SYSTEM_PATH))
 
 
-def base_environment(host_paths: Iterable[Path]) -> dict[str, str]:
+def base_environment(host_paths: Iterable[Path], *, built: bool = False) -> dict[str, str]:
     """No folder on PATH is writable, so the harness's own commands cannot be replaced."""
     toolchains = [path / "bin" if (path / "bin").is_dir() else path for path in map(Path.resolve, host_paths)]
     scripts = [] if f"{sys.prefix}/bin" in SYSTEM_PATH else [f"{sys.prefix}/bin"]
     return {
-        "PATH": os.pathsep.join(map(str, [RUNTIME / "bin", *toolchains, *scripts, *SYSTEM_PATH])),
+        "PATH": os.pathsep.join(
+            map(str, [*([BUILT / "bin"] if built else []), RUNTIME / "bin", *toolchains, *scripts, *SYSTEM_PATH])
+        ),
         "HOME": str(HOME),
         "USER": USER,
         "LOGNAME": USER,
@@ -173,7 +176,8 @@ class Layout:
     links: dict[Path, str]
     folders: tuple[Path, ...]
     """Every writable folder that must exist at the start, mount point or not."""
-    shared: SharedFolder | None = None
+    shared: Mapping[Path, SharedFolder]
+    """Host folders that lie at another path."""
 
     def private_folders(self) -> tuple[list[Path], list[Path]]:
         """The outermost writable folders, and what lies in them that is the host's or the harness's."""
@@ -183,7 +187,7 @@ class Layout:
         return roots, sorted(path for path in others if not writable.isdisjoint(_parents_of(path)))
 
 
-def plan_layout(spec: SandboxSpec) -> Layout:
+def plan_layout(spec: SandboxSpec, built: SharedFolder | None = None) -> Layout:
     """Raises ConfigError for paths that cannot be had together."""
     hidden = {path.resolve() for path in (*spec.hidden_paths, *_private_paths())}
     for path in spec.host_paths:
@@ -211,7 +215,8 @@ def plan_layout(spec: SandboxSpec) -> Layout:
         _make_mount_point(path, mounts, links)
     for path in sorted([*mounts, *links]):
         _pin_parents(path, mounts)
-    return Layout(workdir, mounts, links, (*_ALWAYS_WRITABLE, workdir, *extra), spec.shared)
+    shared = {path: folder for path, folder in ((Path(INSTALL_DIRECTORY), spec.shared), (BUILT, built)) if folder}
+    return Layout(workdir, mounts, links, (*_ALWAYS_WRITABLE, workdir, *extra), shared)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -447,9 +452,10 @@ def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
         os.mkdir(folder)
         os.chmod(folder, 0o755)
         os.chown(folder, owner, owner)
-    if layout.shared and layout.shared.writable:
-        layout.shared.path.mkdir()
-        os.chown(layout.shared.path, owner, owner)
+    for shared in layout.shared.values():
+        if shared.writable:
+            shared.path.mkdir()
+            os.chown(shared.path, owner, owner)
 
 
 def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], stage: str) -> list[str]:
@@ -460,8 +466,8 @@ def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], s
             Mount.EMPTY: ("--tmpfs",),
             Mount.WRITABLE: ("--bind", f"{scratch}/writable{path}"),
         }[kind]
-    if shared := layout.shared:
-        steps[Path(INSTALL_DIRECTORY)] = ("--bind" if shared.writable else "--ro-bind", str(shared.path))
+    for path, shared in layout.shared.items():
+        steps[path] = ("--bind" if shared.writable else "--ro-bind", str(shared.path))
     steps.update({path: ("--symlink", target) for path, target in (layout.links | _made_up_links()).items()})
     for path, descriptor in files.items():
         steps[path] = ("--perms", "0755" if path.parent.name == "bin" else "0644", "--file", str(descriptor))

@@ -34,7 +34,15 @@ from pytest_lemans.sandboxes.common import (
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.local.commands import Connection, LocalTerminal
 from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, USER, base_environment, plan_layout, server_command
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, DiskFull, ExecResult, Fate, SandboxSpec, Wrecked
+from pytest_lemans.sandboxes.protocol import (
+    DEFAULT_TIMEOUT,
+    DiskFull,
+    ExecResult,
+    Fate,
+    SandboxSpec,
+    SharedFolder,
+    Wrecked,
+)
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
@@ -196,10 +204,10 @@ _OWNER_OF_NAMESPACE = 0xB701
 class LocalSandbox(BaseSandbox):
     image_id = None
 
-    def __init__(self, spec: SandboxSpec) -> None:
-        self._layout = plan_layout(spec)
+    def __init__(self, spec: SandboxSpec, built: SharedFolder | None = None) -> None:
+        self._layout = plan_layout(spec, built)
         super().__init__(str(self._layout.workdir))
-        self._environment = base_environment(spec.host_paths)
+        self._environment = base_environment(spec.host_paths, built=built is not None)
         self._proxy = EgressProxy(spec.environment.network)
         self._listeners: list[Listener] = []
         self._process: subprocess.Popen[bytes] | None = None

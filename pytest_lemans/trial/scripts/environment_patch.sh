@@ -7,6 +7,7 @@ export GIT_COMMITTER_NAME=lemans GIT_COMMITTER_EMAIL=lemans@localhost
 patch=/lemans/setup/environment.patch
 {
     GIT_DIR=.git git -c core.fsmonitor= ls-files -z || true
+    [[ ! -f ${patch%/*}/environment.tar.gz ]] || find . -name .git -prune -o ! -type d -printf '%P\0'
     GIT_DIR=/dev/null git apply --numstat -z "$patch" |
         while IFS= read -r -d '' line; do printf '%s\0' "${line#*$'\t'*$'\t'}"; done
 } >"$patch.paths" 2>/dev/null

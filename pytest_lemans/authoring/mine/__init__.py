@@ -1,0 +1,1 @@
+"""The work of `lemans mine`: tasks from the history of a repository."""
