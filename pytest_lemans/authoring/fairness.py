@@ -1,5 +1,6 @@
 """Whether a task is fair: its instruction says all that the tests demand, and not how to do it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,9 @@ from pytest_lemans.authoring.fairness_source import Source, changes_of, sources_
 
 UNSTATED = "unstated-requirement"
 GIVEN_AWAY = "solution-in-instruction"
+_EMPTY_WORD = re.compile(
+    "add|and|app|are|but|def|end|fix|for|from|func|more|new|not|project|self|spec|test|that|the|this|use|when|with|work"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,30 @@ def interface(case: Case, solved: Mapping[str, str]) -> str:
         touched = source.new.union(*(lines for _, lines in tests_in(source) if not source.new.isdisjoint(lines)))
         used |= {token.text for token in used_names([token for token in source.tokens if token.line in touched])}
     return described(case.starting, solved, used, logic_of(reading.solution))
+
+
+def unmentioned(case: Case) -> list[Flaw]:
+    """For a commit's message, which may be about a release or a tidying, and pass over the fix that came with it.
+
+    A deciding test is mentioned if a word of its name is, or of something in the solution that it uses.
+    """
+    reading, said = Reading(case), _stems(case.instruction)
+    solved = {token.text for source in reading.solution for token in source.tokens}
+    subjects = [
+        (match["name"] or match["title"], solved & {t.text for t in used_names(source.tokens) if t.line in lines})
+        for source in reading.tests
+        for match, lines in tests_in(source)
+    ]
+    for test in case.deciding:
+        subject = [test, *(name for title, names in subjects if title in test for name in names)]
+        if said.isdisjoint(_stems(" ".join(subject))):
+            return [Flaw(UNSTATED, f"the instruction says nothing of what {test} tests")]
+    return []
+
+
+def _stems(text: str) -> set[str]:
+    words = (word.lower().rstrip("s") for word in re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}", text))
+    return {word[:5] for word in words if not _EMPTY_WORD.fullmatch(word)}
 
 
 class Reading:

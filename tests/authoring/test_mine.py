@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from pytest_lemans.authoring.fairness import Case, unmentioned
 from pytest_lemans.authoring.mine.stacks import STACKS, Project
 from pytest_lemans.authoring.mine.survey import Patches, grader_files
 from pytest_lemans.authoring.repository import opened
@@ -133,6 +134,20 @@ def test_tests_that_cannot_run_end_in_the_flags_to_give(shop, capsys):
 
     said = capsys.readouterr().err
     assert ("no-such-runner: command not found" in said, "--setup CMD" in said) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("message", "is_fair"),
+    [("Changes for release 2.0", False), ("", False), ("Crash on an empty cart", True), ("Mend grand_total", True)],
+)
+def test_a_message_must_speak_of_what_decides(message, is_fair):
+    def new(path, *lines):
+        return f"--- /dev/null\n+++ b/{path}\n@@ -0,0 +1,{len(lines)} @@\n" + "".join(f"+{line}\n" for line in lines)
+
+    tests = new("test_a.py", "def test_empty():", "    assert grand_total([]) == 0")
+    solution = new("a.py", "def grand_total(prices):", "    return sum(prices)")
+
+    assert (not unmentioned(Case(message, tests, solution, {}, ["test_a.py::test_empty"]))) == is_fair
 
 
 PYTHON = "import pytest\ndef test_good(): pass\ndef test_bad(): assert 0\n@pytest.mark.skip\ndef test_skipped(): pass\n"

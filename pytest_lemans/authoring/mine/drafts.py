@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from pytest_lemans.authoring.fairness import Case, Flaw, flaws, interface
+from pytest_lemans.authoring.fairness import Case, Flaw, flaws, interface, unmentioned
 from pytest_lemans.authoring.mine.environments import (
     SOURCE,
     WORKDIR,
@@ -139,14 +139,15 @@ class Drafter:
             return "\n\n".join(filter(None, [f"Work on the project in {WORKDIR}.", text, names]))
 
         def flaws_of(text: str) -> list[Flaw]:
-            return flaws(replace(case, instruction=whole(text)))
+            told = replace(case, instruction=whole(text))
+            return flaws(told) or unmentioned(told)
 
         text, metadata = message, {"commit": change.sha, "date": change.day.isoformat()}
         if self.writer:
             # The words of a flaw come from the tests or from the draft, so they tell it nothing of the fix.
             text = self.writer.write(message, tests, lambda draft: [flaw.message for flaw in flaws_of(draft)])
             metadata |= {"instruction": "model-written", "written_by": self.writer.model}
-        found = flaws_of(text) if text or names else [Flaw("unstated-requirement", "the change has no message")]
+        found = flaws_of(text)
         settings = {"description": one_line(message), "tags": ["mined", environment.stack.name], "metadata": metadata}
         plan = {"command": deciding.command, "fail_to_pass": deciding.fail_to_pass}
         listed = {**plan, "pass_to_pass": deciding.pass_to_pass, "left_out": deciding.left_out, **patches.plan}
