@@ -2,10 +2,13 @@
 
 import json
 import re
+import tarfile
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from difflib import unified_diff
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 from pytest_lemans.authoring.fairness import GIVEN_AWAY, UNSTATED, Case, Reading
@@ -13,7 +16,7 @@ from pytest_lemans.authoring.fairness_source import changes_of, sources_of
 from pytest_lemans.authoring.findings import Finding, toml_of
 from pytest_lemans.authoring.leaks import BuildContext, is_patch, named_tests, text_of
 from pytest_lemans.authoring.new import FILES
-from pytest_lemans.bench.problems import shown
+from pytest_lemans.bench.problems import LARGEST_FILE, shown
 from pytest_lemans.bench.task import Step, Task
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.graders.checks import REQUIRED_CHECKS
@@ -70,12 +73,14 @@ def _unedited(task: Task) -> Iterator[Finding]:
 
 # What the agent starts with.
 
+_LARGEST_PROJECT = 256 * 2**20
+
 
 def _is_wholly_known(task: Task, in_image: bool) -> bool:
-    """An image or a command may bring any file."""
+    """An image or a command may bring any file, but an archive is the whole project."""
     environment = task.environment
     commands = environment.setup.commands or any(step.setup for step in task.steps)
-    return not (in_image or toml_of(task) or environment.compose or commands)
+    return bool(environment.source) or not (in_image or toml_of(task) or environment.compose or commands)
 
 
 def starting_files(task: Task, context: BuildContext | None) -> Iterator[dict[str, str]]:
@@ -85,6 +90,8 @@ def starting_files(task: Task, context: BuildContext | None) -> Iterator[dict[st
     files |= {f"/given/{file.name}": text_of(file.source) for file in (*environment.setup.files, *task.agent.files)}
     files |= {file.name: text_of(file.source) for file in environment.files}
     files["/setup"] = "\n".join(environment.setup.commands)
+    if environment.source:
+        files |= _unpacked(environment.source)
     if environment.patch:
         files |= _patched(files, text_of(environment.patch.source, any_size=True))
     for number, step in enumerate(task.steps):
@@ -93,6 +100,20 @@ def starting_files(task: Task, context: BuildContext | None) -> Iterator[dict[st
         yield dict(files)
         files |= _patched(files, _diff({file.name: file for file in step.solution}, {}), f"/{number}")
         files[f"/instruction/{number}"] = step.instruction
+
+
+@lru_cache(maxsize=4)
+def _unpacked(archive: TaskFile) -> dict[str, str]:
+    """Its text files. Neighbouring tasks share one archive, and a trial reports one that is damaged."""
+    texts, room = {}, _LARGEST_PROJECT
+    with suppress(OSError, EOFError, tarfile.TarError, zlib.error), tarfile.open(archive.source) as members:
+        for member in members:
+            if member.isfile() and member.size <= min(LARGEST_FILE, room) and (file := members.extractfile(member)):
+                content = file.read()
+                if b"\0" not in content:
+                    texts[member.name.removeprefix("./")] = content.decode(errors="replace")
+                    room -= member.size
+    return texts
 
 
 def _patched(files: Mapping[str, str], patch: str, script_folder: str = "") -> dict[str, str]:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from difflib import unified_diff
 
@@ -10,7 +11,7 @@ from pytest_lemans.authoring.new import _NOTE, instruction_text
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.cli.main import main
 from pytest_lemans.sandboxes import builtin_backends
-from tests.support.benches import adding, write_bench
+from tests.support.benches import adding, write_bench, write_files
 from tests.support.stored import store
 
 CART = "def total(prices):\n    return sum(prices)\n"
@@ -178,6 +179,24 @@ def checked(root, files, **sections):
 )
 def test_check_is_sure_only_of_what_it_can_see(tmp_path, instruction, expected):
     assert checked(tmp_path, {"instruction.md": instruction}) == expected
+
+
+@pytest.mark.parametrize(
+    ("notes", "deciding", "is_fair"),
+    [("", "test_new", False), ("split_bill", "test_new", True), ("", "test_total", True)],
+)
+def test_a_mined_task_is_read_from_its_archive_and_its_plan(tmp_path, notes, deciding, is_fair):
+    write_files(tmp_path / "project", START | {"NOTES": notes})
+    shutil.make_archive(tmp_path / "bench/source", "gztar", tmp_path / "project")
+    files = {
+        "instruction.md": "---\nsetup: [./install]\n---\nShare a bill.",
+        "bench.yml": "environment: {source: ../../source.tar.gz}\n",
+        "environment.patch": adding({"other": "text\n"}),
+        "tests/verify": "true  # not verification_test.py\n",
+        "tests/hidden/tests.diff": diff(START, with_test("cart.split_bill([1])")),
+        "tests/hidden/plan.json": json.dumps({"fail_to_pass": [f"test_cart::{deciding}"]}),
+    }
+    assert (("unstated-requirement", "fault") not in checked(tmp_path / "bench", files)) == is_fair
 
 
 @pytest.mark.parametrize(
