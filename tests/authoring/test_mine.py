@@ -78,7 +78,12 @@ def test_fair_changes_become_proven_tasks_and_a_second_mining_goes_on(shop, caps
 
     out, progress = capsys.readouterr()
     assert "halve" not in progress
-    for line in ("6  commits and merged", "2  kept and proven", "1    demands what it does not", "1    no test goes"):
+    for line in (
+        "6  commits and merged",
+        "2  kept and proven",
+        "1    demands what it does not",
+        "1    its deciding tests",
+    ):
         assert line in out
     halve, total = load_bench(bench := shop.folder.with_name("shop-bench")).tasks
     assert "Add a way to halve a price" in halve.steps[0].instruction
