@@ -18,6 +18,8 @@ from pytest_lemans.text import tail
 SCRIPTS = Path(__file__).with_name("scripts")
 START = f"cp -RnP /environment/generated/. {WORKDIR} || true"
 _FILES = "/tmp/mined"
+# An environment puts the workdir on Python's path. Without -S, a sitecustomize.py there would run as the grader.
+_PYTHON = "python3 -I -S"
 _WHOLE_SUITE_TIMEOUT = 120
 _TIMEOUT = 300
 # Every trial pays for these seconds.
@@ -61,7 +63,8 @@ class Deciding:
 
 def grader_files(patches: Patches) -> dict[str, bytes]:
     scripts = {"grade.py": SCRIPTS / "grade.py.template", "report.rb": SCRIPTS / "report.rb"}
-    return {name: path.read_bytes() for name, path in scripts.items()} | {"hidden/tests.diff": patches.tests}
+    own = {"verify": f'#!/bin/bash\nexec {_PYTHON} "$TESTS/grade.py"\n'.encode(), "hidden/tests.diff": patches.tests}
+    return {name: path.read_bytes() for name, path in scripts.items()} | own
 
 
 def survey(
@@ -168,7 +171,7 @@ class _Runs:
         with Parcel(generated={"survey": json.dumps(plan).encode()}) as parcel:
             parcel.deliver(self._sandbox, f"{_FILES}/run")
         began = time.monotonic()
-        grader = f"python3 -I {_FILES}/grade.py --survey {_FILES}/run/survey"
+        grader = f"{_PYTHON} {_FILES}/grade.py --survey {_FILES}/run/survey"
         ran = self._sandbox.exec(grader, timeout=timeout, cwd=WORKDIR)
         self.seconds, self.output, self._first = time.monotonic() - began, ran.output, False
         self.first_output = self.first_output or ran.output

@@ -22,6 +22,7 @@ resolve() {
 install() {
     python3 -m venv "$ENVIRONMENT" && hash -r
     python -m pip install --quiet --no-deps -r "$CONTEXT/requirements.txt"
+    trap forget_the_project EXIT
     local packages file
     packages=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     printf '%s\n' "$WORKDIR/src" "$WORKDIR" >"$packages/workdir.pth"
@@ -31,8 +32,24 @@ install() {
     find . -type f | sort | comm -13 "$CONTEXT/before" - | { grep 'version[^/]*\.py$' || true; } | while read -r file; do
         cp --parents "$file" "$ENVIRONMENT/generated"
     done
-    # A project's description tells of features that a task may ask for.
-    for file in "$packages"/*.dist-info/direct_url.json; do
-        [[ ! -e $file ]] || sed -i '/^$/q' "${file%/*}/METADATA"
-    done
+}
+
+# Last of all, since `--setup 'pip install .'` leaves a copy of the code, with the fix of every earlier commit.
+forget_the_project() {
+    python -I - "$WORKDIR" <<'END'
+import contextlib, importlib.metadata, json, os, sys
+
+for package in list(importlib.metadata.distributions()):
+    origin = json.loads(package.read_text("direct_url.json") or "{}")
+    if "dir_info" in origin and f"{origin['url']}/".startswith(f"file://{sys.argv[1]}/"):
+        for file in package.files:
+            path = file.locate()
+            if file.name == "METADATA":
+                # A project's description tells of features that a task may ask for.
+                path.write_bytes(path.read_bytes().partition(b"\n\n")[0] + b"\n")
+            elif file.suffix in (".py", ".pyc", ".pyi") and not origin["dir_info"].get("editable"):
+                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    os.removedirs(path.parent)
+END
 }

@@ -26,5 +26,5 @@ END
 
 # Prints bash that gives a sandbox its own copy of a build cache, in a folder that is no part of the agent's work.
 own_copy() {
-    echo "[[ -d /var/lib/lemans/$1 ]] || cp -Rp $ENVIRONMENT/$1 /var/lib/lemans/$1 || exit"
+    echo "[[ -d /var/lib/lemans/$1 ]] || cp -Rp $ENVIRONMENT/$1 /var/lib/lemans/$1 || exit 126"
 }
