@@ -54,6 +54,10 @@ class Repository:
     scratch: Path
     """An empty repository that borrows the objects of `directory`, and takes all that is written."""
 
+    def asked(self, option: str) -> str:
+        """What `git rev-parse` says of the user's clone."""
+        return os.fsdecode(_git(self.directory, "rev-parse", "--quiet", *option.split()).stdout).strip()
+
     def commit(self, revision: str) -> Commit:
         found = _git(self.directory, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{revision}^{{commit}}")
         sha = found.stdout.decode().strip()
@@ -142,7 +146,7 @@ def _lines(files: Files) -> bytes:
 def opened(directory: Path) -> Iterator[Repository]:
     found = _git(directory, "rev-parse", "--git-path", "objects")
     if found.returncode:
-        raise ConfigError(f"--repo {directory}: {_complaint(found)}; name the folder of a git clone")
+        raise ConfigError(f"{directory}: {_complaint(found)}; name the folder of a git clone")
     objects = os.path.realpath(directory / os.fsdecode(found.stdout.removesuffix(b"\n")))
     with tempfile.TemporaryDirectory(prefix="lemans-new-") as folder:
         repository = Repository(directory, Path(folder))

@@ -86,7 +86,7 @@ _PRODUCT = re.compile(
 )
 
 
-def _products(patch: bytes) -> list[Secret]:
+def products_of(patch: bytes) -> list[Secret]:
     """The files that a patch of the harness's own making writes. One that it only moves is in the workdir already."""
     products = []
     for section in re.split(rb"(?m)^diff --git ", patch)[1:]:
@@ -164,7 +164,7 @@ class Search:
         files = sorted(dict.fromkeys(_own_files(task)), key=lambda secret: not secret.decisive)
         self._expected = [secret.blob for secret in files if secret.role == "tests"]
         wanted = [secret for secret in files if secret.size >= _TRIVIAL and (secret.decisive or thorough)]
-        self._secrets = [*wanted[:_MOST_FILES], *_products(patch)]
+        self._secrets = [*wanted[:_MOST_FILES], *products_of(patch)]
 
     def commands(self, backend: Capabilities) -> str:
         """To run in the workdir."""

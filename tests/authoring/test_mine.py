@@ -15,7 +15,7 @@ from pytest_lemans.authoring.repository import opened
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.cli.main import main
 from tests.support.benches import stored_results, write_files
-from tests.support.provider import COST_PER_REPLY, PRICES, borrow_shared_gateway, reply, shared_provider
+from tests.support.provider import COST_PER_REPLY, PRICES, bash, borrow_shared_gateway, reply, shared_provider, submit
 
 GIT = ["git", "-c", "user.name=t", "-c", "user.email=t@t", "-c", "init.defaultBranch=main"]
 
@@ -59,7 +59,7 @@ def start(shop):
     shop.commit("The total of no prices should be 0", ruby("total", "def total(prices)\n  prices.sum\nend\n", **tests))
 
 
-def test_fair_changes_become_proven_tasks_and_a_second_mining_goes_on(shop, capsys):
+def test_fair_changes_become_proven_tasks_and_a_second_mining_goes_on(shop, monkeypatch, capsys):
     start(shop)
     shop.commit("Describe it", {"README.md": "A shop."})
     shop.commit("Tidy", ruby("tidy", "# Nothing yet.\n") | {"test/tidy_test.rb": "# Nothing yet.\n"})
@@ -101,9 +101,12 @@ def test_fair_changes_become_proven_tasks_and_a_second_mining_goes_on(shop, caps
     look = "! grep -rqs -e halve -e prices.sum /app /environment /lemans && git log -p --all | grep -vq prices.sum"
     cheat = "sed -i '/assert/d' test/*; echo 'def total(prices) = 0' >lib/total.rb"
     run = ["run", "--bench=shop-bench", f"--task={total.name}", "--no-proof", "-c1"]
-    assert main([*run, f"--agent-command={look} && {{ {cheat}; }}"]) == 0
+    model = shared_provider().script(bash(f"{look} && {{ {cheat}; }}"), submit(), model="openai/gpt-4o").model
+    borrow_shared_gateway(monkeypatch)
+    assert main([*run, f"--model={model}"]) == 0
     (result,) = stored_results(bench.with_name("runs"))
-    assert (result["reward"], "TotalTest#test_sum" in result["grade_detail"]) == (0, True)
+    checks = json.loads(next(bench.with_name("runs").rglob("checks.json")).read_text())
+    assert (result["reward"], checks["failures"]) == (0, ["TotalTest#test_sum"])
     assert main(["report", "--metadata=date:..2025-01-03"]) == 0
     assert main(["report", "--metadata=date:2025-01-03.."]) == 1
 
@@ -128,6 +131,25 @@ def test_on_docker_a_model_writes_the_instruction_and_never_sees_the_fix(shop, m
     first, second = map(json.dumps, script.requests)
     assert ("test_empty" in first, "prices.sum" in first, "A check found" in second) == (True, False, True)
     assert f"have cost ${2 * COST_PER_REPLY:.4f}" in capsys.readouterr().out
+
+
+def test_a_fix_that_is_installed_makes_no_task(shop, tmp_path, capsys):
+    start(shop)
+    shutil.copytree(shop.folder / "lib", tmp_path / "gems/shop-1.0")
+
+    assert main(["mine", "shop", "--backend=local", f"--host-path={tmp_path / 'gems'}"]) == 1
+
+    assert "1    an installed release has its fix" in capsys.readouterr().out
+
+
+def test_what_is_no_whole_repository_is_named(shop, capsys):
+    assert main(["mine", "shop"]) == 1
+    start(shop)
+    shop.git("clone", "-q", "--depth=1", shop.folder.as_uri(), "../shallow")
+    assert (main(["mine", "shop/lib"]), main(["mine", "shallow"])) == (1, 1)
+
+    said = capsys.readouterr().err
+    assert ("has no commit yet" in said, "name its top" in said, "--unshallow" in said) == (True, True, True)
 
 
 def test_tests_that_cannot_run_end_in_the_flags_to_give(shop, capsys):

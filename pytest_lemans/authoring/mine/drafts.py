@@ -36,7 +36,6 @@ NO_ENVIRONMENT = "its dependencies cannot be installed"
 _MOST_LINES = 600
 _LARGEST_TEXT = 2**20
 _SMALL_PATCH = 20_000
-_VERIFY = b'#!/bin/bash\nexec python3 -I "$TESTS/grade.py"\n'
 _NOTE = "Made by `lemans mine`. The text below is all that the agent is told. Edit it freely."
 
 
@@ -157,7 +156,6 @@ class Drafter:
             "bench.yml": self._settings(environment, archive, parts, deciding),
             "environment.patch": start,
             "solution.patch": solution,
-            "tests/verify": _VERIFY,
             "tests/hidden/plan.json": json.dumps(listed, indent=0).encode(),
             **{f"tests/{name}": content for name, content in grader_files(patches).items()},
         }
@@ -169,7 +167,9 @@ class Drafter:
     def _settings(self, environment: Environment, archive: Path, parts: Split, deciding: Deciding) -> bytes:
         paths = {"dockerfile": environment.folder / DOCKERFILE, "source": archive}
         own = {key: os.path.relpath(path, self.task_folder) for key, path in paths.items()} | {"workdir": WORKDIR}
-        verifier = {"command": None, "restore": parts.restore, "timeout": max(600, round(20 * deciding.seconds, -2))}
+        tops = {path.partition("/")[0] for path in parts.solution}
+        restore = sorted({*parts.restore, *environment.stack.runner_files} - (tops - set(parts.restore)))
+        verifier = {"command": None, "restore": restore, "timeout": max(600, round(20 * deciding.seconds, -2))}
         return yaml.safe_dump({"environment": own, "setup": [START], "verifier": verifier}, sort_keys=False).encode()
 
 

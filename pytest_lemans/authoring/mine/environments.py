@@ -56,6 +56,8 @@ class Environment:
     """Tests that are not worth their time, unless a commit is about them."""
     whole_suite: bool | None = None
     """Whether all tests are quick enough to be run. None until they have been tried."""
+    copies: dict[str, list[str]] = field(default_factory=dict)
+    """The files outside the workdir whose paths end as one of the project's does."""
     trying: threading.Lock = field(default_factory=threading.Lock)
 
     @property

@@ -60,6 +60,7 @@ agent:
   model: anthropic/claude-haiku-4-5
   cost_limit: 1 # dollars a trial
 """
+_SHALLOW = "The clone is shallow; `git fetch --unshallow` brings the rest of its history"
 _ADVICE = """\
 Tell it what it could not work out:
   --setup CMD      installs more, in the project's folder, with a network and into /environment
@@ -104,6 +105,13 @@ class Mining:
         with ExitStack() as resources:
             directory = self._clone() if _is_url(request.repository) else Path(request.repository).expanduser()
             repository = resources.enter_context(opened(directory))
+            if repository.asked("--show-prefix"):
+                top = repository.asked("--show-toplevel")
+                raise ConfigError(f"{request.repository} is only a part of a repository; name its top, {top}")
+            if not repository.asked("--verify HEAD"):
+                raise ConfigError(f"{request.repository} has no commit yet")
+            if is_shallow := repository.asked("--is-shallow-repository") == "true":
+                self._say(_SHALLOW)
             history = list(changes(repository, repository.commit("HEAD").sha, request.conventions, request.since))
             projects = ((Project(repository, repository.files(c.sha)), c) for c in history if not c.obstacle)
             stack = next(filter(None, (stack_of(project, change.code) for project, change in projects)), None)
@@ -111,7 +119,8 @@ class Mining:
                 self.fates = {change.sha: change.obstacle or "has no manifest of its language" for change in history}
                 raise ConfigError(
                     f"{request.repository} has no commit that changes both tests and Python, Ruby, Node, Go or Rust "
-                    "code, with that language's manifest at its top. Name its tests with --test PATH"
+                    "code, with that language's manifest at its top. "
+                    f"{_SHALLOW if is_shallow else 'Name its tests with --test PATH'}"
                 )
             drafter = self._open(resources, stack, directory)
             resources.callback(drafter.sandboxes.stop)

@@ -60,6 +60,8 @@ class Stack:
     """From the changed tests, and whether to run the others too. None if it can run none of those."""
     inputs: Callable[[Project], dict[str, str]] = field(default=lambda project: {})
     """Files for its script's `resolve`."""
+    runner_files: tuple[str, ...] = ()
+    """Paths in the workdir, besides the manifests, by which an agent could swap the runner."""
 
     def key(self, project: Project) -> str:
         """Commits that agree in it need the same environment."""
@@ -223,7 +225,16 @@ STACKS = (
         _python_inputs,
     ),
     Stack("ruby", "ruby", "ruby:3.3", (".rb",), ("Gemfile", "*.gemspec", "Rakefile"), ("Gemfile.lock",), _ruby),
-    Stack("node", "node", "node:22", _NODE_SUFFIXES, ("package.json",), ("package-lock.json", "yarn.lock"), _node),
-    Stack("go", "go", "golang:1.25", (".go",), ("go.mod",), ("go.sum",), _go),
-    Stack("rust", "cargo", "rust:1", (".rs",), ("Cargo.toml",), ("Cargo.lock",), _cargo),
+    Stack(
+        "node",
+        "node",
+        "node:22",
+        _NODE_SUFFIXES,
+        ("package.json",),
+        ("package-lock.json", "yarn.lock"),
+        _node,
+        runner_files=("node_modules",),
+    ),
+    Stack("go", "go", "golang:1.25", (".go",), ("go.mod",), ("go.sum",), _go, runner_files=("go.work",)),
+    Stack("rust", "cargo", "rust:1", (".rs",), ("Cargo.toml",), ("Cargo.lock",), _cargo, runner_files=(".cargo",)),
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from pytest_lemans.sandboxes.archive import MEGABYTE, Parcel, fetch_files
 from pytest_lemans.sandboxes.common import APPLY_PATCH, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import tail
+from pytest_lemans.trial.leaks import products_of
 
 SCRIPTS = Path(__file__).with_name("scripts")
 START = f"cp -RnP /environment/generated/. {WORKDIR} || true"
@@ -73,6 +75,8 @@ def survey(
     """`commands` run all tests, and only the `changed` ones. Raises `Dropped`."""
     with sandboxes.started(sandboxes.spec(environment.stack, environment.image)) as sandbox:
         runs = _Runs(sandbox, environment, patches)
+        if copy := _installed_fix(sandbox, environment, patches.solution):
+            raise Dropped("an installed release has its fix", copy)
         about = patches.tests.decode(errors="replace")
         with environment.trying:
             after = None if environment.whole_suite is not None else _time_the_suite(runs, environment, commands[0])
@@ -101,6 +105,25 @@ def survey(
             raise Dropped("its deciding tests are flaky")
         left_out = sorted(after.keys() - passing - slow)
         return Deciding(command, sorted(passing & failing), sorted(passing - failing), left_out, runs.seconds)
+
+
+def _installed_fix(sandbox: Sandbox, environment: Environment, solution: bytes) -> str | None:
+    """Where an agent could read it. On `local`, a run's proof does not search this machine's own packages."""
+    code = [file for file in products_of(solution) if file.name.endswith(environment.stack.suffixes)]
+    found = []
+    for file in code:
+        ending = re.sub(r"^(src|lib)/", "", file.name)
+        if ending not in environment.copies:
+            skipped = rf"\( -path /proc -o -path {_FILES} -o -path {WORKDIR} \) -prune"
+            search = f"find / {skipped} -o -type f -path {shlex.quote(f'*/{ending}')} -print 2>/dev/null | head -20"
+            environment.copies[ending] = sandbox.exec(search, timeout=_TIMEOUT).output.splitlines()
+        added, removed = file.fix()
+        for path in environment.copies[ending] if added else ():
+            lines = sandbox.exec(shlex.join(["grep", "-Fx", "--", "\n".join(added + removed), path])).output.split("\n")
+            if set(added) <= set(lines) and set(removed).isdisjoint(lines):
+                found.append(path)
+                break
+    return found[0] if 2 * len(found) > len(code) else None
 
 
 def _time_the_suite(runs: "_Runs", environment: Environment, command: str) -> Tests | None:
