@@ -217,14 +217,16 @@ def described(
 def _news(path: str, before: str, after: str, used: Collection[str]) -> Iterator[Declaration]:
     old = declarations_of(path, before)
     signatures = {(each.owner, each.name, squeezed(each.signature)) for each in old}
-    docs = {(each.owner, each.name, squeezed(each.doc)) for each in old}
+    known = {(each.owner, each.name, squeezed(part)) for each in old for part in each.doc.split("\n\n")}
     for each in dict.fromkeys(declarations_of(path, after)):
         name = (
             each.owner.rpartition(".")[2] if each.kind == "function" and _IMPLICIT.fullmatch(each.name) else each.name
         )
-        is_redescribed = each.doc and each.kind != "value" and (each.owner, each.name, squeezed(each.doc)) not in docs
+        # The agent can read the other paragraphs in the code, and a class's may run to pages.
+        news = [part for part in each.doc.split("\n\n") if (each.owner, each.name, squeezed(part)) not in known]
+        is_redescribed = any(news) and each.kind != "value"
         if name in used and (is_redescribed or (each.owner, each.name, squeezed(each.signature)) not in signatures):
-            yield each
+            yield replace(each, doc="\n\n".join(news))
 
 
 def _block(path: str, declaration: Declaration, logic: Collection[str]) -> str:

@@ -159,7 +159,7 @@ def _remove_if_empty(folder: Path) -> None:
 
 _DROPPED_LINE = re.compile(
     r"(?:[\w-]+-(?:by|to|id|on|url)|cc|fixes|closes|resolves|refs?|link|see-also):\s|\(cherry picked from"
-    r"|this reverts commit|merge (?:pull request|branch|remote-tracking branch|tag) ",
+    r"|this reverts commit|merge (?:pull request|branch|remote-tracking branch|tag) |-{9}$",
     re.IGNORECASE,
 )
 _TRAILER = re.compile(r"\w+(?:-\w+)+: \S")

@@ -155,6 +155,13 @@ def test_an_old_function_is_told_of_when_its_docstring_changes(new, is_told):
     assert bool(interface(case("", solved, with_test("cart.total([-1])")), solved)) == is_told
 
 
+def test_only_the_new_paragraphs_of_a_docstring_are_told():
+    old = CART.replace("    return", '    """Adds them up.\n\n    Taxes aside."""\n    return')
+    solved = {"cart.py": old.replace("Taxes aside.", "Taxes aside.\n\n    Never below 0.")}
+    told = interface(replace(case("", solved, with_test("cart.total([-1])")), starting={"cart.py": old}), solved)
+    assert ("Never below 0." in told, "Taxes" in told) == (True, False)
+
+
 def checked(root, files, **sections):
     task = {"environment.patch": adding(START), "solution.patch": diff(START, {"cart.py": SPLITTING})}
     task["verification_test.py"] = with_test("cart.split_bill([1])")["test_cart.py"]
