@@ -284,8 +284,7 @@ class Mining:
     def _lose_patience(self, failures: int, last: Dropped) -> None:
         has_worked = any(fate in (KEPT, _DRAFTED, *_UNFAIR.values()) for fate in self.fates.values())
         if failures >= (_PATIENCE if has_worked else _PATIENCE_AT_FIRST) and not self.stopped:
-            which = "older" if has_worked else "the newest"
-            self.stopped = f"the tests of {failures} {which} commits in a row do not run. The last said:\n\n"
+            self.stopped = f"the tests of {failures} commits in a row do not run. The last said:\n\n"
             self.stopped += f"{printable(tail(last.evidence))}\n\n{_ADVICE}"
 
     def _set_aside(self, name: str, put: Callable[[Path], object], reason: str) -> None:
