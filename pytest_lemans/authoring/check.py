@@ -12,7 +12,7 @@ from typing import get_args
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from pytest_lemans.authoring.fairness_tasks import as_of_a_draft
+from pytest_lemans.authoring.fairness.tasks import as_of_a_draft
 from pytest_lemans.authoring.findings import NOT_RUN, UNSUPPORTED, Answer, Column, Finding, Inquiry, unsupported
 from pytest_lemans.authoring.inquiries import INVALID, counting, nop_inquiry, oracle_inquiry, patch_inquiry, worked_by
 from pytest_lemans.authoring.lint import static_findings

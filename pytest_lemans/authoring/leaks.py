@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from pytest_lemans.authoring.fairness_source import changes_of
+from pytest_lemans.authoring.fairness.source import changes_of
 from pytest_lemans.authoring.findings import Finding
 from pytest_lemans.bench.layout import ALTERNATIVES, GRADERS, MUTANTS, SUFFIX, candidates
 from pytest_lemans.bench.problems import LARGEST_FILE, shown

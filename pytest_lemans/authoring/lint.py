@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from ipaddress import ip_network
 
-from pytest_lemans.authoring.fairness_tasks import instruction_findings
+from pytest_lemans.authoring.fairness.tasks import instruction_findings
 from pytest_lemans.authoring.findings import Finding, Severity, seal_advice, toml_of, unsupported
 from pytest_lemans.authoring.leaks import BuildContext, BuildContexts, LeakFinder
 from pytest_lemans.bench.locate import bench_file

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_lemans.authoring.fairness_tasks import fail_to_pass, starting_files
+from pytest_lemans.authoring.fairness.tasks import fail_to_pass, starting_files
 from pytest_lemans.authoring.findings import Finding
 from pytest_lemans.authoring.leaks import text_of
 from pytest_lemans.bench.problems import shown

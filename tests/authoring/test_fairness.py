@@ -5,7 +5,7 @@ from difflib import unified_diff
 
 import pytest
 
-from pytest_lemans.authoring.fairness import Case, flaws, interface
+from pytest_lemans.authoring.fairness.rules import Case, flaws, interface
 from pytest_lemans.authoring.lint import static_findings
 from pytest_lemans.authoring.new import _NOTE, instruction_text
 from pytest_lemans.bench.load import load_bench

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from pytest_lemans.authoring.fairness import Case, unmentioned
+from pytest_lemans.authoring.fairness.rules import Case, unmentioned
 from pytest_lemans.authoring.mine.stacks import STACKS, Project
 from pytest_lemans.authoring.mine.survey import Patches, grader_files
 from pytest_lemans.authoring.repository import opened

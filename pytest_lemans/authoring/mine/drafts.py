@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from pytest_lemans.authoring.fairness import Case, Flaw, flaws, interface, unmentioned
+from pytest_lemans.authoring.fairness.rules import Case, Flaw, flaws, interface, unmentioned
 from pytest_lemans.authoring.mine.environments import (
     SOURCE,
     WORKDIR,

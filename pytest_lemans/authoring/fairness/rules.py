@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from pytest_lemans.authoring.fairness_demands import Demand, Given, deciding_part, tests_in, unstated, used_names
-from pytest_lemans.authoring.fairness_giveaway import Verdict, given_lines, given_recipes, logic_of
-from pytest_lemans.authoring.fairness_interface import described
-from pytest_lemans.authoring.fairness_source import Source, changes_of, sources_of, squeezed
+from pytest_lemans.authoring.fairness.demands import Demand, Given, deciding_part, tests_in, unstated, used_names
+from pytest_lemans.authoring.fairness.giveaway import Verdict, given_lines, given_recipes, logic_of
+from pytest_lemans.authoring.fairness.interface import described
+from pytest_lemans.authoring.fairness.source import Source, changes_of, sources_of, squeezed
 
 UNSTATED = "unstated-requirement"
 GIVEN_AWAY = "solution-in-instruction"

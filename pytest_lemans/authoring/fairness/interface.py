@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import PurePosixPath
 
-from pytest_lemans.authoring.fairness_source import SCRIPT, depth_of, indent_of, squeezed, suffix_of
+from pytest_lemans.authoring.fairness.source import SCRIPT, depth_of, indent_of, squeezed, suffix_of
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from difflib import unified_diff
 from functools import lru_cache
 from pathlib import PurePosixPath
 
-from pytest_lemans.authoring.fairness import GIVEN_AWAY, UNSTATED, Case, Reading
-from pytest_lemans.authoring.fairness_source import changes_of, sources_of
+from pytest_lemans.authoring.fairness.rules import GIVEN_AWAY, UNSTATED, Case, Reading
+from pytest_lemans.authoring.fairness.source import changes_of, sources_of
 from pytest_lemans.authoring.findings import Finding, toml_of
 from pytest_lemans.authoring.leaks import BuildContext, is_patch, named_tests, text_of
 from pytest_lemans.authoring.new import FILES

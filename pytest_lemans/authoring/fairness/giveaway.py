@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from pytest_lemans.authoring.fairness_source import FENCED, PROSE, WORD, Source, depth_of, squeezed, suffix_of
+from pytest_lemans.authoring.fairness.source import FENCED, PROSE, WORD, Source, depth_of, squeezed, suffix_of
 from pytest_lemans.text import one_line
 
 Verdict = tuple[str, bool]

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from pytest_lemans.authoring.fairness_interface import declarations_of
-from pytest_lemans.authoring.fairness_source import (
+from pytest_lemans.authoring.fairness.interface import declarations_of
+from pytest_lemans.authoring.fairness.source import (
     CODE,
     FENCED,
     PROSE,

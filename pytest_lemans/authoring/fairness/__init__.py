@@ -1,0 +1,1 @@
+"""Whether an agent could fairly solve a task from what it is given."""
