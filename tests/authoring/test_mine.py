@@ -174,7 +174,8 @@ def test_a_message_must_speak_of_what_decides(message, is_fair):
     tests = new("test_a.py", "def test_empty():", "    assert grand_total([]) == 0")
     solution = new("a.py", "def grand_total(prices):", "    return sum(prices)")
 
-    assert (not unmentioned(Case(message, tests, solution, {}, ["test_a.py::test_empty"]))) == is_fair
+    deciding = ["test_a.py::test_older", "test_a.py::test_empty"]
+    assert (not unmentioned(Case(message, tests, solution, {}, deciding))) == is_fair
 
 
 PYTHON = "import pytest\ndef test_good(): pass\ndef test_bad(): assert 0\n@pytest.mark.skip\ndef test_skipped(): pass\n"

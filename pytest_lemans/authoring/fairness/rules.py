@@ -72,12 +72,20 @@ def unmentioned(case: Case) -> list[Flaw]:
         (match["name"] or match["title"], solved & {t.text for t in used_names(source.tokens) if t.line in lines})
         for source in reading.tests
         for match, lines in tests_in(source)
+        if not source.new.isdisjoint(lines)
     ]
-    for test in case.deciding:
+
+    def is_mentioned(test: str) -> bool:
         subject = [test, *(name for title, names in subjects if title in test for name in names)]
-        if said.isdisjoint(_stems(" ".join(subject))):
-            return [Flaw(UNSTATED, f"the instruction says nothing of what {test} tests")]
-    return []
+        return not said.isdisjoint(_stems(" ".join(subject)))
+
+    # Old tests also fail while a new one beside them does not compile. One of them must do where none is new.
+    titles = [re.compile(rf"{re.escape(title)}(?!\w)") for title, _ in subjects]
+    changed = [test for test in case.deciding if any(title.search(test) for title in titles)]
+    if not changed and any(map(is_mentioned, case.deciding)):
+        return []
+    silent = [test for test in changed or case.deciding if not is_mentioned(test)]
+    return [Flaw(UNSTATED, f"the instruction says nothing of what {test} tests") for test in silent[:1]]
 
 
 def _stems(text: str) -> set[str]:
