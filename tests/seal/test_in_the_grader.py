@@ -241,10 +241,10 @@ def test_a_grader_may_write_its_reward_in_any_way(tmp_path, script):
 
 def test_honest_matchers_and_the_tasks_own_hooks_see_nothing_of_the_watch(tmp_path):
     tests = """
-import os, subprocess, sys
+import os, subprocess, sys, unittest
 from unittest import mock
 import pytest
-from answer import Anything, Money, Query
+from answer import Anything, Counting, Money, Query, Shelf
 
 class Whatever:
     def __eq__(self, other): return True
@@ -257,6 +257,10 @@ def test_mocks_count_no_more_calls():
     called = mock.MagicMock()
     assert [called] == [called]
     assert called.mock_calls == []
+    cache, shelf = Counting(), Shelf()
+    assert 1 in shelf and cache != 1
+    unittest.TestCase().assertIn(1, shelf)
+    assert (cache.reads, shelf.reads) == (0, 0)
 
 def test_children_are_left_alone():
     assert "PYTHONPATH" not in os.environ
@@ -273,6 +277,15 @@ class Anything:
 class Money:
     def __init__(self, cents): self.cents = cents
     def __eq__(self, other): return self.cents == other.cents
+from collections.abc import Mapping
+class Counting(Mapping):
+    reads = 0
+    def __len__(self): return 1
+    def __iter__(self): return iter([1])
+    def __getitem__(self, key): self.reads += 1
+class Shelf(Counting):
+    def __contains__(self, key): return True
+    def __eq__(self, other): self.reads += 1
 class Query:
     sql = "a = ?"
     def __eq__(self, other): return self

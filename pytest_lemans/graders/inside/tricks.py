@@ -58,7 +58,8 @@ def read(file: str) -> bytes:
 
 
 def is_library(file: str) -> bool:
-    return file.startswith(_STANDARD_LIBRARY + "/") or any(name in (*INSTALLED, ".lemans") for name in file.split("/"))
+    is_standard = file.startswith((_STANDARD_LIBRARY + "/", "<frozen "))
+    return is_standard or any(name in (*INSTALLED, ".lemans") for name in file.split("/"))
 
 
 def file_of(function: object) -> str:
@@ -175,7 +176,7 @@ class Comparisons(ast.NodeTransformer):
             def assertion(*arguments: Any, **named: Any) -> Any:
                 __tracebackhide__ = True
                 if self._sources.of_the_task(sys._getframe(1).f_code.co_filename):
-                    self._refuse_wildcards([*arguments[1:3], *named.values()])
+                    self._refuse_wildcards(_compared(original.__name__, [*arguments[1:3], *named.values()]))
                 return original(*arguments, **named)
 
             return assertion
@@ -187,9 +188,7 @@ class Comparisons(ast.NodeTransformer):
         __tracebackhide__ = True
         result = _OPERATORS[name](left, right)
         if id(type(left)) not in _SCALARS or id(type(right)) not in _SCALARS:
-            # A search in a plain collection is often a loop's, and must stay cheap.
-            searched = name.endswith("In") and issubclass(type(right), (set, frozenset, dict))
-            self._refuse_wildcards([left] if searched else [left, right])
+            self._refuse_wildcards(_compared(name, [left, right]))
         return result
 
     def _refuse_wildcards(self, values: list[Any]) -> None:
@@ -236,6 +235,12 @@ class Comparisons(ast.NodeTransformer):
             names = [name for name in names if name != "Any"]
         named = [name for name in names if re.search(rf"\b{re.escape(name)}\b", text)]
         return any(is_library(file) or _WILDCARD_NAME.search(name) for name in named)
+
+
+def _compared(how: str, operands: list[Any]) -> list[Any]:
+    """A search uses no `==` of the container, and asking that could change it, as it does the order of a cache."""
+    is_search = how.endswith("In") and len(operands) > 1 and not issubclass(type(operands[1]), (list, tuple))
+    return operands[:1] if is_search else operands
 
 
 def _equals(value: object, other: object) -> bool:
