@@ -27,6 +27,7 @@ class RunOptions(TypedDict, total=False):
     agent: str
     agent_command: str
     model: str | Iterable[str]
+    variant: str | Iterable[str]
     backend: str
     isolation: str
     network: str
@@ -39,6 +40,10 @@ class RunOptions(TypedDict, total=False):
     max_cost: float
     fail_under: float
     max_invalid: float
+    ab: str
+    base: str
+    margin: float
+    max_trials: int
     shard: str
     registry: str
     no_proof: bool
@@ -59,6 +64,7 @@ def run(bench: StrPath | Bench, **options: Unpack[RunOptions]) -> list[Result]:
 
     Raises `ConfigError` for what stops a run. Raises `IncompleteRun`, which holds the results, if `fail_under` is not
     met or some trial has no result, as when a task is broken or the budget is spent. An invalid trial is a result.
+    An experiment raises it for the verdicts worse and undecided.
     """
     from pytest_lemans.session.controller import Controller
     from pytest_lemans.session.embedded import run_and_report
@@ -68,6 +74,10 @@ def run(bench: StrPath | Bench, **options: Unpack[RunOptions]) -> list[Result]:
     results = [each.load() for each in session.endings().values() if isinstance(each, TrialDirectory)]
     if isinstance(session.leader, Controller):
         outcome, chosen = session.leader.outcome, session.leader.run.plan.options
+        if outcome.finding:
+            if session.status:
+                raise IncompleteRun("\n".join(outcome.finding.lines), results)
+            return results
         passed, reason = (
             (True, "") if chosen.fail_under is None else outcome.gate(chosen.fail_under, chosen.max_invalid)
         )
@@ -111,7 +121,7 @@ def _arguments(options: dict[str, object]) -> list[str]:
         elif isinstance(value, Iterable) and not isinstance(value, str):
             values = list(value)
             # An empty list of tasks must not stand for all of them.
-            if kinds[name] != "args" or (not values and name in ("task", "tag", "model")):
+            if kinds[name] != "args" or (not values and name in ("task", "tag", "model", "variant")):
                 raise ConfigError(f"{name} cannot be {values!r}: give it one value, or leave it out")
             arguments += [f"{flag(name)}={each}" for each in values]
         elif value is not None:

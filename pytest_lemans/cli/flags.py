@@ -120,4 +120,4 @@ def run_session(
     arguments = [worker_argument(options), *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
     from pytest_lemans.session.embedded import run_and_report
 
-    return int(run_and_report(bench_path(options), [*arguments, *pytest_arguments], cells).failed)
+    return run_and_report(bench_path(options), [*arguments, *pytest_arguments], cells).status

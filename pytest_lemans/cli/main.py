@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pytest_lemans import __version__
-from pytest_lemans.cli import check, create, mine, report, revise, run
+from pytest_lemans.cli import ab, check, create, mine, report, revise, run
 from pytest_lemans.commandline import Command, add_commands, add_require, execute
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote import main as remote
@@ -40,6 +40,7 @@ COMMANDS: dict[str, Command] = {
     "check": (check.declare_check, check.check_command),
     "doctor": (check.declare_doctor, check.doctor_command),
     "run": (run.declare_run, run.run_command),
+    "ab": (ab.declare_ab, ab.ab_command),
     "restart": (run.declare_restart, run.restart_command),
     "report": (report.declare_report, report.report_command),
     "leaderboard": (report.declare_leaderboard, report.leaderboard_command),
@@ -59,10 +60,11 @@ COMMANDS: dict[str, Command] = {
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     command = next((word for word in words if word in COMMANDS), None)
-    if command == "run" and words[0] != "help":
+    if command in ("run", "ab") and words[0] != "help":
         _announce(words)
-    # To a CI job, 1 from `compare` is a regression.
-    return execute("lemans", "Benchmark coding agents.", _declare, words, error_status=2 if command == "compare" else 1)
+    # To a CI job, 1 from these is a regression.
+    error_status = 2 if command in ("compare", "ab") else 1
+    return execute("lemans", "Benchmark coding agents.", _declare, words, error_status=error_status)
 
 
 def _announce(words: Sequence[str]) -> None:

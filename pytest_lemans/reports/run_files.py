@@ -114,6 +114,8 @@ class RunFiles:
     broken: Untried = field(default_factory=dict)
     budget_cut: str | None = None
     flagged: Flagged = field(default_factory=Flagged)
+    verdict: Sequence[str] = ()
+    """The lines of an experiment, whose page is short enough for a comment on a pull request."""
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Further keys for summary.json."""
 
@@ -160,6 +162,9 @@ class RunFiles:
         lines += self.flagged.lines(most=None)
         if self.budget_cut:
             lines.append(self.budget_cut)
+        if self.verdict:
+            word = self.verdict[0].partition(":")[0].capitalize()
+            return f"## Bench results: {word}\n\n{markdown_block(self.verdict)}\n\n{markdown_block(lines[:100])}\n"
         return f"## Bench results\n\n{markdown_block(lines)}\n\n{trial_markdown(rows)}\n"
 
 

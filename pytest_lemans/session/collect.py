@@ -106,6 +106,7 @@ class TrialCollection:
     def __init__(self, plan: Plan, runner: Runner, *, only_trials: bool) -> None:
         self._runner = runner
         self._only_trials = only_trials
+        self._is_experiment = bool(plan.design)
         self._cells: dict[Path, list[Cell]] = defaultdict(list)
         resolved = cache(Path.resolve)
         for cell in plan.cells.values():
@@ -141,6 +142,8 @@ class TrialCollection:
         items[:] = {
             item.nodeid if isinstance(item, Trial) else index: item for index, item in enumerate(items)
         }.values()
+        if self._is_experiment:
+            items.sort(key=lambda item: item.cell.number if isinstance(item, Trial) else -1)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
+from _pytest.junitxml import xml_key
 
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Bench, Overrides
@@ -17,10 +18,12 @@ from pytest_lemans.results.files import discard_folder, make_folder
 from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest
 from pytest_lemans.session.board import Progress
+from pytest_lemans.session.experiment import EXIT_CODES, Finding
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Cell, CellSpec, Plan, Shard, cells_from, cells_of
 from pytest_lemans.session.run import Run
 from pytest_lemans.session.runner import FATAL, WORD, Status
+from pytest_lemans.session.sides import draw_pairs
 from pytest_lemans.session.summary import DryRun, header, not_reused, report, resource_lines, warnings
 from pytest_lemans.session.workers import Interrupts, Workers
 from pytest_lemans.text import printable
@@ -66,24 +69,27 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
         return None
     options.announce(config, config.option)
     embedding, root = config.stash.get(EMBEDDING, Embedding()), config.rootpath
-    grid = cells_from(embedding.cells(bench), root) if embedding.cells else cells_of(bench, chosen, root)
+    resources.callback(discard_folder, scratch := make_folder("run"))
+    design, specs = draw_pairs(bench, overrides, chosen, scratch) if chosen.is_experiment else (None, None)
+    specs = embedding.cells(bench) if embedding.cells else specs
+    grid = cells_of(bench, chosen, root) if specs is None else cells_from(specs, root)
     shard = Shard.of(*chosen.shard, grid) if chosen.shard else None
     cells = {cell.nodeid: cell for cell in grid if not shard or shard.holds(cell)}
     if shard and chosen.max_cost is not None:
         paying = [cell.nodeid in cells for cell in grid if cell.is_paid and not cell.task.unsupported]
         chosen = chosen._replace(max_cost=chosen.max_cost * sum(paying) / max(len(paying), 1))
-    resources.callback(discard_folder, scratch := make_folder("run"))
     return Plan(
         secrets.token_hex(8),
         bench,
         chosen,
         cells,
         scratch,
-        shuffled=EMBEDDING in config.stash,
+        shuffled=EMBEDDING in config.stash and not design,
         shard=shard,
         elsewhere=tuple(cell for cell in grid if cell.nodeid not in cells),
         hidden=embedding.hidden,
         only_proofs=embedding.only_proofs,
+        design=design,
     )
 
 
@@ -207,6 +213,8 @@ class Controller:
             self._reported.add(report.nodeid)
         if report.skipped:
             self._skipped.add(report.nodeid)
+        if hasattr(report, WORD) and report.when == "setup":
+            self.run.stays_invalid(report.nodeid)
         if fatal := getattr(report, FATAL, None):
             self._fatal = self._fatal or fatal
             self.stop("stopping after a config error")
@@ -240,7 +248,8 @@ class Controller:
 
     @property
     def closing_lines(self) -> list[str]:
-        return [*self.run.closing_lines, *filter(None, [self._verdict])]
+        finding = self.outcome.finding
+        return [*self.run.closing_lines, *filter(None, [self._verdict]), *(["", *finding.lines] if finding else ())]
 
     def _sum_up(self, session: pytest.Session) -> None:
         """Decides the exit status."""
@@ -248,12 +257,18 @@ class Controller:
         outcome = self.outcome = run.sum_up(self._skipped)
         if outcome.budget:
             run.closing_lines.append(outcome.budget.line)
-        if outcome.budget_cut:
+        if outcome.finding:
+            self._add_to_junit(outcome.finding)
+        elif outcome.budget_cut:
             run.closing_lines.append("--lemans-resume with a higher --lemans-max-cost runs what is left")
         self._files_are_due = bool(run.selected) and not run.plan.only_proofs
         if not self._runs_trials or session.exitstatus not in _GATED_EXIT_CODES:
             return
-        if run.plan.shard and not run.selected and session.exitstatus in _NOTHING_FAILED:
+        if run.plan.design:
+            session.exitstatus = EXIT_CODES[outcome.finding.verdict if outcome.finding else "undecided"] or int(
+                self._others_failed
+            )
+        elif run.plan.shard and not run.selected and session.exitstatus in _NOTHING_FAILED:
             # With more shards than trials, some have nothing to do, and the gate must still hear from them.
             self._files_are_due, session.exitstatus = True, pytest.ExitCode.OK
         elif chosen.fail_under is not None:
@@ -266,6 +281,19 @@ class Controller:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif outcome.missing or outcome.broken:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _add_to_junit(self, finding: Finding) -> None:
+        if not (junit := self._config.stash.get(xml_key, None)):
+            return
+        nodeid, place, text = "lemans::verdict", ("lemans", 0, "verdict"), "\n".join(finding.lines)
+        made = pytest.TestReport(
+            nodeid, place, {}, "passed", None, "setup" if finding.verdict == "undecided" else "call"
+        )
+        if EXIT_CODES[finding.verdict]:
+            made.outcome, made.longrepr = "failed", text
+        shown = [(name, finding.figures[name]) for name in ("verdict", "pairs", "change", "low", "high")]
+        for each in (made, pytest.TestReport(nodeid, place, {}, "passed", None, "teardown", user_properties=shown)):
+            junit.pytest_runtest_logreport(each)
 
     def _write_files(self) -> None:
         if self._files_are_due:

@@ -5,7 +5,7 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,11 +21,12 @@ from pytest_lemans.reports.tables import print_report
 from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.session.controller import EMBEDDING, Controller, Embedding
+from pytest_lemans.session.experiment import EXIT_CODES
 from pytest_lemans.session.extensions import builtin_agents, load_extension, merged
 from pytest_lemans.session.options import absolute, unprefixed
 from pytest_lemans.session.plan import CellSpec
 from pytest_lemans.session.runner import Ending
-from pytest_lemans.session.summary import DryRun, notes
+from pytest_lemans.session.summary import DryRun, notes, report
 from pytest_lemans.text import tail
 
 # A session whose caller speaks for it.
@@ -41,6 +42,13 @@ class EmbeddedSession:
         self._faulty = False
         """Whether pytest met a fault outside any trial, which only the transcript explains."""
         self._transcript = io.StringIO()
+
+    @property
+    def status(self) -> int:
+        if isinstance(self.leader, Controller) and self.leader.run.plan.design:
+            finding = self.leader.outcome.finding
+            return EXIT_CODES[finding.verdict if finding else "undecided"]
+        return int(self.failed)
 
     @property
     def failed(self) -> bool:
@@ -119,7 +127,10 @@ def run_and_report(
         # It may have come after trials that spent money, or left a sandbox.
         say(session.leader.closing_lines if isinstance(session.leader, Controller) else (), sys.stderr)
         raise
-    if isinstance(leader := session.leader, Controller):
+    if isinstance(leader := session.leader, Controller) and leader.outcome.finding:
+        with suppress(BrokenPipeError):
+            say(["", *report(leader.outcome), *leader.closing_lines], sys.stdout)
+    elif isinstance(leader, Controller):
         if not session.interrupted:
             print_report(leader.run.plan.options.runs_directory)
         say(notes(leader.outcome) + leader.closing_lines, sys.stderr)

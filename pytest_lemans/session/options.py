@@ -32,6 +32,7 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("agent", "string", "NAME", "Use this agent instead of the bench's."),
     ("agent_command", "string", "CMD", "Use this command line as the agent. It gets $INSTRUCTION and $MODEL."),
     ("model", "args", "MODEL", "Use this model instead of the bench's. Repeatable."),
+    ("variant", "args", "NAME", "Run only this variant of the agent. Repeatable."),
     ("backend", "string", "NAME", "Use this sandbox backend instead of the bench's."),
     ("isolation", "string", "MODE", "Where the grader runs: sealed, fresh or shared."),
     ("network", "string", "MODE", "The agent's network, instead of the bench's: none or public."),
@@ -40,10 +41,14 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("attempts", "int", "K", "Trials for each task and model. Default: 1."),
     ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
     ("resume", "bool", None, "Report a trial that is already scored instead of running it again."),
-    ("retries", "int", "N", "Run an invalid trial again, up to N times. Default: 0."),
+    ("retries", "int", "N", "Run an invalid trial again, up to N times. Default: 0; in an experiment, 2."),
     ("max_cost", "float", "USD", "The most that all the trials may cost, resumed ones and retries included."),
     ("fail_under", "float", "RATE", "Exit 0 when at least this share (0 to 1) of the scored trials passed."),
     ("max_invalid", "float", "RATE", "The share of invalid trials that --lemans-fail-under allows. Default: 0."),
+    ("ab", "string", "A,B", "Run pairs of these two sides until it is clear whether B is better."),
+    ("base", "string", "REF", "Likewise, for the agent at this git commit and in the work tree."),
+    ("margin", "float", "RATE", "A change of the solve rate that is too small to matter. Default: 0.1."),
+    ("max_trials", "int", "N", "The most trials of both sides together, stored ones included. Default: 1000."),
     ("shard", "string", "I/N", "Run only share I of N of the grid, with that share of the budget. I starts at 1."),
     ("no_proof", "bool", None, "Do not first prove that each task's solution scores and doing nothing does not."),
     ("dry_run", "bool", None, "Show the trials that would run and their likely cost. Run nothing."),
@@ -115,6 +120,15 @@ class Options(NamedTuple):
     host_paths: tuple[Path, ...]
     host_variables: tuple[str, ...]
     trusts_compose: bool
+    variants: tuple[str, ...]
+    ab: tuple[str, ...]
+    base: str | None
+    margin: float
+    max_trials: int
+
+    @property
+    def is_experiment(self) -> bool:
+        return bool(self.ab or self.base)
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -173,10 +187,31 @@ def read(config: pytest.Config) -> Options:
         host_paths=given("host_path").folders(),
         host_variables=given("env").variables(),
         trusts_compose=bool(given("trust_compose").value),
+        variants=given("variant").names(),
+        ab=tuple(side.strip() for side in given("ab").value.split(",")) if given("ab").value else (),
+        base=given("base").value,
+        margin=0.1 if given("margin").value is None else given("margin").value,
+        max_trials=given("max_trials").at_least(2) or 1000,
     )
+    if options.is_experiment:
+        return _as_experiment(config, options, given("retries").value)
+    for name in ("margin", "max_trials"):
+        if config.getoption(f"lemans_{name}") is not None:
+            raise ConfigError(f"{flag(name)} is for an experiment: give --lemans-ab or --lemans-base too")
     if config.getoption("lemans_max_invalid") is not None and options.fail_under is None:
         raise ConfigError("--lemans-max-invalid only loosens --lemans-fail-under: give that too")
     return options
+
+
+def _as_experiment(config: pytest.Config, options: Options, retries: int | None) -> Options:
+    if options.ab and (len(options.ab) != 2 or not all(options.ab) or options.base):
+        raise ConfigError("give either --lemans-ab with two sides, as in baseline,with-notes, or --lemans-base")
+    if not 0 < options.margin < 1:
+        raise ConfigError(f"--lemans-margin must be a rate between 0 and 1, such as 0.1, not {options.margin:g}")
+    for name in ("attempts", "fail_under", "max_invalid", "shard"):
+        if config.getoption(f"lemans_{name}") is not None:
+            raise ConfigError(f"an experiment chooses its own trials and verdict: leave out {flag(name)}")
+    return options._replace(resume=True, retries=2 if retries is None else retries, fail_under=None, shard=None)
 
 
 def named_bench(config: pytest.Config, name: str, base: Path) -> Path:

@@ -15,6 +15,8 @@ from pytest_lemans.reports.run_files import RunFiles, Summary, read_summary, unt
 from pytest_lemans.results.store import Store, StoredTrial
 from pytest_lemans.results.unfinished import SHARDS, SUMMARY, marked_since
 from pytest_lemans.session.budget import BudgetReport
+from pytest_lemans.session.experiment import Finding
+from pytest_lemans.session.options import unprefixed
 from pytest_lemans.session.plan import Shard
 from pytest_lemans.session.runner import PASSING, Word, word_of
 from pytest_lemans.text import counted, listed
@@ -42,6 +44,7 @@ class RunOutcome:
     """The hosts that each trial's agent was refused, if any."""
     budget: BudgetReport | None = None
     flagged: Flagged = field(default_factory=Flagged)
+    finding: Finding | None = None
 
     @property
     def rows(self) -> list[Row]:
@@ -81,6 +84,7 @@ class RunOutcome:
         return passed / scored >= fail_under, f"{passed} of {counted(scored, 'scored trial')} passed"
 
     def files(self, run_id: str, **facts: object) -> RunFiles:
+        lines = [unprefixed(line) for line in self.finding.lines] if self.finding else []
         return RunFiles(
             run_id=run_id,
             rows=self.rows,
@@ -90,7 +94,8 @@ class RunOutcome:
             broken=self.broken,
             budget_cut=self.budget_cut,
             flagged=self.flagged,
-            facts=facts,
+            verdict=lines,
+            facts=facts | ({"ab": self.finding.figures | {"lines": lines}} if self.finding else {}),
         )
 
 

@@ -87,7 +87,7 @@ def cells_from(specs: Iterable[CellSpec], root: Path) -> list[Cell]:
 def cells_of(bench: Bench, options: Options, root: Path) -> list[Cell]:
     labels = [
         (variant, model, label)
-        for variant, models in (bench.variants.items() or [(None, bench.models)])
+        for variant, models in chosen_variants(bench, options.variants).items()
         for model, label in (_labels(models) or {None: ""}).items()
     ]
     tasks = chosen_tasks(bench, options.tasks, options.tags)
@@ -126,6 +126,17 @@ def chosen_tasks(bench: Bench, names: Sequence[str], tags: Sequence[str]) -> lis
         _refuse_unknown("tag", tags, {tag for task in bench.tasks for tag in task.tags}, bench)
         raise ConfigError(f"none of the tasks {listed(names)} has one of the tags {listed(tags)}")
     return tasks
+
+
+def chosen_variants(bench: Bench, names: Sequence[str]) -> dict[str | None, tuple[str, ...]]:
+    """Each with its models. None stands for a bench without variants."""
+    if not bench.variants and all(task.agent.name in REFERENCE_AGENTS for task in bench.tasks):
+        names = ()
+    _refuse_unknown("variant", names, set(bench.variants), bench)
+    chosen: dict[str | None, tuple[str, ...]] = {
+        name: models for name, models in bench.variants.items() if not names or name in names
+    }
+    return chosen or {None: bench.models}
 
 
 def _names_of(task: Task) -> set[str]:
@@ -171,6 +182,19 @@ class Shard:
 # What a run is to do: one trial for each task, model and attempt. Each worker gets a copy, so that all agree.
 
 
+@dataclass(frozen=True)
+class Design:
+    """Of an experiment, whose cells are A's and then B's, pair after pair."""
+
+    a: str
+    b: str
+    tasks: int
+    is_same: bool
+    """The base commit has the very agent of the work tree."""
+    own_variant: str | None
+    """What a plain run at the base commit calls A's variant."""
+
+
 @dataclass
 class Plan:
     run_id: str
@@ -193,6 +217,7 @@ class Plan:
     """Whether the run ends with the proofs. A task that holds then counts as skipped."""
     hidden: tuple[Path, ...] = ()
     """What no sandbox may see, besides the bench and the runs directory."""
+    design: Design | None = None
 
     @property
     def shared_budget(self) -> SharedBudget | None:

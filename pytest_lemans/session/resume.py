@@ -6,7 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -57,7 +57,7 @@ def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
 
     redactor = Redactor.from_environment()
     for place, stored in copies.items():
-        cell = attempts[place][1]
+        cell = next(iter(attempts[place].values()))
         today, same = identity_of(cell.task, cell.model, redactor), []
         trials = furthest(stored)
         rows = versioned([Row.from_result(trial.result) for trial in trials], all_versions=True)
@@ -71,6 +71,16 @@ def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
                 resumption.outdated |= {trial.directory} if row.differs else set()
         _assign(same, attempts[place], resumption)
     return resumption
+
+
+def add_plain_runs(store: Store, cells: Sequence[Cell], variant: str | None, resumption: Resumption) -> None:
+    """For the base of an experiment: what a run at that commit stored, under the variant's own name."""
+    gaps = [cell for cell in cells if cell.nodeid not in resumption.scored]
+    found = find_stored(store, [replace(cell, task=replace(cell.task, variant=variant)) for cell in cells]).scored
+    taken = set(resumption.scored.values())
+    for cell in gaps:
+        if (directory := found.get(cell.nodeid)) and directory not in taken:
+            resumption.scored[cell.nodeid] = directory
 
 
 def _assign(trials: list[StoredTrial], attempts: dict[int, Cell], resumption: Resumption) -> None:

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -27,16 +27,18 @@ from pytest_lemans.results.files import remove_unfinished_writes
 from pytest_lemans.results.model import OutcomeName
 from pytest_lemans.results.store import CUT_SHORT, Store, StoredTrial, TrialDirectory
 from pytest_lemans.session.budget import Budget
+from pytest_lemans.session.experiment import Experiment
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.proofs import Proofs
-from pytest_lemans.session.resume import CellLocks, Resumption, find_stored
+from pytest_lemans.session.resume import CellLocks, Resumption, add_plain_runs, find_stored
 from pytest_lemans.session.runner import Admission, Ending, Runner, Status, Untried, word_of
-from pytest_lemans.text import one_line
+from pytest_lemans.text import listed, one_line
 from pytest_lemans.trial.record import TrialRecord, settle_abandoned
 from pytest_lemans.trial.request import Proof
 
 _FIRST_TRIALS = 3
+_NOT_NEEDED = "the experiment has ended"
 
 
 class Run:
@@ -52,6 +54,7 @@ class Run:
         self.untried: dict[str, Untried] = {}
         self.closing_lines: list[str] = []
         self.gateway: GatewayProcess | None = None
+        self._experiment: Experiment | None = None
         self._budget = Budget(plan.shared_budget) if plan.shared_budget else None
         self._locks = CellLocks(plan.options.runs_directory)
         self._proofs: dict[str, Proof] = {}
@@ -75,6 +78,8 @@ class Run:
             self._locks.take(list(plan.cells.values()), cache(lambda: self.tell(waiting)))
         grid = sorted([*plan.cells.values(), *plan.elsewhere], key=lambda cell: cell.number)
         self.resumption = find_stored(Store(runs), grid)
+        if plan.options.base and plan.design:
+            add_plain_runs(Store(runs), grid[::2], plan.design.own_variant, self.resumption)
         plan.reused = {nodeid: each for nodeid, each in self.resumption.scored.items() if nodeid in plan.cells}
 
     def start_gateway_for(self, cells: Sequence[Cell]) -> None:
@@ -88,6 +93,11 @@ class Run:
         """Check the tasks, the models and the disk, and prove the tasks. Raises `LemansError` to stop the run."""
         plan = self.plan
         to_run = [cell for cell in selected if cell.nodeid not in plan.reused]
+        if plan.design:
+            experiment = self._experiment = Experiment(plan, plan.design, selected)
+            for nodeid in plan.reused:
+                self._record(nodeid)
+            to_run = [cell for cell in to_run if experiment.needs(cell.nodeid)]
         self.start_gateway_for(to_run)
         for nodeid, reason in self.runner.unsupported(to_run).items():
             self.untried[nodeid] = Untried("broken" if plan.cells[nodeid].task.broken else "unsupported", reason)
@@ -107,12 +117,17 @@ class Run:
                     self._proofs[nodeid] = found if isinstance(found, Proof) else Proof()
                 else:
                     self.untried[nodeid] = Untried("broken", found.reason, found.evidence)
+        if self._experiment and self.untried:
+            tasks = listed(plan.cells[nodeid].task.name for nodeid in self.untried)
+            self._experiment.give_up(None, f"these tasks cannot run: {tasks}; mend them or leave them out")
         if self.gateway:
             self.gateway.keep_alive()
         if self._budget:
-            paid = (cell for cell in selected if cell.is_paid)
+            # Earlier changes paid for the base's trials.
+            paid = (cell for cell in selected if cell.is_paid and not (plan.options.base and cell.number % 2 == 0))
             self._budget.count_resumed((cell, trial) for cell in paid for trial in self.resumption.trials_of(cell))
-        self.resumption.renew(plan.reused[cell.nodeid] for cell in selected if cell.nodeid in plan.reused)
+        own = (cell for cell in selected if not (plan.options.base and cell.number % 2 == 0))
+        self.resumption.renew(plan.reused[cell.nodeid] for cell in own if cell.nodeid in plan.reused)
         self.selected = selected
 
     # While the trials run
@@ -122,6 +137,8 @@ class Run:
 
         def answer(refusal: str | None) -> None:
             last = self.tries[nodeid][-1:]
+            if refusal and self._experiment and refusal != _NOT_NEEDED:
+                self._experiment.give_up(nodeid, refusal)
             admission.set_result(
                 Admission(self._proofs.get(nodeid))
                 if refusal is None
@@ -130,11 +147,17 @@ class Run:
                 else Untried("skipped", refusal)
             )
 
+        def no_longer_needed() -> str | None:
+            """It may have waited for the budget. Its `ended` gives back what was set aside."""
+            return _NOT_NEEDED if self._experiment and not self._experiment.needs(nodeid) else None
+
         with self._lock:
             if ending := self.untried.get(nodeid) or self.plan.reused.get(nodeid):
                 admission.set_result(ending)
+            elif self._experiment and not self._experiment.needs(nodeid):
+                answer(_NOT_NEEDED)
             elif self._budget and cell.is_paid:
-                self._budget.ask(cell).add_done_callback(lambda asked: answer(asked.result()))
+                self._budget.ask(cell).add_done_callback(lambda asked: answer(asked.result() or no_longer_needed()))
             else:
                 answer(None)
         return admission
@@ -148,8 +171,24 @@ class Run:
 
     def ended(self, nodeid: str) -> None:
         with self._lock:
+            if self._experiment and self.tries.get(nodeid):
+                self._record(nodeid)
             if self._budget:
                 self._budget.release(self.plan.cells[nodeid])
+
+    def stays_invalid(self, nodeid: str) -> None:
+        with self._lock:
+            if self._experiment and (cell := self.plan.cells.get(nodeid)):
+                self._experiment.give_up(nodeid, f"{cell.name} stayed invalid; mend the cause, and run it again")
+
+    def _record(self, nodeid: str) -> None:
+        assert self._experiment
+        # A result that cannot be read leaves its pair open, and the experiment undecided.
+        with suppress(OSError, ValueError):
+            earlier = [each.result for each in self.resumption.invalid.get(nodeid, ())]
+            results = [*earlier, *(directory.load() for directory in self.trials_of(self.plan.cells[nodeid]))]
+            if results[-1].scored:
+                self._experiment.record(nodeid, [Row.from_result(result) for result in results])
 
     def false_start(self, nodeid: str, *, scored: bool) -> str | None:
         """Given each trial that has ended. Says why the run should stop, if an agent's command cannot work at all.
@@ -269,14 +308,18 @@ class Run:
                 last = results[-1]
                 if last.solved:
                     solved.append(StoredTrial(self.trials_of(cell)[-1], last))
-                outcome.trials.append((word_of(last), Row.from_result(last)))
+                outcome.trials.append((word_of(last), replace(Row.from_result(last), variant=cell.task.variant)))
                 outcome.agent_notes.update((last.agent, *note) for note in (last.agent_notes or {}).items())
                 outcome.refusals += [(cell.task, last.refused_hosts)] if last.refused_hosts else []
+            elif self._experiment and not self._experiment.needs(cell.nodeid):
+                continue
             elif cell.nodeid in skipped:
                 outcome.skipped += 1
             else:
                 outcome.missing += 1
         outcome.flagged = flagged_among(solved)
+        if self._experiment and self.selected:
+            outcome.finding = self._experiment.finding(outcome.budget_cut)
         return outcome
 
     def write_files(self, outcome: RunOutcome) -> str:

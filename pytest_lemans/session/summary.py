@@ -18,6 +18,7 @@ from pytest_lemans.reports.tables import trial_table
 from pytest_lemans.results.model import REFERENCE_AGENTS
 from pytest_lemans.results.store import Store, StoredTrial
 from pytest_lemans.sandboxes.protocol import granted
+from pytest_lemans.session.experiment import planning_lines
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Cell
 from pytest_lemans.session.resume import Resumption
@@ -45,13 +46,16 @@ def header(run: Run) -> list[str]:
     settings = [f"agent {listed(task.agent.name for task in tasks)}"]
     if models := {cell.model for cell in grid if cell.model}:
         settings.append(f"model {listed(models)}")
-    if plan.bench.variants:
-        settings.append(f"variant {listed(plan.bench.variants)}")
+    if variants := {task.variant for task in tasks if task.variant}:
+        settings.append(f"variant {listed(variants)}")
     settings.append(f"backend {listed(task.environment.backend for task in tasks)}")
     settings.append(f"isolation {listed(task.verifier.isolation for task in tasks)}")
     if limits := {task.agent.cost_limit for task in tasks if task.agent.name not in REFERENCE_AGENTS}:
         settings.append(f"cost limit {listed('off' if limit is None else f'${limit:g}' for limit in limits)}")
     size = f"{counted(len({task.name for task in tasks}), 'task')}, {counted(plan.options.attempts, 'attempt')}"
+    if design := plan.design:
+        sides = f"A is {one_line(design.a)}, B is {one_line(design.b)}"
+        size = f"{counted(design.tasks, 'task')}; {sides}; at most {counted(plan.options.max_trials, 'trial')}"
     lines = [f"lemans: bench {printable(str(plan.bench.directory))} ({size})", f"lemans: {'; '.join(settings)}"]
     if shard := plan.shard:
         lines.append(
@@ -103,7 +107,7 @@ def report(outcome: RunOutcome) -> list[str]:
     lines = []
     if outcome.trials or outcome.superseded:
         lines += [
-            *(_table(outcome) if outcome.trials else ()),
+            *(_table(outcome) if outcome.trials and not outcome.finding else ()),
             *summary_lines(outcome.rows, outcome.unreadable, outcome.superseded),
         ]
     return lines + notes(outcome)
@@ -190,6 +194,8 @@ class DryRun:
 
     def _forecast(self, cells: Sequence[Cell]) -> list[str]:
         rows = [Row.from_result(found.result) for found in self._store.scan() if isinstance(found, StoredTrial)]
+        if self._plan.design:
+            return planning_lines(self._plan, self._plan.design, rows)
         costs, times = Forecast(rows, lambda row: row.cost_usd), Forecast(rows, lambda row: row.duration)
         groups: dict[tuple[str, Entrant], list[_Trial | None]] = {}
         for cell in cells:

@@ -61,7 +61,7 @@ def find_side(name: str, runs: Sequence[Path], filters: Filters, *, all_versions
     trials, unreadable = read_trials(directories, filters, all_versions=all_versions)
     entrants = by_entrant(trials)
     if who:
-        found = _named(who, entrants)
+        found = named(who, entrants)
     else:
         found = [entrant for entrant in entrants if not is_reference(entrant) and not entrant.older]
         found = found or list(entrants)
@@ -69,7 +69,9 @@ def find_side(name: str, runs: Sequence[Path], filters: Filters, *, all_versions
         where = directory or ", ".join(map(str, runs))
         problem = "is ambiguous" if found else f"is no folder, and no model, variant or agent in {where}"
         prefix = f"{directory}:" if directory else ""
-        choices = [f"\n  {shlex.quote(one_line(prefix + _name(each, entrants), 1000))}" for each in found or entrants]
+        choices = [
+            f"\n  {shlex.quote(one_line(prefix + spelling(each, entrants), 1000))}" for each in found or entrants
+        ]
         advice = f"name one of:{''.join(choices)}" if choices else "no trial there matches the filters"
         raise ConfigError(f"{name} {problem}; {advice}")
     return Side(name, entrants[found[0]] if found else [], unreadable, directories)
@@ -99,15 +101,15 @@ def _spellings(entrant: Entrant) -> list[str]:
     return [*("+".join(filter(None, names)) for names in parts if all(names)), f"{agent}+{model or ''}+{variant or ''}"]
 
 
-def _named(who: str, entrants: Collection[Entrant]) -> list[Entrant]:
+def named(who: str, entrants: Collection[Entrant]) -> list[Entrant]:
     found = [entrant for entrant in entrants if who in _spellings(entrant)]
     # The gem stores a model with the oracle's results too.
     return [entrant for entrant in found if not is_reference(entrant)] or found
 
 
-def _name(entrant: Entrant, entrants: Collection[Entrant]) -> str:
+def spelling(entrant: Entrant, entrants: Collection[Entrant]) -> str:
     spellings = _spellings(entrant)
-    return next((name for name in spellings if _named(name, entrants) == [entrant]), spellings[-1])
+    return next((name for name in spellings if named(name, entrants) == [entrant]), spellings[-1])
 
 
 # Whether B really beats A, over the tasks that both have scored.
