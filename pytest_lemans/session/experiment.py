@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -12,7 +12,7 @@ from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.statistics.sequential import Ratio, Score, Verdict, expected, per_solved, smallest_change
 from pytest_lemans.reports.summary import Entrant, Forecast
 from pytest_lemans.session.plan import Cell, Design, Plan
-from pytest_lemans.text import counted, one_line
+from pytest_lemans.text import counted, listed, one_line
 
 EXIT_CODES: dict[Verdict, int] = {"better": 0, "no_different": 0, "worse": 1, "undecided": 3}
 _MOST_POINTS = 200
@@ -41,25 +41,26 @@ class Experiment:
         self._tries: dict[str, list[Row]] = {}
         self._scores = [Score()]
         """After each pair that counts."""
-        self._verdict: Verdict = "no_different" if design.is_same else "undecided"
+        self.verdict: Verdict = "no_different" if design.is_same else "undecided"
         self._reach = len(self._pairs)
         """No pair from this one on can ever count."""
         self._obstacle: str | None = None
+        self.leave_out(cell for cell in selected if cell.task.unsupported)
         if not design.is_same and len(self._pairs) != len(plan.cells) // 2:
             self.give_up(None, "pytest's selection leaves out some of its trials; choose tasks with --lemans-task")
 
     def needs(self, nodeid: str) -> bool:
-        return self._verdict == "undecided" and self._positions.get(nodeid, math.inf) < self._reach
+        return self.verdict == "undecided" and self._positions.get(nodeid, math.inf) < self._reach
 
     def record(self, nodeid: str, tries: list[Row]) -> None:
         """The last of the tries is scored. The others cost money too."""
         self._tries[nodeid] = tries
-        while self._verdict == "undecided" and (position := len(self._scores) - 1) < self._reach:
-            a, b = (self._tries.get(cell.nodeid) for cell in self._pairs[position])
+        while self.verdict == "undecided" and self.pairs < self._reach:
+            a, b = (self._tries.get(cell.nodeid) for cell in self._pairs[self.pairs])
             if not a or not b:
                 return
             self._scores.append(self._scores[-1].after(b[-1].solved - a[-1].solved))
-            self._verdict = self._scores[-1].verdict(self._plan.options.margin)
+            self.verdict = self._scores[-1].verdict(self._plan.options.margin)
 
     def give_up(self, nodeid: str | None, reason: str) -> None:
         """This trial will have no score, or with None, the whole experiment lacks something."""
@@ -67,11 +68,23 @@ class Experiment:
         if position < self._reach or (not nodeid and not self._obstacle):
             self._reach, self._obstacle = position, reason
 
+    def leave_out(self, cells: Iterable[Cell]) -> None:
+        """A verdict without their tasks would be about another bench."""
+        if tasks := {cell.task.name for cell in cells}:
+            self.give_up(
+                None, f"these tasks cannot run: {listed(tasks)}; mend them, or choose others with --lemans-task"
+            )
+
+    @property
+    def pairs(self) -> int:
+        """Those that count."""
+        return len(self._scores) - 1
+
     # What it says
 
     def finding(self, stopped_by: str | None) -> Finding:
         design, score, margin = self._design, self._scores[-1], self._plan.options.margin
-        pairs = [(self._tries[a.nodeid], self._tries[b.nodeid]) for a, b in self._pairs[: len(self._scores) - 1]]
+        pairs = [(self._tries[a.nodeid], self._tries[b.nodeid]) for a, b in self._pairs[: self.pairs]]
         solved = [sum(pair[side][-1].solved for pair in pairs) for side in (0, 1)]
         low, high = (0.0, 0.0) if design.is_same else score.interval()
         a, b = one_line(design.a), one_line(design.b)
@@ -80,7 +93,7 @@ class Experiment:
             "worse": f"WORSE: {b} solves less than {a}",
             "no_different": f"NO DIFFERENT: {b} is within {100 * margin:g} points of {a}",
             "undecided": f"UNDECIDED: {b} against {a}",
-        }[self._verdict]
+        }[self.verdict]
         lines = [
             f"NO DIFFERENT: the agent's settings and files are as at {a}, so nothing ran"
             if design.is_same
@@ -104,14 +117,14 @@ class Experiment:
         lines += [f"  and {len(flipped) - _MOST_FLIPS} more"] * (len(flipped) > _MOST_FLIPS)
         if flipped:
             lines.insert(-min(len(flipped), _MOST_FLIPS + 1), "tasks that flipped:")
-        if self._verdict == "undecided":
+        if self.verdict == "undecided":
             limit = f"--lemans-max-trials {self._plan.options.max_trials} is used up"
-            why = self._obstacle or stopped_by or (limit if len(pairs) == len(self._pairs) else "the run was cut short")
+            why = stopped_by or self._obstacle or (limit if len(pairs) == len(self._pairs) else "the run was cut short")
             lines += [f"it stopped, since {why}", *self._price_of_deciding(pairs)]
         step = -(-len(pairs) // (_MOST_POINTS - 1)) or 1
         shown = [(n, each) for n, each in enumerate(self._scores) if n and (n % step == 0 or n == len(pairs))]
         figures = {
-            "verdict": self._verdict,
+            "verdict": self.verdict,
             "margin": margin,
             "pairs": len(pairs),
             "change": score.change if pairs else None,
@@ -123,7 +136,7 @@ class Experiment:
             "per_solved": {name: ratio and ratio._asdict() for name, ratio in ratios.items()},
             "flipped": flipped,
         }
-        return Finding(self._verdict, lines, figures)
+        return Finding(self.verdict, lines, figures)
 
     def _price_of_deciding(self, pairs: Sequence["_Pair"]) -> list[str]:
         if not pairs or not (needed := self._scores[-1].pairs_to_decide(self._plan.options.margin)):

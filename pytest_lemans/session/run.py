@@ -33,7 +33,7 @@ from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.proofs import Proofs
 from pytest_lemans.session.resume import CellLocks, Resumption, add_plain_runs, find_stored
 from pytest_lemans.session.runner import Admission, Ending, Runner, Status, Untried, word_of
-from pytest_lemans.text import listed, one_line
+from pytest_lemans.text import one_line
 from pytest_lemans.trial.record import TrialRecord, settle_abandoned
 from pytest_lemans.trial.request import Proof
 
@@ -97,7 +97,7 @@ class Run:
             experiment = self._experiment = Experiment(plan, plan.design, selected)
             for nodeid in plan.reused:
                 self._record(nodeid)
-            to_run = [cell for cell in to_run if experiment.needs(cell.nodeid)]
+            to_run = [cell for cell in to_run if experiment.needs(cell.nodeid) or cell.task.unsupported]
         self.start_gateway_for(to_run)
         for nodeid, reason in self.runner.unsupported(to_run).items():
             self.untried[nodeid] = Untried("broken" if plan.cells[nodeid].task.broken else "unsupported", reason)
@@ -117,9 +117,8 @@ class Run:
                     self._proofs[nodeid] = found if isinstance(found, Proof) else Proof()
                 else:
                     self.untried[nodeid] = Untried("broken", found.reason, found.evidence)
-        if self._experiment and self.untried:
-            tasks = listed(plan.cells[nodeid].task.name for nodeid in self.untried)
-            self._experiment.give_up(None, f"these tasks cannot run: {tasks}; mend them or leave them out")
+        if self._experiment:
+            self._experiment.leave_out(plan.cells[nodeid] for nodeid in self.untried)
         if self.gateway:
             self.gateway.keep_alive()
         if self._budget:
