@@ -113,7 +113,7 @@ def test_an_invalid_trial_is_tried_again_and_then_helps_nobody(script, capfd):
 
 def test_a_broken_task_costs_nothing_and_is_never_green(script, capfd):
     with_variants(script, one="One.", other="Other.")
-    write_files("bench/tasks/two", {"instruction.md": "---\nno_such_key: 1\n---\nGreet.\n"})
+    write_files("bench/tasks/two", {"instruction.md": "---\ntags: {\n---\nGreet.\n"})
 
     assert (main(["ab", "one", "other", "--bench=bench", *QUICK]), script.requests) == (3, [])
     assert "these tasks cannot run: two" in capfd.readouterr().out

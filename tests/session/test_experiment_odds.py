@@ -1,4 +1,4 @@
-"""How often an experiment errs, on made-up benches. `python -m tests.session.test_experiment_odds` prints the figures."""
+"""How often an experiment errs, on made-up benches. Run as a module, it prints the figures of the manual."""
 
 import heapq
 import random

@@ -14,8 +14,9 @@ from pytest_lemans.reports.statistics.estimates import ALPHA
 
 Verdict = Literal["better", "worse", "no_different", "undecided"]
 
-_SHARES = (0.1, 0.2, 0.35, 0.6, 0.9)
-_TO_WIN = math.log(2 / ALPHA * len(_SHARES))
+_SHARES = {0.12: 0.1, 0.28: 0.3, 0.5: 0.5, 0.85: 0.1}
+"""Each size of bet, with its part of the wealth. Half is best for a gap of about 20 points."""
+_TO_WIN = math.log(2 / ALPHA)
 _MOST_PAIRS = 1_000_000
 _RESAMPLES = 1000
 
@@ -56,12 +57,13 @@ class Score(NamedTuple):
 
     def _is_above(self, value: float) -> bool:
         # A pair that only A solved costs exactly the share that was bet.
+        win, tie = (1 - value) / (1 + value), -value / (1 + value)
         logs = [
-            sum(
-                count * math.log1p(share * (result - value) / (1 + value))
-                for result, count in zip((1, 0, -1), self, strict=True)
-            )
-            for share in _SHARES
+            math.log(part)
+            + self.wins * math.log1p(share * win)
+            + self.ties * math.log1p(share * tie)
+            + self.losses * math.log1p(-share)
+            for share, part in _SHARES.items()
         ]
         most = max(logs)
         return most + math.log(sum(math.exp(each - most) for each in logs)) >= _TO_WIN
