@@ -45,6 +45,7 @@ class Experiment:
         self._reach = len(self._pairs)
         """No pair from this one on can ever count."""
         self._obstacle: str | None = None
+        self._any_solved = False
         self.leave_out(cell for cell in selected if cell.task.unsupported)
         if not design.is_same and len(self._pairs) != len(plan.cells) // 2:
             self.give_up(None, "pytest's selection leaves out some of its trials; choose tasks with --lemans-task")
@@ -61,6 +62,10 @@ class Experiment:
                 return
             self._scores.append(self._scores[-1].after(b[-1].solved - a[-1].solved))
             self.verdict = self._scores[-1].verdict(self._plan.options.margin)
+            self._any_solved |= a[-1].solved or b[-1].solved
+            if self.verdict == "no_different" and not self._any_solved:
+                self.verdict, self._reach = "undecided", self.pairs
+                self._obstacle = "neither side solves anything, so not even a collapse could show"
 
     def give_up(self, nodeid: str | None, reason: str) -> None:
         """This trial will have no score, or with None, the whole experiment lacks something."""
@@ -139,7 +144,7 @@ class Experiment:
         return Finding(self.verdict, lines, figures)
 
     def _price_of_deciding(self, pairs: Sequence["_Pair"]) -> list[str]:
-        if not pairs or not (needed := self._scores[-1].pairs_to_decide(self._plan.options.margin)):
+        if not self._any_solved or not (needed := self._scores[-1].pairs_to_decide(self._plan.options.margin)):
             return []
         rows = [row for pair in pairs for tries in pair for row in tries]
         more = max(needed - len(pairs), 1)

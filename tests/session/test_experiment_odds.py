@@ -85,6 +85,14 @@ def test_a_wide_gap_takes_half_the_trials_of_a_fixed_design():
     assert right >= 0.98
 
 
+@pytest.mark.parametrize(("solved", "verdict"), [(True, "no_different"), (False, "undecided")])
+def test_sides_that_solve_nothing_are_not_found_alike(solved, verdict):
+    experiment = Experiment(PLAN, Design("a", "b", 1, False, None), CELLS)
+    for cell in range(2 * PAIRS):
+        experiment.record(cell, [SimpleNamespace(solved=solved)])
+    assert (experiment.verdict, experiment.needs(2 * PAIRS - 1)) == (verdict, False)
+
+
 def test_a_cheaper_side_shows_with_an_interval():
     draw = random.Random(1)
     pairs = [(draw.uniform(0.5, 1.5), solved, draw.uniform(0.35, 1.05), solved) for solved in [True, False] * 40]
