@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from pytest_lemans.errors import ConfigError
@@ -22,6 +23,7 @@ from pytest_lemans.reports.trial_files import artifact_names
 from pytest_lemans.results.files import json_text, plain
 from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.store import RESULT, StoredTrial, TrialDirectory, Unreadable, trial_at, walk
+from pytest_lemans.viewer.experiment import Experiment, Flip, read_experiment
 
 # The trials of a runs directory, kept up to date by reading only the results that changed.
 
@@ -40,6 +42,9 @@ class Entry:
     directory: Path
 
 
+Pair = tuple[Entry, Entry]
+
+
 @dataclass(frozen=True)
 class Listing:
     entries: list[Entry]
@@ -49,6 +54,10 @@ class Listing:
     version: str
     untried: list[str]
     """Lines on the tasks that were found broken or unsupported."""
+    experiment: Experiment | str | None
+    """A string says why its verdict is not shown."""
+    flips: list[tuple[Flip, Pair | None]]
+    """The experiment's, each with its trials if they are here."""
 
     @property
     def left_out(self) -> list[Row]:
@@ -56,7 +65,17 @@ class Listing:
 
     @cached_property
     def by_key(self) -> dict[str, Entry]:
-        return {entry.key: entry for entry in self.entries}
+        """Every trial that has a page. One that the lists leave out has one if the experiment links to it."""
+        return {entry.key: entry for entry in chain(self.entries, *self.flipped_pairs.values())}
+
+    @cached_property
+    def flipped_pairs(self) -> dict[tuple[str, str], Pair]:
+        return {(pair[0].key, pair[1].key): pair for _, pair in self.flips if pair}
+
+    def pair(self, left: str, right: str) -> Pair | None:
+        """Two trials of one task."""
+        one, other = self.by_key.get(left), self.by_key.get(right)
+        return (one, other) if one and other and left != right and one.row.task == other.row.task else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +94,7 @@ class Catalogue:
         self._readings: dict[str, _Reading] = {}
         self._found: list[_Found] = []
         self._notes: dict[Path, Note] = {}
+        self._experiment: Experiment | str | None = None
         self._listing = self._list()
 
     def current(self) -> Listing:
@@ -89,8 +109,9 @@ class Catalogue:
 
         with self._lock:
             found, notes = list(walk(self.runs, look)), stored_notes(self.runs)
-            if (found, readings, notes) != (self._found, self._readings, self._notes):
-                self._found, self._readings, self._notes = found, readings, notes
+            now = found, readings, notes, read_experiment(self.runs)
+            if now != (self._found, self._readings, self._notes, self._experiment):
+                self._found, self._readings, self._notes, self._experiment = now
                 self._listing = self._list()
             return self._listing
 
@@ -99,15 +120,18 @@ class Catalogue:
         trials = with_versions([trial for trial, _ in chosen], all_versions=self._all_versions)
         # Some file systems ignore case.
         uses = Counter(trial.row.trial.lower() for trial in trials)
-        entries = [
+        everyone = [
             Entry(_key(trial, uses[trial.row.trial.lower()] > 1), trial.row, path)
             for trial, (_, path) in zip(trials, chosen, strict=True)
-            if not trial.row.left_out
         ]
+        entries = [entry for entry in everyone if not entry.row.left_out]
         unreadable = [each for each in self._found if isinstance(each, Unreadable)]
         untried = note_lines(standing_notes([self.runs], (trial.row for trial in trials)))
         stamps = [(folder, reading.stamp) for folder, reading in self._readings.items()]
-        return Listing(entries, trials, unreadable, _digest((unreadable, stamps, untried)), untried)
+        experiment = self._experiment
+        flips = _flips(experiment, everyone) if isinstance(experiment, Experiment) else []
+        version = _digest((unreadable, stamps, untried, experiment))
+        return Listing(entries, trials, unreadable, version, untried, experiment, flips)
 
     def _read(self, folder: str, stamp: _Stamp) -> _Found | None:
         if any(file and stat.S_ISLNK(file[0]) for file in stamp):
@@ -116,6 +140,21 @@ class Catalogue:
         if isinstance(found, StoredTrial):
             return copy_of(found.result, (Trial.of(found), found.directory.path))
         return found
+
+
+def _flips(experiment: Experiment, entries: list[Entry]) -> list[tuple[Flip, Pair | None]]:
+    """An id that several trials share names none of them."""
+    named: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        named.setdefault((entry.row.task, entry.row.trial), []).append(entry)
+
+    def pair(flip: Flip) -> Pair | None:
+        match named.get((flip.task, flip.trial_a)), named.get((flip.task, flip.trial_b)):
+            case [a], [b] if a is not b:
+                return a, b
+        return None
+
+    return [(flip, pair(flip)) for flip in experiment.flipped]
 
 
 def _stamp(folder: str) -> _Stamp:

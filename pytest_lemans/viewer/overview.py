@@ -8,13 +8,14 @@ from urllib.parse import urlencode
 
 from pytest_lemans.reports.layout import MISSING, Column, dollars
 from pytest_lemans.reports.rows import Row, with_total_steps
-from pytest_lemans.reports.statistics.leaderboard import Attempts, Standing, by_entrant, leaderboard
+from pytest_lemans.reports.statistics.leaderboard import Attempts, Standing, Trial, by_entrant, leaderboard
 from pytest_lemans.reports.statistics.pages import leaderboard_page
 from pytest_lemans.reports.summary import Entrant, grouped, summary_lines
 from pytest_lemans.reports.tables import trial_view
 from pytest_lemans.results.model import REFERENCE_AGENTS
 from pytest_lemans.text import printable
 from pytest_lemans.viewer.catalogue import Flagger, Listing
+from pytest_lemans.viewer.experiment import Experiment, funnel, per_solved_lines, signed_points
 from pytest_lemans.viewer.rendering import Site, render, trial_page
 
 # Lays out the plot of score against cost. `x` is a percentage of the width, so text keeps its size on any window.
@@ -31,6 +32,7 @@ _WIDEST_LINEAR_RATIO = 20
 @dataclass(frozen=True)
 class Point:
     standing: Standing
+    cost: str
     x: float
     y: float
     low_y: float
@@ -51,14 +53,19 @@ class Plot:
     height: float
 
 
-def score_against_cost(standings: Sequence[Standing]) -> Plot:
+def score_against_cost(standings: Sequence[Standing], trials: Sequence[Trial]) -> Plot:
     """`standings` come best first, so labels are placed from the top down."""
-    contenders = [each for each in standings if each.agent not in REFERENCE_AGENTS]
-    placed = [
-        (each, each.solve_rate, each.cost_per_solve_usd)
-        for each in contenders
-        if each.solve_rate and each.cost_per_solve_usd is not None
-    ]
+    own = by_entrant(trials)
+    placed, left_out = [], []
+    for each in standings:
+        if each.agent in REFERENCE_AGENTS:
+            continue
+        # The spend behind the cost per solve. A standing's total also has that of older versions.
+        attempts = Attempts.of(own[_entrant(each)])
+        if each.solve_rate and not attempts.unknown_calls:
+            placed.append((each, each.solve_rate, attempts.cost_usd / (each.trials - each.invalid)))
+        else:
+            left_out.append(f"{each.label} ({'cost unknown' if each.solve_rate else 'nothing scored'})")
     costs = [cost for _, _, cost in placed] or [0]
     logarithmic = 0 < min(costs) < max(costs) / _WIDEST_LINEAR_RATIO
     ticks = _powers_of_ten(costs) if logarithmic else _even_steps(max(costs) or 1)
@@ -79,10 +86,10 @@ def score_against_cost(standings: Sequence[Standing]) -> Plot:
                 label_y = dot_y + _DOT_CLEARANCE
         # The end of a label names the model, so the start is what gets cut.
         label = standing.label if len(standing.label) <= _LONGEST_LABEL else "…" + standing.label[1 - _LONGEST_LABEL :]
-        points.append(Point(standing, x, y, _down(rate.low), _down(rate.high), label, label_x, label_y))
+        points.append(Point(standing, dollars(cost), x, y, _down(rate.low), _down(rate.high), label, label_x, label_y))
     return Plot(
         points=points,
-        left_out=[f"{each.label} ({_why_left_out(each)})" for each in contenders if each.cost_per_solve_usd is None],
+        left_out=left_out,
         x_ticks=[(across(tick), dollars(tick)) for tick in ticks],
         y_ticks=[(_down(percent / 100), f"{percent}%") for percent in range(0, 101, 25)],
         logarithmic=logarithmic,
@@ -109,8 +116,8 @@ def _even_steps(highest: float) -> list[float]:
     return [step * count for count in range(math.ceil(highest / step) + 1)]
 
 
-def _why_left_out(standing: Standing) -> str:
-    return "cost unknown" if standing.solved else "nothing solved"
+def _entrant(standing: Standing) -> Entrant:
+    return Entrant(standing.agent, standing.model, standing.variant, standing.older)
 
 
 # The list of trials. Its rows travel as JSON, a column at a time, and the browser draws a page of them.
@@ -166,7 +173,7 @@ def _names(names: Iterable[str | None]) -> list[str]:
     return [MISSING if not name else name if name.isprintable() else printable(name) for name in names]
 
 
-# The first page: the leaderboard, score against cost, and a grid of tasks and entrants.
+# The first page: an experiment's verdict, the leaderboard, score against cost, and a grid of tasks and entrants.
 
 
 @dataclass(frozen=True)
@@ -182,7 +189,7 @@ def overview_page(listing: Listing, site: Site) -> str:
     board = leaderboard(listing.trials)
     board.warnings.extend(listing.untried)
     header, *lines = leaderboard_page(board).tables[0]
-    entrants = [Entrant(each.agent, each.model, each.variant, each.older) for each in board.standings]
+    entrants = list(map(_entrant, board.standings))
     return render(
         "overview.html",
         site,
@@ -191,11 +198,25 @@ def overview_page(listing: Listing, site: Site) -> str:
         header=header,
         lines=lines,
         links=[_trials_of(entrant) for entrant in entrants],
-        plot=score_against_cost(board.standings),
+        plot=score_against_cost(board.standings, listing.trials),
         grid=_grid(listing, entrants),
         list_link=list_link,
         unreadable=listing.unreadable,
+        **_verdict(listing),
     )
+
+
+def _verdict(listing: Listing) -> dict[str, Any]:
+    experiment = listing.experiment
+    if not isinstance(experiment, Experiment):
+        return {"experiment": experiment}
+    return {
+        "experiment": experiment,
+        "funnel": funnel(experiment),
+        "per_solved": per_solved_lines(experiment.per_solved),
+        "flips": listing.flips,
+        "points": signed_points,
+    }
 
 
 def _trials_of(entrant: Entrant, **more: str) -> str:

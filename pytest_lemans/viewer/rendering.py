@@ -112,12 +112,17 @@ def trial_page(key: str) -> str:
     return f"trials/{quote(key, safe='')}.html"
 
 
+def pair_page(left: str, right: str) -> str:
+    """Two keys could be too long for one file's name."""
+    return f"pairs/{quote(left, safe='')}/{quote(right, safe='')}.html"
+
+
 def artifact_link(key: str, name: str) -> str:
     return f"api/runs/{quote(key, safe='')}/artifacts/{quote(published_name(name))}"
 
 
 def render(template: str, site: Site, *, root: str = "", **values: Any) -> str:
-    """`root` leads from the page's folder to the site's: empty, or `../`."""
+    """`root` leads from the page's folder to the site's: empty, or `../` for each level."""
     return _environment().get_template(template).render(site=site, root=root, **values)
 
 
@@ -131,5 +136,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(trial_page=trial_page, artifact_link=artifact_link)
+    environment.globals.update(trial_page=trial_page, pair_page=pair_page, artifact_link=artifact_link)
     return environment

@@ -24,7 +24,7 @@ from pytest_lemans.text import one_line
 from pytest_lemans.viewer.catalogue import Catalogue, Entry, Flagger, Listing, run_json, runs_json
 from pytest_lemans.viewer.overview import overview_page, trials_page
 from pytest_lemans.viewer.rendering import SIGNATURE_BYTES, STATIC, Site, artifact_link, image_type, published_name
-from pytest_lemans.viewer.trial import trial_page_html
+from pytest_lemans.viewer.trial import pair_page_html, trial_page_html
 
 # The read-only web server.
 
@@ -35,6 +35,7 @@ _PAGE_POLICY = "frame-ancestors 'none'"
 _INERT_POLICY = "sandbox; default-src 'none'; frame-ancestors 'none'"
 _HOST = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<plain>[^:]+))(?::[0-9]*)?")
 _LIVE = Site()
+_NO_PAGE = "There is no such page or trial."
 
 
 class ViewerServer(ThreadingHTTPServer):
@@ -135,8 +136,10 @@ class _Handler(BaseHTTPRequestHandler):
                 self._send(_HTML, self.server.rendered(_overview))
             case ["trials.html"]:
                 self._send(_HTML, self.server.rendered(_trials))
-            case ["trials", name] if name.endswith(".html") and (entry := self._entry(name.removesuffix(".html"))):
-                self._send(_HTML, trial_page_html(entry, _LIVE).encode(errors="replace"))
+            case ["trials", name] if name.endswith(".html"):
+                self._send_trials(name.removesuffix(".html"))
+            case ["pairs", left, name] if name.endswith(".html"):
+                self._send_trials(left, name.removesuffix(".html"))
             case ["static", name] if (content := read_artifact(STATIC, name, sys.maxsize)) is not None:
                 self._send(_STATIC_TYPES.get(Path(name).suffix, _TEXT), content)
             case ["api", "version"]:
@@ -150,7 +153,16 @@ class _Handler(BaseHTTPRequestHandler):
             case ["api", "runs", key, "artifacts", *path] if entry := self._entry(key):
                 self._send_artifact(entry, "/".join(path))
             case _:
-                self._refuse(HTTPStatus.NOT_FOUND, "There is no such page or trial.")
+                self._refuse(HTTPStatus.NOT_FOUND, _NO_PAGE)
+
+    def _send_trials(self, key: str, beside: str | None = None) -> None:
+        listing = self.server.catalogue.current()
+        if beside is None and (entry := listing.by_key.get(key)):
+            self._send(_HTML, trial_page_html(entry, _LIVE, listing.entries).encode(errors="replace"))
+        elif beside and (pair := listing.pair(key, beside)):
+            self._send(_HTML, pair_page_html(pair, listing, _LIVE).encode(errors="replace"))
+        else:
+            self._refuse(HTTPStatus.NOT_FOUND, _NO_PAGE)
 
     def _entry(self, key: str) -> Entry | None:
         return self.server.catalogue.current().by_key.get(key)
@@ -233,7 +245,9 @@ def _write_site(listing: Listing, folder: Path, site: Site) -> None:
         _write(folder / "static" / name, (STATIC / name).read_text(encoding="utf-8"))
     _write(folder / "index.html", overview_page(listing, site))
     _write(folder / "trials.html", trials_page(listing, site))
-    for entry in listing.entries:
+    for (left, right), pair in listing.flipped_pairs.items():
+        _write(folder / "pairs" / left / f"{right}.html", pair_page_html(pair, listing, site))
+    for entry in listing.by_key.values():
         page = trial_page_html(entry, site)
         for name in () if site.scores_only else artifact_names(entry.directory):
             published = published_name(name)

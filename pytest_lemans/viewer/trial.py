@@ -1,10 +1,11 @@
-"""A trial's page."""
+"""A trial's page, and two trials side by side."""
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
@@ -20,8 +21,9 @@ from pytest_lemans.results.files import in_utc
 from pytest_lemans.results.model import Phase, Result, StepResult
 from pytest_lemans.results.store import RESULT
 from pytest_lemans.text import counted
-from pytest_lemans.viewer.catalogue import Entry
+from pytest_lemans.viewer.catalogue import Entry, Listing, Pair
 from pytest_lemans.viewer.conversation import chat_html, chat_name, message_anchor
+from pytest_lemans.viewer.experiment import Experiment
 from pytest_lemans.viewer.rendering import SIGNATURE_BYTES, Site, image_type, published_name, render
 
 # Places a trial's phases on one axis.
@@ -229,32 +231,49 @@ _RESULT_BYTES = 16 << 20
 _SHOWN_ELSEWHERE = {"phases", "steps", "outcome", "reward", "credit", "features", "grade_detail", "warnings"}
 
 
-def trial_page_html(entry: Entry, site: Site) -> str:
+def trial_page_html(entry: Entry, site: Site, listed: Sequence[Entry] = ()) -> str:
+    """It offers to open the trial beside each of `listed` that has its task, those with another grade first."""
+    others = [other for other in listed if other.row.task == entry.row.task and other.key != entry.key]
+    others.sort(key=lambda other: (not other.row.scored, other.row.grade == entry.row.grade, -other.row.start))
+    values = _parts(entry, site)
+    if result := values["result"]:
+        files = values["files"]
+        values |= {
+            "audit": audit_trial(entry.directory),
+            "message_anchor": message_anchor,
+            "bars": bars(result.phases),
+            "whole_patch": files.patch("agent.patch") if values["steps"][-1].number else None,
+            "names": files.names,
+            "images": files.images(),
+            "record": _record(result),
+        }
+    return render("trial.html", site, root="../", side="", others=others, **values)
+
+
+def pair_page_html(pair: Pair, listing: Listing, site: Site) -> str:
+    whose = [" · ".join(filter(None, (each.row.agent, each.row.model, each.row.variant))) for each in pair]
+    names = whose
+    if isinstance(listing.experiment, Experiment) and (pair[0].key, pair[1].key) in listing.flipped_pairs:
+        # With --base, nothing else tells the sides apart.
+        names = [f"A: {listing.experiment.a.name}", f"B: {listing.experiment.b.name}"]
+    sides = [
+        Markup(render("pair_side.html", site, root="../../", side=side, name=name, whose=own, **_parts(entry, site)))
+        for entry, side, name, own in zip(pair, ("left-", "right-"), names, whose, strict=True)
+    ]
+    return render("pair.html", site, root="../../", task=pair[0].row.task, sides=sides)
+
+
+def _parts(entry: Entry, site: Site) -> dict[str, Any]:
+    """What trial_parts.html shows."""
     result = _result(entry)
-    common = {"key": entry.key, "row": entry.row, "figures": layout}
+    common = {"key": entry.key, "row": entry.row, "figures": layout, "check_rows": _check_rows}
     if site.scores_only or result is None:
-        return render("trial.html", site, root="../", verdict=verdict(entry.row, result, []), result=None, **common)
+        return common | {"verdict": verdict(entry.row, result, []), "result": None, "steps": []}
     files = TrialFiles(entry.directory)
     steps = files.steps(result, entry.key, site)
     failed = steps[-1].checks.failed if steps[-1].checks and entry.row.scored else []
-    return render(
-        "trial.html",
-        site,
-        root="../",
-        verdict=verdict(entry.row, result, failed),
-        result=result,
-        failed=failed,
-        audit=audit_trial(entry.directory),
-        message_anchor=message_anchor,
-        bars=bars(result.phases),
-        steps=steps,
-        whole_patch=files.patch("agent.patch") if steps[-1].number else None,
-        names=files.names,
-        images=files.images(),
-        record=_record(result),
-        check_rows=_check_rows,
-        **common,
-    )
+    graded = verdict(entry.row, result, failed)
+    return common | {"verdict": graded, "result": result, "failed": failed, "files": files, "steps": steps}
 
 
 def _result(entry: Entry) -> Result | None:

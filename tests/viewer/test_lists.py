@@ -151,8 +151,12 @@ def test_the_plot_places_what_has_a_cost_and_names_the_rest(tmp_path, costs):
         store(tmp_path, f"add__{number}", cost=cost, model=f"m{number}")
     store(tmp_path, "add__unpriced", cost=None, model="unpriced")
     store(tmp_path, "add__weak", 0.0, 1.0, model="weak")
-    plot = score_against_cost(leaderboard(Catalogue(tmp_path).current().trials).standings)
-    assert plot.left_out == ["unpriced (cost unknown)", "weak (nothing solved)"]
-    assert len({(point.label_x, point.label_y) for point in plot.points}) == len(costs)
-    across = [plot.x_ticks[0][0], *(point.x for point in plot.points), plot.x_ticks[-1][0]]
+    store(tmp_path, "add__lost", None, 1.0, model="lost")
+    trials = Catalogue(tmp_path).current().trials
+    plot = score_against_cost(leaderboard(trials).standings, trials)
+    assert plot.left_out == ["unpriced (cost unknown)", "lost (nothing scored)"]
+    assert [point.cost for point in plot.points] == [f"${cost:g}" for cost in (*costs, 1)]
+    assert len({(point.label_x, point.label_y) for point in plot.points}) == len(costs) + 1
+    across = [plot.x_ticks[0][0], *sorted(point.x for point in plot.points), plot.x_ticks[-1][0]]
     assert across == sorted(across)
+    assert [point.x for point in plot.points[:-1]] == sorted(point.x for point in plot.points[:-1])
