@@ -40,19 +40,30 @@ _PROBES = {
 
 def declare_init(parser: argparse.ArgumentParser) -> None:
     parser.description = f"{parser.description}\n\nIf any of its files exists already, nothing is written."
-    parser.epilog = "examples:\n  lemans init my-bench\n  lemans init --ruby --backend docker"
+    parser.epilog = (
+        "examples:\n  lemans init my-bench\n  lemans init --ruby --backend docker\n  lemans init my-bench --ci github"
+    )
     parser.add_argument("directory", nargs="?", type=Path, default=Path(), metavar="DIR", help="where (default: here)")
     parser.add_argument("--ruby", action="store_true", help="Ruby and Minitest, in place of Python and pytest")
     parser.add_argument(
         "--backend", metavar="NAME", help="the backend in bench.yml (default: local if it works here, else docker)"
     )
+    parser.add_argument(
+        "--ci", choices=["github"], help="also a workflow that judges pull requests; for an existing bench, only that"
+    )
 
 
 def init_command(options: argparse.Namespace) -> int:
     """Create a bench with two example tasks."""
+    import yaml
+
+    from pytest_lemans.authoring.workflow import github_workflow
+    from pytest_lemans.bench.locate import bench_file
     from pytest_lemans.sandboxes import builtin_backends
 
     directory: Path = options.directory
+    if options.ci and bench_file(directory):
+        return _add_workflow(options)
     flavour = "ruby" if options.ruby else "python"
     backends = sorted(builtin_backends())
     if options.backend is not None and options.backend not in backends:
@@ -63,14 +74,33 @@ def init_command(options: argparse.Namespace) -> int:
     obstacle = None if options.backend else _obstacle_to_local(flavour)
     backend = options.backend or ("docker" if obstacle else "local")
     words = {**_WORDS[flavour], "backend": backend}
-    _write_all({path: _filled(text, words) for path, text in templates.items()})
+    files = {path: _filled(text, words) for path, text in templates.items()}
+    model = yaml.safe_load(files[directory / "bench.yml"])["agent"]["model"]
+    workflow = github_workflow(directory, [model], [backend]) if options.ci else None
+    _write_all(files | ({workflow.path: workflow.text} if workflow else {}))
 
-    for path in templates:
+    for path in files:
         print(f"created {printable(str(path))}")
+    if workflow:
+        print(printable(workflow.report))
     print(f"\nThe backend is {backend}" + (f", since local does not work here: {obstacle}" if obstacle else "."))
     # The leading ./ keeps a name that starts with a dash from being read as a flag.
     enter = "" if directory.samefile(".") else f"cd {shlex.quote(os.path.join('.', directory))} && "
     print(f"Prove the bench with its own solutions, at no cost:\n\n  {printable(enter)}lemans run --agent oracle")
+    return 0
+
+
+def _add_workflow(options: argparse.Namespace) -> int:
+    from pytest_lemans.authoring.workflow import github_workflow
+    from pytest_lemans.bench.load import load_bench
+
+    if options.ruby or options.backend:
+        raise ConfigError(f"{options.directory} is a bench already, and stays as it is; drop --ruby and --backend")
+    bench = load_bench(options.directory)
+    models = [*bench.models, *(model for each in bench.variants.values() for model in each)]
+    workflow = github_workflow(options.directory, models, {task.environment.backend for task in bench.tasks})
+    _write_all({workflow.path: workflow.text})
+    print(printable(workflow.report))
     return 0
 
 
