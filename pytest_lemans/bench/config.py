@@ -426,6 +426,14 @@ def _faults(settings: BenchFile, variants: Mapping[str, tuple[Layer, ...]]) -> I
         for key, message in _agent_faults(_under(agent, layers)):
             if (key, message) not in own_faults:
                 yield f"agent.variants.{name}.{key}", message
+        varied = _under(agent, layers)
+        own_files = varied.files if any("files" in written for _, written in layers) else ()
+        for _, place in own_files:
+            if any(map(PurePosixPath(place).is_relative_to, varied.remove)):
+                yield (
+                    f"agent.variants.{name}.files",
+                    f"`remove` would take {place} away again; drop it from one of them",
+                )
     yield from _network_faults("verifier.environment.network", verifier.environment.network)
     if PurePosixPath(environment.workdir).is_relative_to(verifier.logs_dir):
         yield "verifier.logs_dir", "it holds the workdir, and is emptied before grading; choose another folder"

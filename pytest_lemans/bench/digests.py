@@ -199,9 +199,13 @@ def stored_settings(task: Task, model: str | None) -> dict[str, Any]:
     if image and task.environment.backend == "local" and not image.build_script:
         image = None
     prices = task.agent.prices_of(model) if model else None
+    agent = _plain(task.agent) | {"model": model, "prices": _plain(prices)}
+    if not task.agent.remove:
+        # The digests of trials that were stored before this key existed must stay today's.
+        del agent["remove"]
     return {
         "environment": _plain(task.environment) | {"image": image.digest if image else None},
-        "agent": _plain(task.agent) | {"model": model, "prices": _plain(prices)},
+        "agent": agent,
         "verifier": _plain(task.verifier) | {"shared_tests": _shared_tests(task)},
     }
 

@@ -26,6 +26,7 @@ from pytest_lemans.bench.locate import (
 )
 from pytest_lemans.bench.problems import Problems, shown
 from pytest_lemans.bench.reader import LEADS_OUT, TaskReader, agent_settings
+from pytest_lemans.bench.removals import idle_removals
 from pytest_lemans.bench.task import (
     AgentSettings,
     AgentTerms,
@@ -77,6 +78,9 @@ def load_bench(path: Path, overrides: Overrides = Overrides()) -> Bench:  # noqa
     )
     own = set(directories)
     faults = problems.errors_by_task(own)
+    if not alone and not faults and not problems.has_errors_outside(own):
+        for fault in idle_removals([task for task in read.values() if task]):
+            problems.error(config.file, *fault)
     if problems.has_errors_outside(own) or all(each in faults or not task for each, task in read.items()):
         problems.raise_errors()
     described = (

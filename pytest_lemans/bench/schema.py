@@ -278,6 +278,9 @@ class VariantSection(Section):
         description="Files or folders for the agent: each a relative path, or a pair [local, remote]. "
         "A remote path is absolute, starts with ~/, or lies in the workdir.",
     )
+    remove: RestoredPaths = Field(
+        default=(), description="Files or folders below the workdir that are taken away before the agent starts."
+    )
     mcp_servers: Annotated[
         dict[Name, McpServerSection | None], BeforeValidator(_null_removes_all), AfterValidator(_check_roster)
     ] = Field(default={}, description="MCP servers by name. `~` removes one, or all, a task's own included.")

@@ -202,6 +202,12 @@ class AgentSettings:
     """The folder of the sandbox that holds the task's own skills."""
     removed_skills: tuple[str, ...] = ()
     """Those that are taken out of that folder: some names, or ALL."""
+    remove: tuple[str, ...] = ()
+    """Files and folders that are taken out of the workdir once `files` are there."""
+
+    def removes(self, path: str) -> bool:
+        """`path` starts at the workdir."""
+        return any(f"{path}/".startswith(f"{removed}/") for removed in self.remove)
 
     @property
     def has_skills(self) -> bool:

@@ -384,6 +384,15 @@ def deliver_agent_files(sandbox: Sandbox, trial: Trial) -> None:
         run_checked(sandbox, "handing over agent.files", f"chown -h -- {shlex.join([owner, *paths])}")
 
 
+def remove_paths(sandbox: Sandbox, trial: Trial, paths: Sequence[str]) -> list[str]:
+    """Takes those of `agent.remove` away. Returns the ones that were not there."""
+    if not paths:
+        return []
+    environment, command = trial.task.environment, call("removal", "remove_paths", *paths)
+    said = run_checked(sandbox, "agent.remove", command, timeout=environment.build_timeout, cwd=environment.workdir)
+    return [path for path in paths if f"absent {path}" in said.splitlines()]
+
+
 def deliver_skills(sandbox: Sandbox, trial: Trial) -> None:
     """Before the starting state is recorded, so that a removed skill is nobody's work."""
     settings, environment = trial.task.agent, trial.task.environment

@@ -85,6 +85,8 @@ def _reads_agents_md(task: Task) -> bool:
     """As far as the host can tell. One that comes with an image or from `setup` shows only in a trial."""
     if task.agent.name not in READERS_OF_AGENTS_MD or task.agent.options.get("agents_md") is False:
         return False
+    if task.agent.removes(AGENTS_MD):
+        return False
     workdir = PurePosixPath(task.environment.workdir)
     placed = (workdir / file.name for file in (*task.agent.files, *task.environment.files))
     return workdir / AGENTS_MD in placed or any((task.directory / "environment").rglob(AGENTS_MD))

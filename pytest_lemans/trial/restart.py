@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pytest_lemans.bench.task import Bench, Task
+from pytest_lemans.bench.values import parse_inner_path
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.gateway.traffic import TRAFFIC
 from pytest_lemans.results.ledger import Spend, append_spend
@@ -116,9 +117,11 @@ def task_as_it_was_run(
         max_output_tokens = stored.get("max_output_tokens", task.agent.max_output_tokens)
     if name == result.agent == "command" and "command" not in options:
         options = stored.get("options", options)
+    # The stored work was done in a workdir that lacked these, and only these.
+    remove = tuple(map(parse_inner_path, stored.get("remove", ())))
     return replace(
         task,
-        agent=replace(task.agent, name=name, options=options, max_output_tokens=max_output_tokens),
+        agent=replace(task.agent, name=name, options=options, max_output_tokens=max_output_tokens, remove=remove),
         environment=replace(task.environment, backend=backend or result.backend or task.environment.backend),
     )
 

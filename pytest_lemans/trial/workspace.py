@@ -24,6 +24,7 @@ from pytest_lemans.trial.environment import (
     needs_preparing,
     open_logs,
     prepare_step,
+    remove_paths,
 )
 from pytest_lemans.trial.handover import Work
 from pytest_lemans.trial.installation import run_install
@@ -154,6 +155,7 @@ class Workspace:
         deliver_skills(sandbox, trial)
         trial.files.protected.snapshot(sandbox)
         deliver_agent_files(sandbox, trial)
+        self._absent = remove_paths(sandbox, trial, task.agent.remove)
         self._task = task.during(task.steps[0])
         self._record = record
         self._trees = Trees(sandbox, task.environment.workdir, whole_seconds=task.is_sealed)
@@ -205,6 +207,7 @@ class Workspace:
             self._remove_tests(earlier)
         if needs_preparing(stage.step):
             prepare_step(self.sandbox, self.trial, stage.step)
+        self._keep_removed(stage)
         if traces or needs_preparing(stage.step):
             self._record_start(first=stage.number == 1)
             self.open()
@@ -265,6 +268,16 @@ class Workspace:
             self._unstored = None
             self._store_patches(stage)
             self._record.warn(f"{stage.agent_name('agent.patch')} was made by the tools of the agent's own sandbox")
+
+    def _keep_removed(self, stage: Stage) -> None:
+        """A step may bring what `agent.remove` names. After the first, a file of that name may be the agent's own."""
+        agent = self._task.agent
+        if stage.number > 1:
+            remove_paths(self.sandbox, self.trial, [file.name for file in stage.step.files if agent.removes(file.name)])
+            return
+        still = remove_paths(self.sandbox, self.trial, agent.remove) if needs_preparing(stage.step) else agent.remove
+        for path in sorted({*self._absent} & {*still}):
+            self._record.warn(f"agent.remove names `{one_line(path)}`, and the task's workdir has no such path")
 
     def _store_all_changes(self, stage: Stage, at_the_start: Collection[str]) -> None:
         name, packer = stage.agent_name(WORK), self._packer
