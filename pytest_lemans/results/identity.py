@@ -20,7 +20,7 @@ _GEM_ISOLATION = '"shared"'
 _NETWORK = "agent.network.mode"
 # What results mean that were stored before a setting existed. These never follow a default that moves.
 _IMPLIED: dict[str, dict[str, Any]] = {
-    "environment": {"files": [], "runs_entrypoint": False, "healthcheck": None, "needs_git": True},
+    "environment": {"files": [], "runs_entrypoint": False, "healthcheck": None, "needs_git": True, "source": None},
     "agent": {"user": None, "mcp_servers": {}, "skills": [], "skills_dir": None, "removed_skills": []},
     "verifier": {"user": None, "by_reward_file": False, "collectors": [], "artifacts": []}
     | {"environment": None, "tests_in_image": False},
