@@ -40,7 +40,7 @@ from pytest_lemans.trial.request import Proof, TrialRequest
 _FOLDER = ".proofs"
 _LIFETIME = 24 * 3600
 # The agent's settings that its solution meets too. Variants that agree in these share a proof.
-_AGENT_TERMS = ("timeout", "network", "files", "user", "removed_skills")
+_AGENT_TERMS = ("timeout", "network", "files", "user", "removed_skills", "remove")
 _MAY_PASS = ("environment_error", "harness_crash")
 _MOST_LEAKS = 10
 _NOT_FOUND = re.compile(
@@ -75,7 +75,7 @@ def halves(request: TrialRequest) -> list[TrialRequest]:
 def subject_of(task: Task) -> str:
     """The same for all trials that one proof speaks for, on one machine."""
     settings = stored_settings(task, None)
-    settings["agent"] = {key: settings["agent"][key] for key in _AGENT_TERMS}
+    settings["agent"] = {key: settings["agent"][key] for key in _AGENT_TERMS if key in settings["agent"]}
     solutions = [(file.name, file.sha256) for step in task.steps for file in step.solution]
     return digest_of([task.name, task.files_digest, solutions, settings])
 

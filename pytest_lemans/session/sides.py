@@ -9,6 +9,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from pytest_lemans.bench.fetch import REPOSITORY_VARIABLES
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Bench, Overrides, Task
 from pytest_lemans.errors import ConfigError
@@ -114,7 +115,8 @@ def _at_base(
 
     def git(*arguments: str) -> str:
         # An index of its own leaves the user's alone.
-        variables = os.environ | {"GIT_INDEX_FILE": f"{folder}.index"}
+        variables = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
+        variables["GIT_INDEX_FILE"] = f"{folder}.index"
         ran = subprocess.run(["git", "-C", top, *arguments], env=variables, capture_output=True)
         if ran.returncode:
             raise ConfigError(

@@ -108,7 +108,7 @@ def mean_credit(rows: Sequence[Row]) -> float:
 # The reasons why figures may not be comparable, as sentences.
 
 # These are what makes one entrant another, so they differ by design.
-_ENTRANT_SETTINGS = frozenset({"name", "model", "prices", "options", "files"})
+_ENTRANT_SETTINGS = frozenset({"name", "model", "prices", "options", "files", "remove"})
 _DIGESTS = {FILES: "task_digest", BENCH_FILES: "profile_digest"}
 
 
