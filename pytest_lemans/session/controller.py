@@ -49,8 +49,10 @@ EMBEDDING = pytest.StashKey[Embedding]()
 
 def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack) -> Plan | None:
     chosen = options.read(config)
+    if chosen.is_experiment and request.by_ini and not (config.option.lemans_ab or config.option.lemans_base):
+        raise ConfigError("an experiment costs money, so a plain pytest starts none: give it as a flag, not an ini key")
     # An IDE's "Run All" must be free.
-    agent = "oracle" if request.by_ini and not chosen.agent and not chosen.models else chosen.agent
+    agent = "oracle" if request.by_ini and not (chosen.agent or chosen.models or chosen.is_experiment) else chosen.agent
     overrides = Overrides(
         agent=agent,
         agent_command=chosen.agent_command,
@@ -213,8 +215,8 @@ class Controller:
             self._reported.add(report.nodeid)
         if report.skipped:
             self._skipped.add(report.nodeid)
-        if hasattr(report, WORD) and report.when == "setup":
-            self.run.stays_invalid(report.nodeid)
+        if report.skipped or (report.failed and report.when == "setup"):
+            self.run.stays_unscored(report.nodeid, skipped=report.skipped)
         if fatal := getattr(report, FATAL, None):
             self._fatal = self._fatal or fatal
             self.stop("stopping after a config error")

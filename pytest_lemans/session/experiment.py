@@ -46,6 +46,8 @@ class Experiment:
         """No pair from this one on can ever count."""
         self._obstacle: str | None = None
         self._any_solved = False
+        self._finished = Score()
+        """Of all whole pairs, also those that do not count yet."""
         self.leave_out(cell for cell in selected if cell.task.unsupported)
         if not design.is_same and len(self._pairs) != len(plan.cells) // 2:
             self.give_up(None, "pytest's selection leaves out some of its trials; choose tasks with --lemans-task")
@@ -53,9 +55,18 @@ class Experiment:
     def needs(self, nodeid: str) -> bool:
         return self.verdict == "undecided" and self._positions.get(nodeid, math.inf) < self._reach
 
+    @property
+    def may_be_over(self) -> bool:
+        """Whether the trials in flight are likely to bring the verdict, so that further ones would be paid in vain."""
+        return self._finished.verdict(self._plan.options.margin) != "undecided"
+
     def record(self, nodeid: str, tries: list[Row]) -> None:
         """The last of the tries is scored. The others cost money too."""
-        self._tries[nodeid] = tries
+        is_new, self._tries[nodeid] = nodeid not in self._tries, tries
+        if is_new and (position := self._positions.get(nodeid)) is not None:
+            a, b = (self._tries.get(cell.nodeid) for cell in self._pairs[position])
+            if a and b:
+                self._finished = self._finished.after(b[-1].solved - a[-1].solved)
         while self.verdict == "undecided" and self.pairs < self._reach:
             a, b = (self._tries.get(cell.nodeid) for cell in self._pairs[self.pairs])
             if not a or not b:

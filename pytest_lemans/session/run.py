@@ -55,6 +55,9 @@ class Run:
         self.closing_lines: list[str] = []
         self.gateway: GatewayProcess | None = None
         self._experiment: Experiment | None = None
+        self._in_flight: set[str] = set()
+        self._held: dict[str, Future[Admission | Ending]] = {}
+        """Trials of an experiment that wait to see whether they are needed."""
         self._budget = Budget(plan.shared_budget) if plan.shared_budget else None
         self._locks = CellLocks(plan.options.runs_directory)
         self._proofs: dict[str, Proof] = {}
@@ -132,10 +135,14 @@ class Run:
     # While the trials run
 
     def admit(self, nodeid: str) -> Future[Admission | Ending]:
-        cell, admission = self.plan.cells[nodeid], Future[Admission | Ending]()
+        return self._decide(nodeid, Future())
+
+    def _decide(self, nodeid: str, admission: Future[Admission | Ending]) -> Future[Admission | Ending]:
+        cell = self.plan.cells[nodeid]
 
         def answer(refusal: str | None) -> None:
             last = self.tries[nodeid][-1:]
+            self._in_flight |= set() if refusal else {nodeid}
             if refusal and self._experiment and refusal != _NOT_NEEDED:
                 self._experiment.give_up(nodeid, refusal)
             admission.set_result(
@@ -155,6 +162,8 @@ class Run:
                 admission.set_result(ending)
             elif self._experiment and not self._experiment.needs(nodeid):
                 answer(_NOT_NEEDED)
+            elif self._experiment and self._in_flight and self._experiment.may_be_over and not self.tries.get(nodeid):
+                self._held[nodeid] = admission
             elif self._budget and cell.is_paid:
                 self._budget.ask(cell).add_done_callback(lambda asked: answer(asked.result() or no_longer_needed()))
             else:
@@ -172,13 +181,19 @@ class Run:
         with self._lock:
             if self._experiment and self.tries.get(nodeid):
                 self._record(nodeid)
+            self._in_flight.discard(nodeid)
+            self._held.pop(nodeid, None)
             if self._budget:
                 self._budget.release(self.plan.cells[nodeid])
+            held, self._held = self._held, {}
+            for waiting, admission in held.items():
+                self._decide(waiting, admission)
 
-    def stays_invalid(self, nodeid: str) -> None:
+    def stays_unscored(self, nodeid: str, *, skipped: bool) -> None:
         with self._lock:
             if self._experiment and (cell := self.plan.cells.get(nodeid)):
-                self._experiment.give_up(nodeid, f"{cell.name} stayed invalid; mend the cause, and run it again")
+                why = "was skipped" if skipped else "stayed invalid; mend the cause, and run it again"
+                self._experiment.give_up(nodeid, f"{cell.name} {why}")
 
     def _record(self, nodeid: str) -> None:
         assert self._experiment
@@ -227,6 +242,8 @@ class Run:
 
     def turn_away_waiting_trials(self) -> None:
         with self._lock:
+            while self._held:
+                self._held.popitem()[1].set_result(Untried("skipped", "the run is stopping"))
             if self._budget:
                 self._budget.stop()
 

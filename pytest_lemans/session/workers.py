@@ -37,8 +37,10 @@ class Batch:
 
 
 class Lanes:
-    def __init__(self, throttled: Callable[[Collection[str]], Collection[str]]) -> None:
+    def __init__(self, throttled: Callable[[Collection[str]], Collection[str]], *, in_order: bool = False) -> None:
+        """With `in_order` no lane gets ahead, since an experiment has no use for one side's trials alone."""
         self._throttled = throttled
+        self._in_order = in_order
         self._lanes: dict[str | None, deque[Batch]] = defaultdict(deque)
 
     def __bool__(self) -> bool:
@@ -54,6 +56,7 @@ class Lanes:
         """The earliest batch within its model's cap, unless that would starve another."""
         in_flight = Counter(batch.model for batch in running)
         heads = [lane[0] for lane in self._lanes.values() if lane]
+        heads = sorted(heads, key=lambda batch: batch.position)[:1] if self._in_order else heads
         ready = [batch for batch in heads if not batch.most_in_flight or in_flight[batch.model] < batch.most_in_flight]
         if not ready:
             return None
@@ -122,7 +125,7 @@ class OneTrialAtATime:
         self._collected: set[Node] = set()
         self._assigned: dict[Node, list[int]] = {}
         self._running: dict[Node, Batch] = {}
-        self._queue = Lanes(supervisor.throttled)
+        self._queue = Lanes(supervisor.throttled, in_order=bool(plan.design))
         self._begun = False
 
     @property

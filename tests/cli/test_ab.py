@@ -14,6 +14,7 @@ from tests.support.provider import COST_PER_REPLY, PRICES, bash, borrow_shared_g
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 TASKS = dict.fromkeys(("one", "two"), GREETING)
 QUICK = ["--no-proof", "--isolation=shared", "--margin=0.5", "--max-trials=60", "-c1"]
+IN_PYTEST = [flag.replace("--", "--lemans-") for flag in QUICK[:-1]]
 
 
 def git(*arguments):
@@ -92,8 +93,7 @@ def test_the_budget_leaves_it_undecided_and_pytest_goes_on(script, pytester, mon
     assert (found()["pairs"], len(script.requests)) == (2, 5)
     assert "deciding takes about" in capfd.readouterr().out
 
-    flags = [flag.replace("--", "--lemans-") for flag in QUICK[:-1]]
-    result = pytester.runpytest_inprocess("--lemans-bench=bench", "--lemans-ab=bad,good", *flags)
+    result = pytester.runpytest_inprocess("--lemans-bench=bench", "--lemans-ab=bad,good", *IN_PYTEST)
 
     assert (result.ret, len(script.requests)) == (0, 2 * found()["pairs"])
     result.stdout.fnmatch_lines(["BETTER: good solves more than bad"])
@@ -109,6 +109,26 @@ def test_an_invalid_trial_is_tried_again_and_then_helps_nobody(script, capfd):
         ("good", True),
     ]
     assert "stayed invalid" in capfd.readouterr().out
+
+
+def test_in_pytest_the_real_agent_runs_and_a_skipped_trial_ends_it(script, pytester, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with_variants(script, bad="Say goodbye.", good="Be kind.")
+    skip = "def pytest_collection_modifyitems(items):\n    [i.add_marker('skip') for i in items if 'B-2]' in i.name]"
+    write_files(".", {"pytest.ini": "[pytest]\nlemans_bench = bench\n", "conftest.py": skip})
+
+    result = pytester.runpytest_inprocess("--lemans-ab=bad,good", *IN_PYTEST)
+
+    assert (result.ret, found()["pairs"], len(script.requests)) == (3, 2, 5)
+    result.stdout.fnmatch_lines(["*B-2[]] was skipped"])
+
+
+def test_with_several_workers_it_stops_soon_after_the_verdict(script):
+    with_variants(script, bad="Say goodbye.", good="Be kind.")
+
+    assert main(["ab", "good", "bad", "--bench=bench", *QUICK, "-c3", "--max-cost=20"]) == 1
+
+    assert len(script.requests) == len(stored_results("runs")) < 40
 
 
 def test_a_broken_task_costs_nothing_and_is_never_green(script, capfd):

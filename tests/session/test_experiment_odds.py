@@ -37,7 +37,7 @@ def simulate(seed, gap, crossing=False):
     experiment = Experiment(PLAN, Design("a", "b", len(tasks), False, None), CELLS)
     running, now, started = [], 0, 0
     while True:
-        while len(running) < WORKERS and experiment.needs(started):
+        while len(running) < WORKERS and experiment.needs(started) and not (running and experiment.may_be_over):
             solved = draw.random() < order[started // 2][started % 2]
             seconds = draw.lognormvariate(0, 1) / (10 if started % 2 and not solved else 1)
             heapq.heappush(running, (now + seconds, started, solved))
