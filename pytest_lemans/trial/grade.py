@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass, field, replace
 
-from pytest_lemans.bench.task import Step, Task
+from pytest_lemans.bench.task import Task
 from pytest_lemans.errors import GradingError, TransferError
 from pytest_lemans.graders import grader
 from pytest_lemans.graders.checks import CHECKS, REWARD_FILES, ScaleError
@@ -142,12 +142,14 @@ class DownloadError(OutageError):
         """What it gave all the same."""
 
 
-def downloads_of(task: Task, step: Step) -> Downloads:
-    verifier = task.verifier
-    files = [file for file in (*step.tests, *verifier.setup.files) if re.search(r"\.(ba)?sh$|(^|/)verify$", file.name)]
+def downloads_of(trial: Trial, tests: Tests) -> Downloads:
+    """By the files as the trial packed them, since those on disk may have been edited since."""
+    verifier = trial.task.verifier
+    packed = [*tests.parcel.small_files().items(), *trial.files.verifier_setup.small_files().items()]
+    files = [content for name, content in packed if re.search(r"\.(ba)?sh$|(^|/)verify$", name)]
     scripts = [verifier.command or "", verifier.preverify or "", *verifier.setup.commands]
     scripts += [_USUAL_SCRIPT] if verifier.tests_in_image else []
-    return Downloads.of([*scripts, *(file.read().decode(errors="replace") for file in files)])
+    return Downloads.of([*scripts, *(content.decode(errors="replace") for content in files)])
 
 
 @dataclass(frozen=True)
@@ -237,7 +239,7 @@ class Grading:
         if logs.rejection:
             return Grade(0.0, 0.0, detail=f"the grading is rejected: {logs.rejection}")
         texts = (content[-MEGABYTE:].decode(errors="replace") for content in logs.files.values())
-        unfetched = downloads_of(self.task, self.stage.step).failure_in(evidence.output, *texts)
+        unfetched = downloads_of(self.trial, self.tests).failure_in(evidence.output, *texts)
         try:
             grade = judge(self.tests.grader, replace(evidence, files=logs.verdict_files))
         except GradingError as error:
@@ -299,7 +301,7 @@ class Grading:
             try:
                 run_setup(self.trial.acting(sandbox, None, verifier.variables), commands, verifier.timeout)
             except CommandError as error:
-                if unfetched := downloads_of(self.task, self.stage.step).failure_in(str(error)):
+                if unfetched := downloads_of(self.trial, self.tests).failure_in(str(error)):
                     raise DownloadError(f"{unfetched}\n{error}") from error
                 raise
         self.trial.files.protected.restore(sandbox)

@@ -221,7 +221,7 @@ def grade(trial: Trial, work: Work, handover: Handover, tests: Tests, stage: Sta
     verifier = trial.task.verifier
     # With a network, the work may need a service that the control never asks, and that service may really be down.
     doubts_exit_2 = verifier.network.mode == "none" and bool(verifier.preverify or verifier.command)
-    may_repeat = doubts_exit_2 or bool(downloads_of(trial.task, stage.step))
+    may_repeat = doubts_exit_2 or bool(downloads_of(trial, tests))
     earlier_files = set(trial.record.directory.path.iterdir())
     for is_last in (not may_repeat, True):
         try:

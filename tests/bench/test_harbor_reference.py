@@ -192,8 +192,10 @@ def assert_step(task, config, step):
     assert [tuple(vars(each).values()) for each in verifier.collectors] == [
         (each.command, each.timeout_sec, user_of(each)) for table in reversed(verifiers) for each in table.collect
     ]
-    assert {tuple(vars(each).values()) for each in verifier.artifacts} == {("/logs/artifacts", None, ())} | {
-        (each, None, ()) if isinstance(each, str) else (each.source, each.destination, tuple(each.exclude))
+    assert {tuple(vars(each).values()) for each in verifier.artifacts} == {("/logs/artifacts", None, (), "main")} | {
+        (each, None, (), "main")
+        if isinstance(each, str)
+        else (each.source, each.destination, tuple(each.exclude), each.service or "main")
         for level in levels
         for each in level.artifacts
     }
@@ -255,9 +257,8 @@ ONLY_WE_READ = [
     'environment.memory = "2Gi"',
     "agent.allowed_hosts = []",
     'environment = {memory = "2G", memory_mb = "2048"}',
-    # These are skipped whatever their details.
+    # It is skipped whatever its details.
     'environment.tpu = {type = "v4", topology = "big"}',
-    'artifacts = [{source = "relative", service = "db"}]',
 ]
 ONLY_HARBOR_READS = [
     "agent.timeout_sec = -1",

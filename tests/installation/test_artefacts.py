@@ -35,7 +35,8 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_used():
 
     imported = distributions(set(imported_modules()) - sys.stdlib_module_names - {*PACKAGES, "lemans_inside"})
     sent_to_images = distributions({name.split("/")[2].removesuffix(".py") for name in pytest_packages()})
-    assert imported - PINNED_BY_THEIR_PARENTS - DECLARED.keys() == set()
+    in_an_extra = {Requirement(each).name for each in project()["optional-dependencies"]["swebench"]}
+    assert imported - PINNED_BY_THEIR_PARENTS - DECLARED.keys() - in_an_extra == set()
     assert DECLARED.keys() - imported - sent_to_images - USED_WITHOUT_AN_IMPORT_STATEMENT == set()
 
 

@@ -9,20 +9,45 @@ from tests.session.project import BENCH, assert_refused
 from tests.support.benches import GREETING
 
 MANUAL = Path(__file__).parents[2] / "docs/extensions.md"
-AGENT, BACKEND = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+TODAYS_AGENTS, BACKEND = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+# As the manual of the first release has it. It takes the name of an agent that is built in now.
+AGENT = """from pytest_lemans.agents.protocol import Agent, AgentResponse
+from pytest_lemans.errors import ConfigError
+
+
+class CommandAgent(Agent):
+    def __init__(self, settings, model):
+        if "command" not in settings.options:
+            raise ConfigError("the agent `command` needs agent.options.command")
+        self.command = settings.options["command"]
+
+    def run(self, context):
+        ran = context.sandbox.exec(
+            self.command,
+            timeout=context.task.agent.timeout,
+            env={"INSTRUCTION": context.step.instruction},
+            cwd=context.task.environment.workdir,
+        )
+        return AgentResponse(artifacts={"command.log": ran.output.encode()})
+
+
+def pytest_lemans_agents():
+    return {"command": CommandAgent}
+"""
 REQUIRE = "--lemans-require=agent.py"
 
 
-def test_the_manuals_agent_and_backend_work_in_a_worker(project):
-    project.write({"agent.py": AGENT, "conftest.py": BACKEND, "tools/greet": "#!/bin/sh\necho hello\n"})
+@pytest.mark.parametrize(("name", "source"), [("command", AGENT), ("fixer", TODAYS_AGENTS)], ids=["released", "today"])
+def test_the_manuals_agent_and_backend_work_in_a_worker(project, name, source):
+    project.write({"agent.py": source, "conftest.py": BACKEND, "tools/greet": "#!/bin/sh\necho hello\n"})
     (project.path / "tools/greet").chmod(0o755)
-    options = {"command": 'greet > greeting.txt; echo "$INSTRUCTION"'}
-    project.bench(agent={"name": "command", "options": options}, environment={"backend": "toolbox"})
+    options = {"command": 'greet > greeting.txt; echo "${INSTRUCTION:-none}"'}
+    project.bench(agent={"name": name, "options": options}, environment={"backend": "toolbox"})
 
     project.run(BENCH, REQUIRE, REQUIRE, "-n1", "--lemans-no-proof").assert_outcomes(passed=1)
 
-    [log] = project.path.glob("runs/*/*/command.log")
-    assert log.read_text().strip() == GREETING["instruction.md"].strip()
+    [log] = project.path.glob(f"runs/*/*/{name}.log")
+    assert log.read_text().strip() == (GREETING["instruction.md"].strip() if name == "command" else "none")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support.benches import GREETING
         (
             "-n0",
             "--lemans-agent=claud",
-            "one of: claude-code, codex, miniswen, miniswen-installed, nop, oracle, scripted",
+            "one of: aider, claude-code, codex, command, mini-swe-agent, miniswen, miniswen-installed, nop, openhands",
         ),
         ("-n0", "--lemans-backend=dokcer", "one of: counting, "),
         ("-n0", "--lemans-agent=miniswen", "needs a model"),
