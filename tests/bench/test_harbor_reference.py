@@ -190,7 +190,9 @@ def assert_step(task, config, step):
     assert_network(verifier.network, *verifiers, own.config if own else config.environment)
     assert_variables(verifier.variables, verifiers[-1].env | verifiers[0].env)
     assert [tuple(vars(each).values()) for each in verifier.collectors] == [
-        (each.command, each.timeout_sec, user_of(each)) for table in reversed(verifiers) for each in table.collect
+        (each.command, each.timeout_sec, user_of(each), each.service or "main")
+        for table in reversed(verifiers)
+        for each in table.collect
     ]
     assert {tuple(vars(each).values()) for each in verifier.artifacts} == {("/logs/artifacts", None, (), "main")} | {
         (each, None, (), "main")
