@@ -45,7 +45,7 @@ def test_every_block_is_of_a_kind_that_is_tested_or_is_output():
 @each("bench file")
 def test_a_bench_file_loads_and_its_agent_takes_it(block, tmp_path, monkeypatch):
     monkeypatch.setenv("CLAUDE_CODE_OAUTH_TOKEN", "made-up")
-    write_bench(tmp_path / "bench", {"fix-cart": GREETING})
+    write_bench(tmp_path / "bench", {"fix-cart": {**GREETING, "environment.patch": adding({"AGENTS.md": "Be brief."})}})
     write_files(tmp_path, FILES_THAT_EXAMPLES_NAME | {f"bench/{block.file or 'bench.yml'}": block.text})
     bench = load_bench(tmp_path / "bench")
     assert bench.warnings == ()
