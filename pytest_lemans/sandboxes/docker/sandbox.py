@@ -209,7 +209,7 @@ class ContainerShell:
 
     def _lacks(self, user: str) -> bool:
         """The engine may close the connection before it has said so."""
-        if not user.partition(":")[0].isidentifier():
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*", user.partition(":")[0]):
             return False
         return self.run(f"id -u {user.partition(':')[0]}", _ENGINE_PATIENCE, {}, ":", ROOT).exit_code == 1
 
