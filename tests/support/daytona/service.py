@@ -19,6 +19,8 @@ class StandIn:
         """By id, until deleted. Each has `labels`, `env`, `state`, `network`, `request` and `machine`."""
         self.volumes = {}
         """By name. Each has a host `folder`."""
+        self.created = []
+        self._of_earlier_tests = set()
         self.reset()
         self._server = server = Server((ADDRESS, 0), Handler)
         server.service = self
@@ -27,6 +29,7 @@ class StandIn:
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
     def reset(self):
+        self._of_earlier_tests.update(sandbox.id for sandbox in self.created)
         for sandbox_id in list(self.sandboxes):
             self.kill(sandbox_id)
         while self.volumes:
@@ -97,5 +100,8 @@ class StandIn:
 
     def note_call(self, line, text):
         with self.lock:
+            # A thread of an earlier test may still be talking to its sandbox.
+            if not self._of_earlier_tests.isdisjoint(line.split("/")):
+                return None
             self.calls.append(line)
             return next((fault for fault in self.faults if fault.strikes(line, text)), None)
