@@ -126,6 +126,16 @@ class Capabilities:
     """Whether it honours `environment.compose`. Its sandboxes then offer `service`."""
 
 
+class Machine(NamedTuple):
+    """What all the sandboxes of a backend have to share."""
+
+    cores: float
+    memory: int
+    """In megabytes."""
+    is_this_one: bool = True
+    """Whether its memory is the one that the harness runs in."""
+
+
 class Sandbox(Protocol):
     """One running sandbox. `stop` may be called from another thread, and ends a call in progress."""
 
@@ -235,6 +245,18 @@ def granted(backend: Backend, spec: SandboxSpec) -> Granted:
     """What a sandbox really gets of each resource that `spec` asks for. It starts no sandbox."""
     ask = getattr(backend, "granted", None)
     return dict(ask(spec)) if ask else {}
+
+
+def machine_of(backend: Backend) -> Machine | None:
+    """None where each sandbox has resources of its own. Its trials then wait for nothing."""
+    ask = getattr(backend, "machine", None)
+    return ask() if ask else None
+
+
+def cpu_seconds(sandbox: Sandbox) -> float | None:
+    """What its processes have used so far, ended ones included. It never raises, and another thread may ask."""
+    ask = getattr(sandbox, "cpu_seconds", None)
+    return ask() if ask else None
 
 
 def network_of(sandbox: Sandbox) -> object | None:

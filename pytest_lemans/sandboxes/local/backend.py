@@ -25,7 +25,15 @@ from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.local.built import Builds, prepared
 from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, explain_failure, find_bwrap, package_directories
 from pytest_lemans.sandboxes.local.sandbox import LABELS_FILE, PREFIX, LocalSandbox, remove_tree
-from pytest_lemans.sandboxes.protocol import NOT_ENFORCED, Capabilities, Granted, Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import (
+    NOT_ENFORCED,
+    Capabilities,
+    Granted,
+    Leftover,
+    Machine,
+    Sandbox,
+    SandboxSpec,
+)
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 from pytest_lemans.text import printable, tail
 
@@ -192,6 +200,9 @@ class LocalBackend:
     def granted(self, spec: SandboxSpec) -> Granted:
         _check_system()
         return grant(spec.environment.resources)
+
+    def machine(self) -> Machine:
+        return Machine(_cpus(), _memory())
 
     def open_terminal(self, sandbox: Sandbox, spec: TerminalSpec) -> Terminal:
         assert isinstance(sandbox, LocalSandbox)
