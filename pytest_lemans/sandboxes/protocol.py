@@ -259,6 +259,12 @@ def cpu_seconds(sandbox: Sandbox) -> float | None:
     return ask() if ask else None
 
 
+def prolong(sandbox: Sandbox, seconds: float) -> None:
+    """Adds time that it spent in a queue to its `sandbox_ttl`. It never raises."""
+    if ask := getattr(sandbox, "prolong", None):
+        ask(seconds)
+
+
 def network_of(sandbox: Sandbox) -> object | None:
     """What its backend needs to start another sandbox on its network. None where that cannot be done."""
     ask = getattr(sandbox, "network", None)
