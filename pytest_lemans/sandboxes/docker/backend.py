@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.common import required_image
-from pytest_lemans.sandboxes.protocol import Capabilities, Granted, Leftover, Sandbox, SandboxSpec
+from pytest_lemans.sandboxes.protocol import Capabilities, Granted, Leftover, Machine, Sandbox, SandboxSpec
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec
 
 
@@ -43,6 +43,11 @@ class DockerBackend:
         from pytest_lemans.sandboxes.docker.container import grant
 
         return grant(spec.environment.resources)
+
+    def machine(self) -> Machine:
+        from pytest_lemans.sandboxes.docker.container import engine_machine
+
+        return engine_machine()
 
     def held_images(self) -> dict[str, int]:
         from pytest_lemans.sandboxes.docker.images import image_sizes

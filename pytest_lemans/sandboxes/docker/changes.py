@@ -72,6 +72,9 @@ class ContainerChanges:
                 self._copy(volume, writer)
         return [*gone, *volumes]
 
+    def containers(self) -> list[str]:
+        return [self._observer] if self._observing else []
+
     def close(self) -> None:
         self._shell.interrupt()
         with self._lock:

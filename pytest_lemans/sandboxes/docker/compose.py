@@ -47,6 +47,7 @@ from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, connect, engine_
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork, Peers, create_private_network, remove_network
 from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
+from pytest_lemans.sandboxes.docker.usage import CpuMeter
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult, FailedService, SandboxSpec
 from pytest_lemans.sandboxes.relay import Serve, receive_exactly
 from pytest_lemans.text import printable, tail
@@ -123,10 +124,17 @@ class ComposeSandbox(DockerSandbox):
     def live_folders(self) -> tuple[str, ...]:
         return self._live
 
+    def cpu_seconds(self) -> float | None:
+        own = super().cpu_seconds()
+        return own + self._stack.cpu_seconds() if self._stack and own is not None else own
+
     def stop(self) -> None:
         super().stop()
         if self._stack:
             self._stack.remove()
+
+    def _mortal_containers(self) -> list[str]:
+        return [*super()._mortal_containers(), *(self._stack.holders() if self._stack else ())]
 
     @cached_property
     def _image_config(self) -> Mapping[str, Any]:
@@ -195,6 +203,7 @@ class Stack:
         }
         self._namespaces: dict[str, ContainerNetwork] = {}
         self._started: list[str] = []
+        self._meters: list[CpuMeter] = []
         self._removing = threading.Lock()
         self._removed = False
 
@@ -226,6 +235,7 @@ class Stack:
         self._started += names
         if names:
             self._run_compose(names)
+        self._meters += [CpuMeter(self._api, self.container_of(name)) for name in names]
         while waiting := [name for name in self._started if not self._is_ready(name)]:
             self._require_time(waiting)
             time.sleep(_POLL)
@@ -253,6 +263,12 @@ class Stack:
                 cause = str(self._failure(name, f"stopped with status {status}"))
                 failed[name] = FailedService(cause, None if from_outside else abs((ended - began).total_seconds()))
         return failed
+
+    def cpu_seconds(self) -> float:
+        return sum(meter.seconds() or 0 for meter in self._meters)
+
+    def holders(self) -> list[str]:
+        return [self._holder_of(name) for name in self._namespaces]
 
     def container_of(self, service: str) -> str:
         return f"{self._name}-service-{service}"
@@ -321,7 +337,7 @@ class Stack:
             with suppress(SandboxError), engine_errors("listing containers"):
                 found = self._api.containers(all=True, filters={"label": f"{_PROJECT}={self._name}"})
                 quietly(remove_container, [each["Id"] for each in found])
-            quietly(remove_container, [self._filler, *map(self._holder_of, self._namespaces)])
+            quietly(remove_container, [self._filler, *self.holders()])
             quietly(remove_network, self._networks.values())
             quietly(remove_volume, self._volumes.values())
             self._removed = True

@@ -39,6 +39,7 @@ from pytest_lemans.sandboxes.protocol import (
     Fate,
     Granted,
     Leftover,
+    Machine,
     SandboxSpec,
 )
 from pytest_lemans.text import printable, tail
@@ -49,6 +50,8 @@ OUT_OF_MEMORY = "The container ran out of memory and stopped. Raise environment.
 _CORES_REFUSED = re.compile("cpuset|CPUs are not available", re.IGNORECASE)
 _EXPIRED = 124
 _FEWEST_CPUS = 0.01
+_FIRST_SIGNAL, _LARGEST_POWER = 40, 15
+"""See scripts/init.sh."""
 _REMOVAL_PATIENCE = 60.0
 
 
@@ -91,10 +94,20 @@ def grant(resources: Resources) -> Granted:
     return asked_for(resources, granted)
 
 
+def engine_machine() -> Machine:
+    facts = engine_facts(connect())
+    return Machine(facts["NCPU"], facts["MemTotal"] // MEGABYTE, _is_this_machine(facts))
+
+
+def _is_this_machine(facts: Mapping[str, Any]) -> bool:
+    here = os.uname()
+    return (facts.get("Name"), facts.get("KernelVersion")) == (here.nodename, here.release)
+
+
 def engine_disk(api: APIClient) -> Path:
     """Where the engine keeps its containers, or a path that does not exist if that is on another machine."""
     facts = engine_facts(api)
-    return Path(facts["DockerRootDir"] if facts.get("Name") == os.uname().nodename else "/dev/null/elsewhere")
+    return Path(facts["DockerRootDir"] if _is_this_machine(facts) else "/dev/null/elsewhere")
 
 
 def size_of(api: APIClient, name: str) -> int:
@@ -113,7 +126,8 @@ def lease_cores(api: APIClient, resources: Resources) -> CoreLease:
 
 def run_container(
     api: APIClient, name: str, image_id: str, spec: SandboxSpec, network: Mapping[str, Any], cores: Sequence[int]
-) -> None:
+) -> bool:
+    """Returns whether it is kept to `cores`."""
     resources, facts = spec.environment.resources, engine_facts(api)
     # In a volume, the harness's own files are no part of the container's changes.
     mounts = [Mount(HARNESS_VOLUME, None, no_copy=True)]
@@ -137,6 +151,8 @@ def run_container(
                 raise
             remove_container(api, name)
             start_container(api, name, image_id, spec, host)
+            return False
+    return bool(cores)
 
 
 def start_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec, host: Mapping[str, Any]) -> None:
@@ -164,6 +180,18 @@ def start_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec,
         if '"bash"' in str(error.explanation):
             raise SandboxError("The image has no bash on its PATH. Install bash in the image.") from error
         raise
+
+
+def lengthen_life(api: APIClient, names: Sequence[str], seconds: float) -> int:
+    """Of containers from `start_container`. Returns the seconds that each got: `seconds`, rounded up.
+
+    A signal needs no new process, and works whatever has become of the container's files.
+    """
+    power = min(max(math.ceil(math.log2(seconds)), 0), _LARGEST_POWER)
+    with engine_errors("prolonging the container's life"):
+        for name in names:
+            api.kill(name, _FIRST_SIGNAL + power)
+    return 1 << power
 
 
 def inspect_fate(api: APIClient, name: str) -> Fate:

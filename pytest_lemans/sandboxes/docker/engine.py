@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException
@@ -26,11 +27,15 @@ _SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG")
 _FAILURES = (DockerException, OSError, HTTPException, urllib3.exceptions.HTTPError)
 _TIMEOUTS = (TimeoutError, requests.Timeout, urllib3.exceptions.TimeoutError)
 _LONGEST_CAUSE = 1000
+_IDLE_CONNECTIONS = 32
+"""Beyond these, a call makes a connection and closes it. None waits for one."""
+_connecting = threading.Lock()
 
 
 def connect() -> docker.APIClient:
     """The client of the engine that the `docker` command would use. Raises `ConfigError` if none answers."""
-    return _connect(*map(os.environ.get, _SETTINGS))
+    with _connecting:
+        return _connect(*map(os.environ.get, _SETTINGS))
 
 
 @contextmanager
@@ -61,7 +66,7 @@ def is_podman(api: docker.APIClient) -> bool:
 def _connect(host: str | None, context: str | None, _config: str | None) -> docker.APIClient:
     try:
         # The ssh command knows the user's keys and aliases.
-        api: docker.APIClient = docker.from_env(use_ssh_client=True).api
+        api: docker.APIClient = docker.from_env(use_ssh_client=True, max_pool_size=_IDLE_CONNECTIONS).api
     except (*_FAILURES, ValueError) as error:
         named = f" at DOCKER_HOST={host}" if host else f" of DOCKER_CONTEXT={context}" if context else ""
         cause = _first_cause(error)
@@ -70,7 +75,16 @@ def _connect(host: str | None, context: str | None, _config: str | None) -> dock
         ) from None
     # Otherwise every call searches the environment for proxies and the home folder for .netrc.
     api.trust_env = not api.base_url.startswith("http+docker:")
+    if api.base_url == "http+docker://localhost":
+        _share_one_pool(api)
     return api
+
+
+def _share_one_pool(api: docker.APIClient) -> None:
+    """The SDK keeps a pool for each of the last 25 URLs, and closes an older one under the thread that is using it."""
+    adapter: Any = api.get_adapter(api.base_url)
+    pool = adapter.get_connection(api.base_url)
+    adapter.get_connection = lambda url, proxies=None: pool
 
 
 def _fix(cause: BaseException, named: str) -> str:

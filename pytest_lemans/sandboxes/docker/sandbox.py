@@ -39,9 +39,11 @@ from pytest_lemans.sandboxes.docker.container import (
     Archives,
     cause_of_death,
     engine_disk,
+    engine_facts,
     inspect_fate,
     labels_for,
     lease_cores,
+    lengthen_life,
     remove_container,
     require_room,
     room_probe,
@@ -51,6 +53,7 @@ from pytest_lemans.sandboxes.docker.container import (
 from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, connect, engine_errors, inspect_image
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
+from pytest_lemans.sandboxes.docker.usage import CpuMeter, balancer_of
 from pytest_lemans.sandboxes.protocol import (
     DEFAULT_TIMEOUT,
     TIMEOUT_EXIT_CODE,
@@ -388,10 +391,14 @@ class DockerSandbox(BaseSandbox):
         )
         self._fate: Fate | None = None
         self.image_variables: ImageVariables = {}
+        self._meter = CpuMeter(self._api, self._name)
+        self._balancer = balancer_of(self._api, engine_facts(self._api)["NCPU"])
+        self._owed_seconds = 0.0
         self._lease = lease_cores(self._api, environment.resources)
         try:
             network = joined.guest_config() if joined else self._network.host_config()
-            run_container(self._api, self._name, self.image_id, spec, network, self._lease.cores)
+            if run_container(self._api, self._name, self.image_id, spec, network, self._lease.cores):
+                self._balancer.add(self._name, self._meter, self._lease.cores)
             if self._owns_network:
                 with self._explaining():
                     self._network.attach(self._name)
@@ -471,6 +478,15 @@ class DockerSandbox(BaseSandbox):
     def memory_kills(self) -> int:
         return self._shell.memory_kills
 
+    def cpu_seconds(self) -> float | None:
+        return self._meter.seconds()
+
+    def prolong(self, seconds: float) -> None:
+        self._owed_seconds += seconds
+        if self._owed_seconds > 0:
+            with suppress(SandboxError):
+                self._owed_seconds -= lengthen_life(self._api, self._mortal_containers(), self._owed_seconds)
+
     def listen(self, serve: Callable[[socket.socket], None]) -> int:
         with self._explaining():
             return self._network.listen(serve)
@@ -479,6 +495,7 @@ class DockerSandbox(BaseSandbox):
         with self._stopping:
             self._stopped = True
             self._storage.close()
+            self._balancer.discard(self._name)
             self._shell.interrupt()
             # What cannot be removed now keeps its labels, and is found as a leftover.
             with suppress(SandboxError, OSError):
@@ -497,6 +514,10 @@ class DockerSandbox(BaseSandbox):
         if not (image := inspect_image(self.image_id)):
             raise SandboxError(f"The image {self.image_id} was removed from the engine.")
         return image.get("Config") or {}
+
+    def _mortal_containers(self) -> list[str]:
+        """Those that end at `sandbox_ttl`."""
+        return [self._name, *self._changes.containers()]
 
     def _variables(self, user: str | None) -> dict[str, str]:
         return {**self.image_variables.get(user, {}), **self._network.variables()}

@@ -10,6 +10,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -150,6 +151,36 @@ def test_a_download_holds_each_hard_link_as_a_file_and_comes_from_any_depth(star
 def test_the_container_ends_itself_at_its_time_to_live(start):
     with pytest.raises(SandboxError, match="sandbox_ttl"):
         start(sandbox_ttl=3).exec("kill -STOP -1; sleep 999", timeout=120)
+
+
+def test_time_in_a_queue_is_added_to_the_lifetime_and_no_more(start):
+    sandbox = start(sandbox_ttl=4)
+    sandbox.prolong(3)
+    assert output_of(sandbox, "sleep 5; echo alive") == "alive\n"
+    with pytest.raises(SandboxError, match="sandbox_ttl"):
+        sandbox.exec("sleep 999", timeout=120)
+    sandbox.prolong(3)
+
+
+def test_the_machine_is_the_engines_and_ended_processes_count_as_used(start):
+    assert DockerBackend().machine().cores == connect().info()["NCPU"]
+    sandbox = start()
+    before = sandbox.cpu_seconds()
+    sandbox.exec("ulimit -t 1; while :; do :; done")
+    assert (after := sandbox.cpu_seconds()) > before + 0.5
+    sandbox.stop()
+    assert sandbox.cpu_seconds() == after
+
+
+@pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
+def test_two_busy_sandboxes_do_not_stay_on_one_core(start, monkeypatch):
+    first_core = SimpleNamespace(cores=[0], release=lambda: None)
+    monkeypatch.setattr("pytest_lemans.sandboxes.docker.container.CoreLease", lambda *_: first_core)
+    sandboxes = [start(resources=Resources(cpus=1)) for _ in range(2)]
+    for sandbox in sandboxes:
+        output_of(sandbox, "while :; do :; done &")
+    wait_until(lambda: len({output_of(each, "grep Cpus_allowed_list /proc/self/status") for each in sandboxes}) == 2)
+    assert [output_of(each, "nproc") for each in sandboxes] == ["1\n", "1\n"]
 
 
 def test_a_removed_container_raises(start, labels):
