@@ -274,15 +274,18 @@ class CoreLease:
     A core has a row of seats, each a lock file, so the kernel frees those of a process that dies.
     """
 
-    def __init__(self, available: Collection[int], count: int) -> None:
+    def __init__(
+        self, available: Collection[int], count: int, preferred: Collection[int] = (), seats: str = "cores"
+    ) -> None:
         self.cores: list[int] = []
         self._seats: list[int] = []
         if not 0 < count < len(available):
             return
         # Other users and machines cannot see the seats. Chance keeps them from all starting on the same core.
         order = random.SystemRandom().sample(sorted(available), len(available))
+        order.sort(key=lambda core: core not in preferred)
         with suppress(OSError):
-            self._take_seats(cache_folder("cores"), order, count)
+            self._take_seats(cache_folder(seats), order, count)
         self.cores = sorted([*self.cores, *(core for core in order if core not in self.cores)][:count])
 
     def release(self) -> None:

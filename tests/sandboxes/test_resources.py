@@ -4,6 +4,7 @@ import os
 import shlex
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,15 @@ from pytest_lemans.sandboxes.common import CoreLease
 from pytest_lemans.sandboxes.daytona.sandbox import RemoteShell
 from pytest_lemans.sandboxes.docker import container
 from pytest_lemans.sandboxes.local import backend
-from pytest_lemans.sandboxes.protocol import Backend, Sandbox, SandboxSpec, fingerprint, granted, memory_kills
+from pytest_lemans.sandboxes.protocol import (
+    Backend,
+    Sandbox,
+    SandboxSpec,
+    cpu_seconds,
+    fingerprint,
+    granted,
+    memory_kills,
+)
 from tests.support.benches import stored_results, write_files
 from tests.support.docker import test_image
 from tests.support.sandboxes import local_spec, output_of, wait_until
@@ -106,6 +115,35 @@ def test_sandboxes_of_one_cpu_each_see_one_and_not_the_same(start, name):
     seen = [output_of(each, "nproc; grep Cpus_allowed_list /proc/self/status").split() for each in sandboxes]
     assert [words[0] for words in seen] == ["1", "1"]
     assert seen[0] != seen[1]
+
+
+@pytest.mark.skipif(CORES < 2, reason="needs two cores")
+def test_a_local_sandbox_leaves_a_core_on_which_another_is_busy(start):
+    cores = "grep -h Cpus_allowed_list /proc/self/status"
+    sandboxes = [start("local", 1) for _ in range(CORES + 1)]
+    busy, other = next(
+        pair for pair in combinations(sandboxes, 2) if output_of(pair[0], cores) == output_of(pair[1], cores)
+    )
+    service = output_of(other, "sleep 999 >/dev/null & echo $!").strip()
+    with ThreadPoolExecutor() as pool:
+        taken = pool.submit(output_of, busy, f"{cores}; touch began; until [[ -e over ]]; do sleep 0.01; done")
+        wait_until(lambda: busy.exec("test -e began").exit_code == 0)
+        seen = set(output_of(other, f"{cores} /proc/{service}/status").splitlines())
+        output_of(busy, "touch over")
+    assert len(seen) == 1
+    assert taken.result().strip() not in seen
+
+
+def test_a_local_sandbox_counts_the_cpu_time_of_ended_and_running_processes(start):
+    sandbox = start("local")
+    burn = "until read -ra stat </proc/$BASHPID/stat; ((stat[13] + stat[14] >= 10)); do :; done"
+    assert cpu_seconds(sandbox) < 0.1
+    output_of(sandbox, f"({burn})")
+    assert cpu_seconds(sandbox) >= 0.1
+    output_of(sandbox, f"({burn}; sleep 999) &")
+    wait_until(lambda: cpu_seconds(sandbox) >= 0.2)
+    sandbox.stop()
+    assert cpu_seconds(sandbox) >= 0.2
 
 
 def test_cores_that_the_engine_lacks_do_not_fail_the_start(start, monkeypatch):

@@ -12,16 +12,16 @@ import tempfile
 import termios
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO
 
 from miniswen.output import OutputBuffer
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.common import PROCESS_LIMIT
 from pytest_lemans.sandboxes.local.mounts import RUNTIME
-from pytest_lemans.sandboxes.local.server import KILL, KILLED, LISTEN, OUT_OF_MEMORY, READY
+from pytest_lemans.sandboxes.local.server import CORES, KILL, KILLED, LISTEN, OUT_OF_MEMORY, READY, USAGE
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
 from pytest_lemans.sandboxes.terminal import TerminalSpec, WindowSize
 from pytest_lemans.text import printable, tail
@@ -29,6 +29,7 @@ from pytest_lemans.text import printable, tail
 # The harness's side of the command server. It trusts no reply to come, or to make sense.
 
 _PATIENCE = 60.0
+_USAGE_PATIENCE = 0.5
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -48,12 +49,22 @@ class Connection:
             raise ConnectionError("its command server exited")
         return int(_CREDENTIALS.unpack(ancillary[0][2])[0])
 
-    def limit(self, cores: Sequence[int], megabytes: int | None) -> None:
-        """For the commands that follow. Without cores they get all, and without megabytes any amount."""
+    def limit(self, megabytes: int | None) -> None:
+        """Before the first command. Without megabytes, commands get any amount."""
         # An older kernel would count the user's processes outside the sandbox too.
         counts_apart = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14)
         with self._sending:
-            self._control.send(marshal.dumps((list(cores), 1024 * (megabytes or 0), PROCESS_LIMIT * counts_apart)))
+            self._control.send(marshal.dumps((1024 * (megabytes or 0), PROCESS_LIMIT * counts_apart)))
+
+    def pin(self, cores: Sequence[int]) -> None:
+        """For what runs, and for the commands that follow."""
+        with self._sending:
+            self._control.send(CORES + marshal.dumps(list(cores)))
+
+    def cpu_seconds(self) -> float:
+        """Raises OSError or ValueError if the server is gone, or slow to answer."""
+        with self._asking(USAGE, _USAGE_PATIENCE) as channel:
+            return int(channel.recv(32)) / os.sysconf("SC_CLK_TCK")
 
     def memory_kills(self) -> int:
         with self._sending, suppress(OSError, ValueError):
@@ -108,16 +119,22 @@ class Connection:
 
     def open_port(self) -> socket.socket:
         """A socket that listens on the sandbox's loopback. Raises OSError if the server is gone."""
-        channel, server_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with channel:
-            with server_channel, self._sending:
-                socket.send_fds(self._control, [LISTEN], [server_channel.fileno()])
-            channel.settimeout(_PATIENCE)
+        with self._asking(LISTEN, _PATIENCE) as channel:
             _, descriptors, _, _ = socket.recv_fds(channel, len(LISTEN), 1)
         if not descriptors:
             raise ConnectionError("its command server opened no port")
         os.set_inheritable(descriptors[0], False)
         return socket.socket(fileno=descriptors[0])
+
+    @contextmanager
+    def _asking(self, question: bytes, patience: float) -> Iterator[socket.socket]:
+        """The channel on which the answer comes."""
+        channel, server_channel = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with channel:
+            with server_channel, self._sending:
+                socket.send_fds(self._control, [question], [server_channel.fileno()])
+            channel.settimeout(patience)
+            yield channel
 
     def close(self) -> None:
         """Makes the server exit, and with it the sandbox."""
@@ -192,6 +209,14 @@ _LAST_OUTPUT = 1024 * 1024
 """More than a pipe or a terminal holds. A background process may write for ever."""
 
 
+def _await_any(events: Mapping[int, int]) -> list[int]:
+    """The descriptors that are ready. `select` takes none above 1023."""
+    poll = select.poll()
+    for descriptor, event in events.items():
+        poll.register(descriptor, event)
+    return [descriptor for descriptor, _ in poll.poll()]
+
+
 class LocalTerminal:
     def __init__(self, spec: TerminalSpec, run: Callable[[str, IO[bytes]], ExecResult]) -> None:
         """`run` runs a command to its end, with the given standard input."""
@@ -225,7 +250,7 @@ class LocalTerminal:
 
     def read(self) -> bytes:
         while self._left_to_drain > 0:
-            ended = self._ended in select.select([self._output, self._ended], [], [])[0]
+            ended = self._ended in _await_any({self._output: select.POLLIN, self._ended: select.POLLIN})
             try:
                 data = os.read(self._output, _CHUNK)
             except BlockingIOError:
@@ -240,7 +265,7 @@ class LocalTerminal:
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):
-            while data and not select.select([self._ended], [self._input], [])[0]:
+            while data and self._ended not in _await_any({self._input: select.POLLOUT, self._ended: select.POLLIN}):
                 with suppress(BlockingIOError):
                     data = data[os.write(self._input, data) :]
 

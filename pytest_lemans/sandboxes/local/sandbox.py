@@ -173,6 +173,39 @@ class Listener:
                 self._closed.wait(_PAUSE_AFTER_FAILURE)
 
 
+# A sandbox has its own cores for life, but runs a command on others if fewer commands run there.
+
+
+class Cores:
+    def __init__(self, count: int, pin: Callable[[list[int]], None]) -> None:
+        self._available, self._count, self._pin = os.sched_getaffinity(0), count, pin
+        self._lock = threading.Lock()
+        self._commands = 0
+        self._own = CoreLease(self._available, count)
+        self._lease = CoreLease((), 0)
+        self._pinned: list[int] = []
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._commands += 1
+                if self._commands == 1:
+                    self._lease = CoreLease(self._available, self._count, self._own.cores, seats="busy-cores")
+                if self._lease.cores != self._pinned:
+                    self._pin(self._lease.cores)
+                    self._pinned = self._lease.cores
+            yield
+        finally:
+            with self._lock:
+                self._commands -= 1
+                if not self._commands:
+                    self._lease.release()
+
+    def release(self) -> None:
+        self._own.release()
+
+
 # One running local sandbox.
 
 _TRANSFER_TIMEOUT = 600.0
@@ -223,12 +256,13 @@ class LocalSandbox(BaseSandbox):
             resources.storage, lambda: room_at(self._scratch.parent).free_bytes, self._used, self._connection.close
         )
         self._fate = Fate("failed")
-        self._lease = CoreLease(os.sched_getaffinity(0), math.ceil(resources.cpus or 0))
+        self._cores = Cores(math.ceil(resources.cpus or 0), self._connection.pin)
+        self._cpu_seconds = 0.0
         try:
             neighbour = spec.network_of if isinstance(spec.network_of, LocalSandbox) else None
             with self._failing_as("The sandbox did not start"), ExitStack() as held:
                 self._launch(held.enter_context(neighbour._namespaces()) if neighbour else None)
-                self._connection.limit(self._lease.cores, resources.memory)
+                self._connection.limit(resources.memory)
                 # Set under every policy: a service started now may use a later one, and refusals get recorded.
                 self._environment |= proxy_variables(self._listen(self._proxy.serve), USER)
         except BaseException:
@@ -325,6 +359,12 @@ class LocalSandbox(BaseSandbox):
     def memory_kills(self) -> int:
         return self._connection.memory_kills()
 
+    def cpu_seconds(self) -> float:
+        with suppress(OSError, ValueError):
+            # A process that nobody waits for takes its figure with it.
+            self._cpu_seconds = max(self._cpu_seconds, self._connection.cpu_seconds())
+        return self._cpu_seconds
+
     def limit_storage(self) -> None:
         self._storage.begin()
 
@@ -367,7 +407,7 @@ class LocalSandbox(BaseSandbox):
     def stop(self) -> None:
         with self._stopping, suppress(OSError, subprocess.TimeoutExpired):
             self._stopped = True
-            self._lease.release()
+            self._cores.release()
             self._disk.close()
             self._storage.close()
             self._connection.close()
@@ -418,16 +458,17 @@ class LocalSandbox(BaseSandbox):
     def _run(
         self, command: str, timeout: float, env: Mapping[str, str], cwd: str | None, stdin: IO[bytes] | None = None
     ) -> ExecResult:
-        result = self._connection.run(
-            command,
-            timeout=timeout,
-            environment={**self._environment, **env},
-            directory=posixpath.join(self._layout.workdir, cwd or ""),
-            # An agent may lock its workdir, and the harness must still be able to clean up after it.
-            directory_required=cwd is not None,
-            is_workdir=cwd == self._workdir,
-            stdin=stdin,
-        )
+        with self._cores.held():
+            result = self._connection.run(
+                command,
+                timeout=timeout,
+                environment={**self._environment, **env},
+                directory=posixpath.join(self._layout.workdir, cwd or ""),
+                # An agent may lock its workdir, and the harness must still be able to clean up after it.
+                directory_required=cwd is not None,
+                is_workdir=cwd == self._workdir,
+                stdin=stdin,
+            )
         self._storage.look()
         if self._storage.exceeded:
             raise Wrecked(self._storage.exceeded)

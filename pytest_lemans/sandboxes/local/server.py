@@ -11,14 +11,16 @@ A request is one message with five descriptors:
 - a file that holds the marshalled environment and directory, whose length the message gives, and then the command.
 
 The message LISTEN carries only a channel, on which the server hands over a socket that listens on its loopback.
-A message without descriptors holds the marshalled limits. The server sends OUT_OF_MEMORY for each kill that they cause.
+The message USAGE carries only a channel too, on which the server tells the clock ticks that its processes have used.
+A message without descriptors holds the marshalled limits, or CORES and the marshalled cores. The server sends
+OUT_OF_MEMORY for each kill that the limits cause.
 
-Every sandbox pays for this file's imports, hence the bare `_signal` and `_socket`.
+Every sandbox pays for this file's imports, hence the bare `_ctypes`, `_signal` and `_socket`.
 """
 
+import _ctypes
 import _signal  # type: ignore[import-not-found]
 import _socket
-import ctypes
 import marshal
 import os
 import resource
@@ -30,10 +32,13 @@ READY = b"ready"
 KILL = b"kill"
 KILLED = b"killed"
 LISTEN = b"listen"
+USAGE = b"usage"
+CORES = b"cores"
 OUT_OF_MEMORY = b"memory"
 
 _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
+_ANY_KIND_OF_CHILD = 0x40000000
 _DESCRIPTORS = 5
 _PASSES_BEFORE_FREEZING = 5
 _KILL_PATIENCE = 10.0
@@ -44,6 +49,14 @@ _VFORK_PATIENCE = 1.0
 
 # An argument holds at most 128 KiB, and `pkill -f` would find the command's own text there.
 _READ_AND_RUN = """IFS= read -rd '' BASH_EXECUTION_STRING <&3; exec 3<&-; eval -- "$BASH_EXECUTION_STRING\""""
+
+
+class _Word(_ctypes._SimpleCData):  # type: ignore[type-arg]
+    _type_ = "L"
+
+
+class _Function(_ctypes.CFuncPtr):
+    _flags_ = _ctypes.FUNCFLAG_CDECL | _ctypes.FUNCFLAG_USE_ERRNO
 
 
 class Command:
@@ -62,18 +75,26 @@ class MemoryWatch:
 
     def __init__(self, kilobytes: int) -> None:
         self._limit = kilobytes
-        self._due = 0.0
+        self._due: float | None = None
+        """None while the server is alone, since only it can then start a process."""
         self._killed: set[int] = set()
         self._first_seen: dict[int, float] = {}
 
     def pause(self) -> float | None:
         """Milliseconds until the next look."""
-        return 1000 * max(self._due - time.monotonic(), 0) if self._limit else None
+        return None if self._due is None else 1000 * max(self._due - time.monotonic(), 0)
+
+    def wake(self) -> None:
+        if self._limit and self._due is None:
+            self._due = time.monotonic() + _time_to_fill(self._limit)
+
+    def rest(self) -> None:
+        self._due = None
 
     def enforce(self) -> int:
         """Look if it is time, and return how many processes were killed."""
         now, began = time.monotonic(), time.process_time()
-        if not self._limit or now < self._due:
+        if self._due is None or now < self._due:
             return 0
         held = self._held(now)
         if sum(held.values()) > self._limit:
@@ -87,7 +108,7 @@ class MemoryWatch:
             del held[largest]
             kills += 1
         # Looking never takes more than a tenth of a core.
-        self._due = now + max(min(room / _FASTEST_GROWTH, 1), _SHORTEST_PAUSE, 10 * (time.process_time() - began))
+        self._due = now + max(_time_to_fill(room), 10 * (time.process_time() - began))
         return kills
 
     def _held(self, now: float) -> dict[int, int]:
@@ -103,6 +124,10 @@ class MemoryWatch:
             if not (is_twin and now - self._first_seen[pid] < _VFORK_PATIENCE):
                 held[pid] = sum(own.get(key, 0) for key in (b"RssAnon", b"RssShmem", b"VmSwap"))
         return held
+
+
+def _time_to_fill(kilobytes: int) -> float:
+    return max(min(kilobytes / _FASTEST_GROWTH, 1), _SHORTEST_PAUSE)
 
 
 def _share_of(pid: int, whole: int) -> int:
@@ -126,7 +151,7 @@ class Server:
     def __init__(self, control: int, bash: str) -> None:
         self._control = _socket.socket(fileno=control)
         self._bash = bash
-        self._libc = ctypes.CDLL(None, use_errno=True)
+        self._libc_prctl = _Function(_ctypes.dlsym(_ctypes.dlopen(""), "prctl"))
         self._poll = select.poll()
         self._by_channel: dict[int, Command] = {}
         self._running: dict[int, Command] = {}
@@ -170,15 +195,23 @@ class Server:
         )
         if not message:
             os._exit(0)
+        if message.startswith(CORES):
+            earlier, self._cores = self._cores, marshal.loads(message.removeprefix(CORES))
+            _move_threads(set(earlier), self._cores)
+            return
         if not ancillary:
-            self._cores, kilobytes, self._processes = marshal.loads(message)
+            kilobytes, self._processes = marshal.loads(message)
             self._memory = MemoryWatch(kilobytes)
             return
         descriptors = memoryview(ancillary[0][2]).cast("i")
         if message == LISTEN:
             _hand_over_listener(_socket.socket(fileno=descriptors[0]))
             return
+        if message == USAGE:
+            _tell_usage(descriptors[0])
+            return
         channel, output, stdout, stdin, request = descriptors
+        self._memory.wake()
         pid = os.fork()
         if pid == 0:
             self._become_bash(stdin, stdout, request, int(message))
@@ -229,11 +262,11 @@ class Server:
     def _reap(self) -> None:
         ended = []
         try:
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            while (child := os.waitpid(-1, os.WNOHANG | _ANY_KIND_OF_CHILD))[0]:
                 if command := self._running.pop(child[0], None):
                     ended.append((command, os.waitstatus_to_exitcode(child[1])))
         except ChildProcessError:
-            pass
+            self._memory.rest()
         for command, code in ended:
             try:
                 os.write(command.channel, KILLED if command.killed else b"%d" % (code if code >= 0 else 128 - code))
@@ -245,8 +278,8 @@ class Server:
         os.close(descriptor)
 
     def _prctl(self, option: int, value: int) -> None:
-        if self._libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
-            raise OSError(ctypes.get_errno(), f"prctl {option} failed")
+        if self._libc_prctl(option, *map(_Word, (value, 0, 0, 0))):
+            raise OSError(_ctypes.get_errno(), f"prctl {option} failed")
 
 
 def _hand_over_listener(channel: _socket.socket) -> None:
@@ -262,6 +295,28 @@ def _hand_over_listener(channel: _socket.socket) -> None:
     finally:
         listener.close()
         channel.close()
+
+
+def _tell_usage(channel: int) -> None:
+    """A process's figures include the children that it has waited for. The server's own work is left out."""
+    ticks = sum(sum(map(int, fields[13 if pid == 1 else 11 : 15])) for pid, fields in _processes().items())
+    try:
+        os.write(channel, b"%d" % ticks)
+    except OSError:
+        return
+    finally:
+        os.close(channel)
+
+
+def _move_threads(old: set[int], new: list[int]) -> None:
+    """What runs in the background follows the sandbox to its new cores, unless it has chosen its own."""
+    for pid in _processes().keys() - {1}:
+        try:
+            for thread in map(int, os.listdir(f"/proc/{pid}/task")):
+                if os.sched_getaffinity(thread) == old:
+                    os.sched_setaffinity(thread, new)
+        except OSError:
+            continue
 
 
 def _take_over_signals() -> int:
@@ -313,20 +368,29 @@ def _kill_tree(root: int) -> None:
 def _descendants(root: int) -> dict[int, bool]:
     """Every process below `root`, and whether it is alive."""
     children: dict[int, dict[int, bool]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-            state, parent, threads = fields[0], int(fields[1]), int(fields[17])
-        except (OSError, IndexError):
-            continue
-        children.setdefault(parent, {})[int(name)] = state != b"Z" or threads > 1
+    for pid, fields in _processes().items():
+        state, parent, threads = fields[0], int(fields[1]), int(fields[17])
+        children.setdefault(parent, {})[pid] = state != b"Z" or threads > 1
     found: dict[int, bool] = {}
     parents = [root]
     while parents:
         below = children.pop(parents.pop(), {})
         found.update(below)
         parents.extend(below)
+    return found
+
+
+def _processes() -> dict[int, list[bytes]]:
+    """The fields of each one's `stat` that follow its name."""
+    found = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                fields = file.read().rpartition(b")")[2].split()
+        except OSError:
+            continue
+        if len(fields) > 17:
+            found[int(name)] = fields
     return found
 
 
