@@ -9,12 +9,13 @@ import json
 import os
 import re
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from miniswen.protocols import ContextOverflow, Ending, Failure, Reply, Spend
-from miniswen.provider import pricing
+from miniswen.provider import direct, pricing
 from miniswen.provider.faults import (
     Kind,
     ProviderError,
@@ -26,9 +27,9 @@ from miniswen.provider.faults import (
     kind_of_ending,
 )
 from miniswen.provider.pricing import Prices, Pricing
-from miniswen.provider.settings import in_dialect, litellm, login_arguments, require_login
+from miniswen.provider.settings import has_litellm, in_dialect, litellm, login_arguments, require_login
 
-# One model at its provider, called through litellm.
+# One model at its provider, called directly or through litellm.
 
 # Long enough for a long chain of thought, since the cost of a call that we give up on is never reported.
 _CALL_TIMEOUT = 1200
@@ -46,6 +47,13 @@ _HINTS = (
 _NEVER_SENT = {"ConnectError", "ConnectTimeout", "ClientConnectorError", "PoolTimeout", "ProxyError"}
 _BROKEN_REPLY = {"TransportError", "ClientPayloadError", "ServerDisconnectedError", "JSONDecodeError"}
 _LIBRARY_PREFIX = re.compile(r"^(litellm\.\w+: |\w+Error: )+")
+_REDIRECTS = (301, 302, 303, 307, 308)
+
+SLOW_WORK = ThreadPoolExecutor(1)
+"""For whatever may import litellm. It is one thread, since two could deadlock in that import."""
+
+Excused = Callable[[], contextlib.AbstractContextManager[None]]
+"""Marks time that is not the agent's."""
 
 
 class Endpoint:
@@ -54,12 +62,16 @@ class Endpoint:
     ) -> None:
         """`model` is `provider/id#effort`. Raises `UnusableModel` for what can be known without a call.
 
-        With `look_up`, a missing price is looked for in today's price list.
+        With `look_up`, a missing price is looked for in today's price list. It may take seconds, to import litellm.
         """
         self.model = model
         self.name, _, self.effort = model.partition("#")
-        self._model_id, provider = _locate(self.name)
-        require_login(self.name, provider)
+        self._route = direct.Route.to(self.name)
+        if self._route:
+            self._model_id, provider = self._route.model_id, self._route.provider
+        else:
+            self._model_id, provider = _locate(self.name)
+            require_login(self.name, provider)
         self.pricing, searched = self._pricing(provider, prices), ""
         if look_up and not self.pricing.possible:
             searched = f" ({pricing.look_up(self.name)})"
@@ -76,16 +88,26 @@ class Endpoint:
                 "name, or, if it is a reasoning model, use an effort that it knows, such as low, medium or high."
             )
         self.timeout = _call_timeout()
-        self._longest_output = _registry_entry(self.name).get("max_output_tokens") or 0
+        entry = self._entry()
+        self._longest_output = (entry or {}).get("max_output_tokens") or 0
         self.output_cap = min(max_output_tokens, self._longest_output or max_output_tokens)
         if _thinking_budget(self._model_id, provider, self.effort) and 0 < self.output_cap <= SMALLEST_THINKING_BUDGET:
             raise UnusableModel(
                 f"model {model} cannot think within {self.output_cap} tokens. Set agent.max_output_tokens above "
                 f"{SMALLEST_THINKING_BUDGET}, or remove #{self.effort}."
             )
+        # litellm takes some of OpenAI's models to another API.
+        if provider == "openai" and entry is not None and entry.get("mode") != "chat":
+            self._route = None
+
+    def _entry(self) -> dict[str, Any] | None:
+        """None for a model that the price list surely lacks."""
+        if self._route and not pricing.may_be_listed(self._route.provider, self._model_id):
+            return None
+        return _registry_entry(self.name)
 
     def _pricing(self, provider: str, prices: Prices | None) -> Pricing:
-        entry = _registry_entry(self.name)
+        entry = self._entry() or {}
         listed = entry.get("input_cost_per_token") or entry.get("output_cost_per_token")
         source = pricing.source_of(self.name) if listed else None
         return Pricing(self.model, provider, f"{provider}/{self._model_id}", prices, source)
@@ -117,9 +139,55 @@ class Endpoint:
             name for name in hints if name in fixed or sent(effort, name, json.dumps(request[name])) is None
         ]
 
-    async def complete(self, request: dict[str, Any]) -> Reply:
-        """One attempt at a chat completion. Raises `ProviderError`."""
+    async def complete(self, request: dict[str, Any], excused: Excused = contextlib.nullcontext) -> Reply:
+        """One attempt at a chat completion, which stays unchanged. Raises `ProviderError`."""
+        if "reasoning_effort" in request:
+            await load_litellm(excused)
         arguments = self._arguments(request)
+        if self._route and self._passes_on(arguments.get("reasoning_effort")) and (body := self._route.body(arguments)):
+            try:
+                answer = await self._route.post(body, self.timeout, self.pricing.unknown())
+            except asyncio.TimeoutError:
+                raise self.unanswered() from None
+            if answer.status not in _REDIRECTS:
+                return await self._read(answer, excused)
+            self._route = None
+        await load_litellm(excused)
+        return await self._through_litellm(arguments)
+
+    def _passes_on(self, effort: str | None) -> bool:
+        """Whether litellm would send the effort as it is."""
+        if not effort:
+            return True
+        sent = _as_sent(self._model_id, self.pricing.provider, effort) or {}
+        return {name: value for name, value in sent.items() if value} == {"reasoning_effort": effort}
+
+    async def _read(self, answer: direct.Answer, excused: Excused) -> Reply:
+        text, unknown = answer.body.decode(errors="replace"), self.pricing.unknown()
+        body = _last_object([text.removeprefix("\ufeff")])
+        if answer.status >= 300:
+            raise failure(answer.status, body.get("error") or body or text, answer.headers, unknown)
+        if not body:
+            kind: Kind = "unknown" if _is_json(text) else "passing"
+            raise ProviderError(f"no whole reply came: {text[:_LONGEST_MESSAGE]}", kind, unknown)
+        choice = _first_choice(body)
+        if self.pricing.provider == "openrouter" and (choice.get("error") or choice.get("finish_reason") == "error"):
+            raise self._fault("the provider failed during generation", body, answer.headers)
+        completion = None if body.get("error") else direct.as_completion(body)
+        if completion is None:
+            await load_litellm(excused)
+            try:
+                completion = _dumped(_mended(json.loads(json.dumps(body))))
+            except Exception as error:  # litellm raises whatever a reply of the wrong shape leads it to.
+                raise self._fault(_words(error), body, answer.headers) from error
+        return self._checked(completion, body)
+
+    async def _through_litellm(self, arguments: dict[str, Any]) -> Reply:
+        # A copy, because litellm edits messages in place.
+        arguments = json.loads(json.dumps(arguments))
+        arguments.update(
+            model=self.name, max_retries=0, timeout=2 * self.timeout, **login_arguments(self.pricing.provider)
+        )
         # litellm drops a reply that it takes for a failure, usage and all, and rewrites the reason why one ended.
         bodies: list[Any] = []
         arguments["logger_fn"] = lambda call: bodies.append(call.get("original_response"))
@@ -130,16 +198,13 @@ class Endpoint:
             raise self.unanswered() from None
         except Exception as error:
             raise self._failure(error, _last_object(bodies)) from error
-        completion = response.model_dump(mode="json", exclude_none=True, warnings=False)
+        completion = _dumped(response)
         if upstream := response._hidden_params.get("upstream_provider"):
             completion["provider"] = upstream
         return self._checked(completion, _last_object(bodies))
 
     def _arguments(self, request: dict[str, Any]) -> dict[str, Any]:
         arguments = in_dialect(request, self.pricing.provider, self._model_id)
-        arguments.update(
-            model=self.name, max_retries=0, timeout=2 * self.timeout, **login_arguments(self.pricing.provider)
-        )
         if effort := self.effort or request.get("reasoning_effort"):
             arguments["reasoning_effort"] = effort
         budget = _thinking_budget(self._model_id, self.pricing.provider, effort)
@@ -172,7 +237,7 @@ class Endpoint:
         """litellm guesses a class and a status from an error's words, so the provider's own are dug out."""
         causes = _causes(error)
         classes = {kind.__name__ for cause in causes for kind in type(cause).__mro__}
-        text = _LIBRARY_PREFIX.sub("", str(error)) or type(error).__name__
+        text = _words(error)
         headers = getattr(error, "litellm_response_headers", None) or {}
         unknown = self.pricing.unknown()
         for cause in reversed(causes):
@@ -186,8 +251,11 @@ class Endpoint:
             return ProviderError(text, "passing")
         if classes & _BROKEN_REPLY:
             return ProviderError(f"no whole reply came: {text}", "passing", unknown)
+        return self._fault(text, body, headers)
 
-        choice = _first_choice(body)
+    def _fault(self, text: str, body: dict[str, Any], headers: Mapping[str, str]) -> ProviderError:
+        """Of a reply that came with a good status, and cannot be used."""
+        choice, unknown = _first_choice(body), self.pricing.unknown()
         fault = failure(0, choice.get("error") or body.get("error") or text, headers, unknown)
         kind, reason = _ending({}, choice)
         if kind and (kind == "malformed" or fault.kind == "unknown"):
@@ -197,6 +265,26 @@ class Endpoint:
         elif choice or not (body.get("error") or fault.kind == "account"):
             fault.spend = unknown
         return fault
+
+
+async def load_litellm(excused: Excused) -> None:
+    """In a thread, so that other calls go on."""
+    if not has_litellm():
+        with excused():
+            await asyncio.get_running_loop().run_in_executor(SLOW_WORK, litellm)
+
+
+def _mended(body: dict[str, Any]) -> Any:
+    convert = litellm("litellm_core_utils.llm_response_utils.convert_dict_to_response").convert_to_model_response_object
+    return convert(body, litellm().ModelResponse())
+
+
+def _dumped(response: Any) -> dict[str, Any]:
+    return dict(response.model_dump(mode="json", exclude_none=True, warnings=False))
+
+
+def _words(error: Exception) -> str:
+    return _LIBRARY_PREFIX.sub("", str(error)) or type(error).__name__
 
 
 def _ending(read: dict[str, Any], sent: dict[str, Any]) -> tuple[Kind | None, str]:
@@ -227,6 +315,14 @@ def _last_object(texts: list[Any]) -> dict[str, Any]:
     return {}
 
 
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _causes(error: BaseException | None) -> list[BaseException]:
     causes: list[BaseException] = []
     while error is not None and error not in causes:
@@ -250,9 +346,10 @@ def _as_sent(
     model_id: str, provider: str, effort: str | None, name: str = "seed", value: str = "null"
 ) -> dict[str, Any] | None:
     """What litellm makes of an effort and one more setting, whose value is JSON. None if it knows them to fail."""
+    library = litellm()
     try:
         given = {"reasoning_effort": effort, name: json.loads(value)}
-        return dict(litellm().get_optional_params(model=model_id, custom_llm_provider=provider, **given))
+        return dict(library.get_optional_params(model=model_id, custom_llm_provider=provider, **given))
     except Exception:  # The class varies by provider.
         return None
 
@@ -264,8 +361,9 @@ def _thinking_budget(model_id: str, provider: str, effort: str | None) -> int:
 
 
 def _locate(name: str) -> tuple[str, str]:
+    library = litellm()
     try:
-        model_id, provider, *_ = litellm().get_llm_provider(name)
+        model_id, provider, *_ = library.get_llm_provider(name)
     except Exception as error:
         raise UnusableModel(
             f"model {name} names no known provider. Write it as PROVIDER/ID, with a provider such as openai, "
@@ -275,8 +373,9 @@ def _locate(name: str) -> tuple[str, str]:
 
 
 def _registry_entry(name: str) -> dict[str, Any]:
+    library = litellm()
     try:
-        return dict(litellm().get_model_info(name))
+        return dict(library.get_model_info(name))
     except Exception:  # The class that litellm raises for an unlisted model varies by provider.
         return {}
 
@@ -301,8 +400,7 @@ class LitellmModel:
         return self._retrier.waited
 
     def complete(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], cache_id: str) -> Reply:
-        # A copy, because litellm edits messages in place.
-        request = json.loads(json.dumps({"messages": messages, "tools": tools, "prompt_cache_key": cache_id}))
+        request = {"messages": list(messages), "tools": list(tools), "prompt_cache_key": cache_id}
         if not tools:
             del request["tools"]
         billed: list[Spend] = []
@@ -318,7 +416,7 @@ class LitellmModel:
         async def attempt() -> Reply:
             billed.append(self._endpoint.pricing.unknown())
             try:
-                reply = await self._endpoint.complete(request)
+                reply = await self._endpoint.complete(request, self._retrier.excused)
             except ProviderError as error:
                 if error.kind not in ("refusal", "malformed"):
                     billed[-1:] = [error.spend] if error.spend else []

@@ -10,7 +10,7 @@ import math
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable, Container, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from miniswen.protocols import Spend
@@ -232,6 +232,17 @@ class Retrier:
         self._lost += now - max(min([since, *self._losing_since]), self._counted_until)
         self._counted_until = now
 
+    @contextlib.contextmanager
+    def excused(self, since: float | None = None) -> Iterator[None]:
+        """Count the time until the end of the block as the provider's, while it passes."""
+        since = time.monotonic() if since is None else since
+        self._losing_since.append(since)
+        try:
+            yield
+        finally:
+            self._losing_since.remove(since)
+            self.excuse(since)
+
     def stop(self) -> None:
         """End a pause at once and retry no more. An attempt in flight goes on."""
         self._stopped.set()
@@ -270,10 +281,5 @@ class Retrier:
                 raise ProviderError("gave up waiting for the provider's rate limit to end", "passing")
 
     async def _pause(self, seconds: float, since: float) -> None:
-        self._losing_since.append(since)
-        try:
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._stopped.wait(), seconds)
-        finally:
-            self._losing_since.remove(since)
-            self.excuse(since)
+        with self.excused(since), contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._stopped.wait(), seconds)

@@ -27,6 +27,7 @@ _SOURCE = "https://raw.githubusercontent.com/BerriAI/litellm/main/model_prices_a
 _INSTALLED = "litellm/model_prices_and_context_window_backup.json"
 _LARGEST = 64 * 2**20
 _TIMEOUT = 15
+_PRICE_OR_LIMIT = re.compile(r"cost|^max_|^mode$")
 
 _newer_sources: dict[str, str] = {}
 
@@ -48,7 +49,32 @@ def installed_name() -> str:
 @functools.cache
 def installed() -> Entries:
     """From litellm's data file, since importing litellm costs seconds and 250 MB."""
+    return _read_installed()
+
+
+def _read_installed() -> Entries:
     return dict(json.loads(Path(str(importlib.metadata.distribution("litellm").locate_file(_INSTALLED))).read_bytes()))
+
+
+def may_be_listed(provider: str, model_id: str) -> bool:
+    """False only if litellm knows neither a price nor a limit of the model, so that it need not be asked."""
+    stems, families = _listed(provider)
+    in_family = any(re.search(family, f"{provider}/{model_id}", re.IGNORECASE) for family in families)
+    return bool(_newer_sources) or _stem(model_id) in stems or in_family
+
+
+@functools.cache
+def _listed(provider: str) -> tuple[set[str], list[str]]:
+    """The names in the installed list, and its patterns for whole families of models."""
+    entries = _read_installed()
+    stems = {_stem(name) for name, entry in entries.items() if provider in entry.get("litellm_provider", provider)}
+    rules = entries["fallback_generalizations"]["rules"]
+    return stems, [rule["pattern"] for rule in rules if any(map(_PRICE_OR_LIMIT.search, rule["model_info"]))]
+
+
+def _stem(name: str) -> str:
+    """litellm finds a model in any case, and with or without a prefix, a date or a variant."""
+    return re.sub(r"(-\d+)*(:.*)?$", "", name.lower().rpartition("/")[2])
 
 
 def download() -> Entries:
@@ -222,6 +248,10 @@ class Pricing:
 
     def unknown(self) -> Spend:
         """Of a call that may be billed and stated nothing. Only a free model's is known."""
+        return self._unknown
+
+    @functools.cached_property
+    def _unknown(self) -> Spend:
         return self.spend({})
 
     def guess(self, request_bytes: int) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 import os
 from typing import Any
@@ -30,9 +31,20 @@ def litellm(part: str = "") -> Any:
     if part:
         return importlib.import_module(f"{litellm().__name__}.{part}")
     os.environ.update(_SETTINGS)
-    module: Any = importlib.import_module("litellm")
+    gc.disable()
+    try:
+        module: Any = importlib.import_module("litellm")
+        # Otherwise a long conversation has the collector go through all of litellm every few calls.
+        gc.freeze()
+    finally:
+        gc.enable()
     module.suppress_debug_info = True
     return module
+
+
+def has_litellm() -> bool:
+    """Whether `litellm()` returns at once."""
+    return litellm.cache_info().currsize > 0
 
 
 # What the environment says of a provider: where it is, and how to log in. The variables are those of litellm.

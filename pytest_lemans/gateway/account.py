@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from miniswen.protocols import Spend
-from miniswen.provider.endpoint import Endpoint
+from miniswen.protocols import Reply, Spend
+from miniswen.provider.endpoint import Endpoint, load_litellm
 from miniswen.provider.faults import Backoff, Kind, ProviderError, Retrier, explained, is_first_call
 from pytest_lemans.gateway.apis.common import Json, Memory, Reason, Refusal
 from pytest_lemans.gateway.client import SharedBudget
@@ -93,6 +93,13 @@ class Account:
     def waited(self) -> float:
         return self._retrier.waited
 
+    async def load_litellm(self) -> None:
+        await load_litellm(self._retrier.excused)
+
+    async def complete(self, request: Json) -> Reply:
+        """One attempt, for `metered`."""
+        return await self.endpoint.complete(request, self._retrier.excused)
+
     def note(self, model: object, ignored: Iterable[str]) -> None:
         """Keeps for the result where a client did not get what it asked for."""
         name = self.endpoint.name
@@ -172,7 +179,9 @@ class Account:
         self._retrier.stop()
         async with self._landed:
             await self._landed.wait_for(lambda: not self._in_flight)
-        self.memory, self.traffic = Memory(), None
+        # A closed account stays for as long as the run.
+        self.memory, self.traffic, self._spends = Memory(), None, []
+        self.replies.forget()
 
     async def settle(self) -> None:
         """Close, and wait until the ledger has taken every call."""

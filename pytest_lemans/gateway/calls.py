@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 
 import aiohttp
 from aiohttp import web
+from pydantic_core import from_json, to_json
 
 from miniswen.gateway_model import ROUTE
 from miniswen.loop import MAX_FORMAT_ERRORS
@@ -69,6 +70,9 @@ class Calls:
         api, counter = (_api_of(request, table) for table in (_APIS, _COUNTERS))
         try:
             account = self._account(request)
+            if api or counter:
+                # Any program's request may need its adapters, or its word on a setting.
+                await account.load_litellm()
             if api:
                 return await self._serve_client(api, request, account)
             if counter:
@@ -100,7 +104,7 @@ class Calls:
             fields = checked((await _read(ChatCall, request, account)).as_chat())
             began = datetime.now(UTC)
             try:
-                reply = await _metered(account, request, account.endpoint.complete, fields, lost)
+                reply = await _metered(account, request, account.complete, fields, lost)
             except Refusal as refusal:
                 if refusal.reason == "provider":
                     account.end(self._explain(refusal))
@@ -158,8 +162,7 @@ class Calls:
         fields["messages"] = with_reasoning(fields["messages"], account.memory)
 
         async def translate(fields: Json) -> _Served:
-            # A copy, because litellm edits messages in place.
-            reply = await account.endpoint.complete(json.loads(json.dumps(fields)))
+            reply = await account.complete(fields)
             if not reply.completion.get("choices") or not (reply.spend.output_tokens or _says_anything(reply)):
                 raise ProviderError("the provider sent an empty completion", "unknown", reply.spend)
             _record_completion(account, fields, reply, began)
@@ -230,7 +233,7 @@ def _api_of(request: web.Request, table: dict[str, type[Call]]) -> type[Call] | 
 
 async def _read(api: type[Call], request: web.Request, account: Account) -> Call:
     try:
-        fields = read_json(await request.read())
+        fields = _parsed(await request.read())
     except ValueError as error:
         raise Refusal("invalid_request", f"the request is not JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -238,6 +241,15 @@ async def _read(api: type[Call], request: web.Request, account: Account) -> Call
     call = api(fields, request.path, account.memory)
     account.note(call.model, call.ignored)
     return call
+
+
+def _parsed(body: bytes) -> object:
+    """As `read_json`, whose mending takes longer than all the rest of a call, and is seldom needed."""
+    with suppress(ValueError):
+        value = from_json(body, allow_inf_nan=False)
+        if b"Infinity" not in to_json(value, inf_nan_mode="constants"):
+            return value
+    return read_json(body)
 
 
 def _native(call: NativeCall, account: Account) -> Json | None:

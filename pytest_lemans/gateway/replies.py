@@ -47,6 +47,9 @@ class Replies:
         ids = (_letters(str(call.get("id")))[:_LONGEST_MARK].partition("thought")[0] for call in calls[:1])
         self._marks.extendleft([*marks, *(each for each in ids if len(each) >= _SHORTEST_MARK)])
 
+    def forget(self) -> None:
+        self._marks.clear()
+
     def lead_to(self, body: bytes) -> bool:
         """Whether a request of any API holds one of them, or comes before the model can have had a shell."""
         if not self._has_acted and self._count <= _OPENING_CALLS:

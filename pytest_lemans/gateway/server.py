@@ -1,6 +1,8 @@
 """The gateway's process."""
 
 import asyncio
+import contextlib
+import functools
 import gc
 import os
 import secrets
@@ -16,10 +18,9 @@ from typing import Any, NoReturn
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from miniswen.provider.endpoint import Endpoint
+from miniswen.provider.endpoint import SLOW_WORK, Endpoint, load_litellm
 from miniswen.provider.faults import Backoff, UnusableModel
 from miniswen.provider.pricing import Prices
-from miniswen.provider.settings import litellm
 from pytest_lemans.gateway.account import Account
 from pytest_lemans.gateway.apis.common import Refusal
 from pytest_lemans.gateway.calls import Calls
@@ -38,6 +39,7 @@ class Gateway:
     def __init__(self) -> None:
         self._accounts: dict[str, Account] = {}
         self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
+        self._endpoints: dict[tuple[str, Prices | None, int], Endpoint] = {}
         self._in_flight: list[float] = []
         self._redactor = Redactor.from_environment()
 
@@ -71,8 +73,15 @@ class Gateway:
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
 
     async def _check(self, request: web.Request) -> web.Response:
-        _endpoint(await request.json())
+        await self._endpoint(await request.json())
         return web.json_response({})
+
+    async def _endpoint(self, body: dict[str, Any]) -> Endpoint:
+        key = (body["model"], body["prices"] and Prices(**body["prices"]), body.get("max_output_tokens", 0))
+        if key not in self._endpoints:
+            build = functools.partial(Endpoint, *key, look_up=True)
+            self._endpoints[key] = await asyncio.get_running_loop().run_in_executor(SLOW_WORK, build)
+        return self._endpoints[key]
 
     async def _throttled(self, request: web.Request) -> web.Response:
         models = (await request.json())["models"]
@@ -84,9 +93,12 @@ class Gateway:
 
     async def _grant(self, request: web.Request) -> web.Response:
         body = await request.json()
+        if body["traffic"]:
+            # A program's first call will need it, and the program may have timeouts of its own.
+            await load_litellm(contextlib.nullcontext)
         token = secrets.token_urlsafe(32)
         self._accounts[token] = Account(
-            _endpoint(body),
+            await self._endpoint(body),
             cost_limit=body["cost_limit"],
             ledger_file=Path(body["ledger"]),
             step=body["step"],
@@ -138,11 +150,6 @@ class Gateway:
         return one_line(" ".join(self._redactor.text(message).split()), _LONGEST_MESSAGE)
 
 
-def _endpoint(body: dict[str, Any]) -> Endpoint:
-    prices = body["prices"] and Prices(**body["prices"])
-    return Endpoint(body["model"], prices, body.get("max_output_tokens", 0), look_up=True)
-
-
 def _as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
@@ -160,26 +167,18 @@ def _as_refusal(error: Exception) -> Refusal:
 
 async def _serve(folder: str, control: socket.socket, model: socket.socket) -> NoReturn:
     loop = asyncio.get_running_loop()
-    serving = threading.Event()
     stopping = asyncio.Event()
 
     def watch_parent() -> None:
         os.read(0, 1)
-        if not serving.is_set():
-            _exit(folder)
         loop.call_soon_threadsafe(stopping.set)
 
-    # A thread, so that a run which ends early does not wait for litellm's import.
     threading.Thread(target=watch_parent, daemon=True).start()
-    gc.disable()
-    litellm()
-    # Otherwise a long conversation has the collector go through all of litellm every few calls.
+    # Otherwise a long conversation has the collector go through every module, every few calls.
     gc.freeze()
-    gc.enable()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopping.set)
     gateway = Gateway()
-    serving.set()
     await gateway.listen(control, model)
     await stopping.wait()
     await gateway.drain(SHUTDOWN_GRACE)

@@ -97,8 +97,10 @@ def usage_of(spends: Iterable[Spend]) -> Usage:
 
 def reserve_for(spends: Sequence[Spend]) -> float:
     """What a limit sets aside for the calls of unknown cost: for each, as much as the dearest of the others."""
+    unknown = [spend for spend in spends if spend.cost_usd is None]
+    if not unknown:
+        return 0.0
     dearest = max(((spend.cost_usd or spend.known_cost_usd or 0) / max(spend.turns, 1) for spend in spends), default=0)
-    unknown = (spend for spend in spends if spend.cost_usd is None)
     return math.fsum((spend.unknown_calls or 1) * (dearest or spend.guessed_cost_usd or 0) for spend in unknown)
 
 

@@ -89,14 +89,17 @@ def test_it_dies_with_a_killed_parent_whose_temporary_folder_is_too_deep_for_a_s
     assert not Path(address).exists()
 
 
-def test_a_gateway_that_cannot_start_says_why_and_imports_nothing_from_the_current_folder(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("library", "said"), [("aiohttp", "does not answer"), ("litellm", "the gateway failed")])
+def test_a_gateway_that_cannot_start_says_why_and_imports_nothing_from_the_current_folder(
+    tmp_path, monkeypatch, library, said
+):
     (tmp_path / "library").mkdir()
-    (tmp_path / "library/litellm.py").write_text("raise ImportError('litellm is broken')")
+    (tmp_path / f"library/{library}.py").write_text("raise ImportError('it is broken')")
     (tmp_path / "aiohttp.py").write_text("raise ImportError('imported from the current folder')")
     monkeypatch.chdir(tmp_path)
     gateway = GatewayProcess.start(shared_provider().gateway_environment() | {"PYTHONPATH": str(tmp_path / "library")})
     try:
-        with pytest.raises(GatewayError, match=r"does not answer.*litellm is broken"):
+        with pytest.raises(GatewayError, match=f"{said}.*it is broken"):
             GatewayClient(gateway.address).check("openai/gpt-4o", None)
     finally:
         gateway.stop()
