@@ -1,6 +1,9 @@
 """The pytest entry point. It loads in every pytest run, so it imports only the standard library until asked."""
 
-from collections.abc import Generator
+import gc
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -41,11 +44,26 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         arguments.keep_out_of_sealed_folders(config)
         if request := arguments.requested_bench(config):
-            from pytest_lemans.session.collect import start
+            with _loading():
+                from pytest_lemans.session.collect import start
 
             start(config, request)
     except ConfigError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Modules last as long as the process. Searching them for garbage would slow its start, its trials and its exit."""
+    if "pytest_lemans.session.collect" in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
