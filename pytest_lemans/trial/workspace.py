@@ -1,5 +1,6 @@
 """The agent's sandbox between its turns, and the patches of its work."""
 
+import base64
 import re
 import weakref
 from collections.abc import Collection, Iterator
@@ -36,12 +37,15 @@ from pytest_lemans.trial.stored_work import WORK, WorkPacker
 # Snapshots of the workdir, and the patches between them.
 
 PATCH_LIMIT = 64 * MEGABYTE
+_SMALL_PATCH = 48 * 1024
+_PRINTED_PATCH = re.compile(r"patch ((?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?) ends")
 _PATCH_FILE = f"{STAGING}/patch"
 _STORE = "/var/lib/lemans/git"
 # The agent's program lies there too, and is needed in the next step.
 _MEND_PARENT = """
 [[ -d /var/lib/lemans && ! -L /var/lib/lemans ]] || rm -f /var/lib/lemans || exit
-mkdir -p /var/lib/lemans && { [[ -w /var/lib/lemans && -x /var/lib/lemans ]] || chmod u+rwx /var/lib/lemans; } || exit
+[[ -d /var/lib/lemans ]] || mkdir -p /var/lib/lemans || exit
+[[ -w /var/lib/lemans && -x /var/lib/lemans ]] || chmod u+rwx /var/lib/lemans || exit
 """
 _STORE_LIMIT = 512 * MEGABYTE
 _TIMEOUT = 300
@@ -68,8 +72,11 @@ class Trees:
         """What the latest tree lacks though the task's own rules do not ignore it, quoted as for a shell."""
         self.lost: list[str] = []
         """Likewise, a few of the paths that changed since the tree before it and that no patch can hold."""
+        self._small_patches: dict[tuple[str, str], bytes] = {}
         self._copy = spool()
         self._copied = False
+        self._needs_no_store = False
+        """The latest tree is that of an empty workdir, which git knows by itself."""
         weakref.finalize(self, self._copy.close)
 
     def record(self, earlier: str = "", *, final: bool = False) -> str:
@@ -77,16 +84,21 @@ class Trees:
 
         After the `final` one, nothing of the agent's may run before the last patch is made.
         """
-        if earlier:
-            self._reinstate(earlier)
-        command = call("trees", "record_tree", earlier, PATCH_LIMIT, BY_PRODUCTS, self._time)
+        command = self._reinstate(earlier) if earlier else ""
+        command += call("trees", "record_tree", earlier, PATCH_LIMIT, BY_PRODUCTS, self._time, _SMALL_PATCH)
         output = self._run("recording the workdir", command)
         if not (tree := re.search(r"^tree ([0-9a-f]{40})\n\Z", output, re.MULTILINE)):
             raise CommandError("recording the workdir gave no tree")
         self.left_out = re.findall(r"^left out (.+)$", output, re.MULTILINE)
         changed = re.findall(r"^changed (.+)$", output, re.MULTILINE)
         self.lost = changed or [path for path in self.left_out if not is_by_product(path)]
-        if not final:
+        # Only the line before the last counts: earlier ones may hold names that the agent chose.
+        last_word = output[: tree.start()].removesuffix("\n").rpartition("\n")[2]
+        printed = _PRINTED_PATCH.fullmatch(last_word)
+        if printed and len(patch := base64.b64decode(printed[1])) < _SMALL_PATCH:
+            self._small_patches[earlier, tree[1]] = patch
+        self._needs_no_store = not earlier and last_word == "no store"
+        if not final and not self._needs_no_store:
             self._copy_store()
         return tree[1]
 
@@ -101,6 +113,8 @@ class Trees:
     def patch(self, old: str, new: str) -> bytes:
         if old == new:
             return b""
+        if patch := self._small_patches.get((old, new)):
+            return patch
         self._run("making the patch", empty_directories(STAGING) + call("trees", "write_patch", old, new, _PATCH_FILE))
         try:
             return fetch_files(self.sandbox, STAGING, limit=PATCH_LIMIT).get("patch", b"")
@@ -117,8 +131,7 @@ class Trees:
 
     def reset(self, tree: str) -> None:
         """Make the workdir hold the latest `tree` again. What the task ignores stays, as does what was left out."""
-        self._reinstate(tree)
-        self._run("putting the workdir back", call("trees", "reset_to", tree))
+        self._run("putting the workdir back", self._reinstate(tree) + call("trees", "reset_to", tree))
 
     def _copy_store(self) -> None:
         self._copy.seek(0)
@@ -129,13 +142,18 @@ class Trees:
         except TransferError:
             self._copied = False
 
-    def _reinstate(self, tree: str) -> None:
+    def _reinstate(self, tree: str) -> str:
+        """Returns what is left for the next command to do first."""
+        if self._needs_no_store:
+            # In a subshell, which keeps its options to itself.
+            return f"{_MEND_PARENT}[[ ! -e {_STORE} && ! -L {_STORE} ]] || ({empty_directories(_STORE)}) || exit\n"
         if self._copied:
             self._run("clearing the workdir's record", _MEND_PARENT + empty_directories(_STORE))
             self._copy.seek(0)
             self.sandbox.upload(self._copy, _STORE)
         else:
             self._run("checking the workdir's record", call("trees", "check_objects", tree))
+        return ""
 
     def _run(self, purpose: str, command: str) -> str:
         return run_checked(self.sandbox, purpose, command, timeout=_TIMEOUT, cwd=self.workdir)

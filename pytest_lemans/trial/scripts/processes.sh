@@ -18,13 +18,14 @@ scan() {
 }
 
 list_processes() {
-    local pid flags path
+    local pid flags path boot
     scan
     while read -r _ _ _ flags _ _ _ path; do
         [[ $flags != 00010000 || $path != /* || $path == */lemans* || ! -S $path ]] || echo "socket $path"
     done 2>/dev/null </proc/net/unix
     for pid in "${!alive[@]}"; do echo "process $pid:${started[pid]}"; done
-    echo "namespace $(readlink /proc/self/ns/pid) $(</proc/sys/kernel/random/boot_id)"
+    read -r boot </proc/sys/kernel/random/boot_id
+    echo "namespace $(readlink /proc/self/ns/pid) $boot"
 }
 
 # Kills all but the given PID:START_TIME processes, their descendants, and this shell's ancestors.

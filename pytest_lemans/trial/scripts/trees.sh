@@ -4,14 +4,28 @@ store=/var/lib/lemans/git
 export GIT_DIR=$store/state GIT_WORK_TREE=$PWD GIT_OBJECT_DIRECTORY=$store/objects LC_ALL=C
 export GIT_CONFIG_GLOBAL=/dev/null GIT_CONFIG_NOSYSTEM=1 HOME=/dev/null XDG_CONFIG_HOME=/dev/null
 task_rules=$store/task-rules spared=$store/spared unrecorded_state=$store/unrecorded
+empty_tree=4b825dc642cb6eb9a060e54bf8d69288fbee4904
 
-[[ ! -e $GIT_DIR && ! -L $GIT_DIR ]] || rm -rf "$GIT_DIR"
-mkdir -p "$GIT_DIR/refs" "$GIT_DIR/info" "$GIT_OBJECT_DIRECTORY"
-# It holds a copy of files that the agent's user may not be allowed to read.
-chmod 700 "$store"
-echo 'ref: refs/heads/main' >"$GIT_DIR/HEAD"
-printf '[core]\ncompression=1\n' >"$GIT_DIR/config"
-echo '* -text -ident !filter !eol !diff !working-tree-encoding' >"$GIT_DIR/info/attributes"
+open_store() {
+    [[ ! -e $GIT_DIR && ! -L $GIT_DIR ]] || rm -rf "$GIT_DIR"
+    # It holds a copy of files that the agent's user may not be allowed to read.
+    if [[ -e $store || ! -d ${store%/*} ]]; then
+        mkdir -p "$GIT_DIR/refs" "$GIT_DIR/info" "$GIT_OBJECT_DIRECTORY"
+        chmod 700 "$store"
+    else
+        mkdir -p -m 700 "$store" "$GIT_DIR/refs" "$GIT_DIR/info" "$GIT_OBJECT_DIRECTORY"
+    fi
+    echo 'ref: refs/heads/main' >"$GIT_DIR/HEAD"
+    printf '[core]\ncompression=1\n' >"$GIT_DIR/config"
+    echo '* -text -ident !filter !eol !diff !working-tree-encoding' >"$GIT_DIR/info/attributes"
+    : >>"$task_rules" >>"$spared" >>"$unrecorded_state"
+}
+
+workdir_is_empty() {
+    local entry
+    for entry in * .[!.]* ..?*; do [[ ! -e $entry && ! -L $entry ]] || return 1; done
+    [[ -r . ]]
+}
 
 # Sets `pattern` to an ignore rule that matches the path $1.
 pattern_for() {
@@ -24,10 +38,12 @@ pattern_for() {
 # Every .gitignore as one file of rules, outer folders first, so that the task's can be told from the agent's.
 gather_rules() {
     local file rule negation
-    git ls-files -z --cached --others -x node_modules/ -- ':(glob)**/.gitignore' | while IFS= read -r -d '' file; do
+    git ls-files -z --cached --others -x node_modules/ -- ':(glob)**/.gitignore' >"$GIT_DIR/rules" || true
+    [[ -s $GIT_DIR/rules ]] || return 0
+    while IFS= read -r -d '' file; do
         rule=${file//[!\/]/}
         printf '%04d/%s\0' "${#rule}" "$file"
-    done | sort -z | while IFS= read -r -d '' file; do
+    done <"$GIT_DIR/rules" | sort -z | while IFS= read -r -d '' file; do
         file=${file:4}
         [[ -f .$file && -r .$file && ! -L .$file ]] || continue
         pattern_for "${file%/*}"
@@ -119,17 +135,26 @@ add_tracked_files() {
         done | git update-index -z --add --stdin 2>/dev/null || true
 }
 
+# Lists what the index lacks, and fails if that is nothing. It mostly is, which spares many programs.
+list_unrecorded() {
+    git ls-files -z --others --directory >"$GIT_DIR/lacking" 2>/dev/null || true
+    [[ -s $GIT_DIR/lacking ]]
+}
+
 # A line for each file and empty folder that the index lacks, unless its path matches $1. Any change alters the line.
 describe_unrecorded() {
-    git ls-files -z --others --directory 2>/dev/null | xargs -0 -r bash -c '
+    [[ -s $GIT_DIR/lacking ]] || return 0
+    xargs -0 -r bash -c '
         find "${@/#/./}" -name .git -prune -o -type d \( -empty -o ! -perm -500 \) -exec stat -c "folder|%n/" {} + \
-            -o \( -type f -o -type l \) -exec stat -c "%f %s $0|%n" {} +' "$time_format" 2>/dev/null |
+            -o \( -type f -o -type l \) -exec stat -c "%f %s $0|%n" {} +' "$time_format" \
+        <"$GIT_DIR/lacking" 2>/dev/null |
         sed 's|//$|/|' | grep -aEv "$1" | sort || true
 }
 
 # Names a few of them that changed since the last tree. A folder that is no longer empty is no loss.
 report_unrecorded() {
     describe_unrecorded "$1" >"$GIT_DIR/unrecorded"
+    [[ -s $GIT_DIR/unrecorded || -s $unrecorded_state ]] || return 0
     if [[ $2 ]]; then
         { grep -av '^folder|' "$unrecorded_state" | comm -23 - "$GIT_DIR/unrecorded" || true
           comm -13 "$unrecorded_state" "$GIT_DIR/unrecorded"; } | sed 's/^[^|]*|..//' | sort -u | head -n 5 |
@@ -138,13 +163,19 @@ report_unrecorded() {
     mv -f "$GIT_DIR/unrecorded" "$unrecorded_state"
 }
 
-# record_tree EARLIER MAX_FILE_BYTES BY_PRODUCTS TIME_FORMAT
+# record_tree EARLIER MAX_FILE_BYTES BY_PRODUCTS TIME_FORMAT PATCH_BYTES
 # Files of the earlier tree stay tracked, whatever .gitignore has come to say.
+# It prints the start of the patch from that tree, which spares a small one its own copy.
 record_tree() {
     local avoided=() packing=() time_format=$4
+    if [[ ! $1 ]] && workdir_is_empty; then
+        printf 'no store\ntree %s\n' "$empty_tree"
+        return
+    fi
+    open_store
     : >"$spared"
     if [[ $1 ]]; then
-        git read-tree "$1"
+        [[ $1 == "$empty_tree" ]] || git read-tree "$1"
         avoid_obstacles "$2"
     else
         # One pack is far quicker to write and to copy than an object for each file.
@@ -154,27 +185,43 @@ record_tree() {
     # Status 1 means that some file was unreadable; the others are added.
     git "${packing[@]}" add --all --ignore-errors -- . "${avoided[@]}" 2>/dev/null || (($? == 1))
     if [[ $1 ]]; then
-        add_hidden_work
+        if list_unrecorded; then
+            add_hidden_work
+            list_unrecorded || true
+        fi
     else
         add_tracked_files
+        list_unrecorded || true
         gather_rules >"$task_rules"
     fi
     report_unrecorded "$3" "$1"
     tree=$(git write-tree)
+    if [[ $1 && $1 != "$tree" ]]; then
+        printf 'patch '
+        set -o pipefail
+        { diff_of "$1" "$tree" | head -c "$5" | base64 -w 0; } 2>/dev/null && echo ' ends' || echo
+    fi
     rm -rf "$GIT_DIR"
     echo "tree $tree"
 }
 
 check_objects() {
+    open_store
     git fsck --no-dangling "$1"
 }
 
+diff_of() {
+    git diff --binary --no-ext-diff --no-textconv "$1" "$2"
+}
+
 write_patch() {
-    git diff --binary --no-ext-diff --no-textconv "$1" "$2" >"$3"
+    open_store
+    diff_of "$1" "$2" >"$3"
 }
 
 # Nothing is added on the way, so nothing that a grading left enters the object store.
 reset_to() {
+    open_store
     git read-tree "$1"
     git update-index -q --refresh >/dev/null || true
     git read-tree --reset -u "$1"
@@ -183,5 +230,6 @@ reset_to() {
 
 # Under the same attributes as write_patch, so that every byte comes back as it was.
 apply_patch() {
+    open_store
     git apply --binary --whitespace=nowarn "$1"
 }
