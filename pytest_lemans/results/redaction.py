@@ -64,7 +64,8 @@ class Redactor:
 def host_secrets() -> list[str]:
     """With those of the current folder's `.env` files, which Daytona's SDK reads."""
     tables = (os.environ, *map(read_env_file, _ENV_FILES))
-    return [value for table in tables for name, value in table.items() if _is_secret(name, value)]
+    named = ((name, table.get(name, "")) for table in tables for name in table if _is_named_secret(name))
+    return [value for name, value in named if _is_secret(name, value)]
 
 
 def read_env_file(path: str) -> Mapping[str, str]:
@@ -89,10 +90,12 @@ def _variables(content: bytes) -> Mapping[str, str]:
     return {name: value for name, value in dotenv_values(stream=io.StringIO(text, newline=None)).items() if value}
 
 
+def _is_named_secret(name: str) -> bool:
+    return name.endswith(_SECRET_SUFFIXES) or name in _secret_names
+
+
 def _is_secret(name: str, value: str) -> bool:
     """A plain word is none. Filtering it would damage all work that uses the word, and show which word it is."""
-    if not (name.endswith(_SECRET_SUFFIXES) or name in _secret_names):
-        return False
     if _STAND_INS.issuperset(re.split(r"[\s_.-]+", value.strip().strip("<>").lower())):
         return False
     # A person may have chosen words for a password, so they pass only where nothing speaks of a credential.
@@ -101,13 +104,14 @@ def _is_secret(name: str, value: str) -> bool:
     return not _PLAIN_WORDS.fullmatch(value) or _UNSPEAKABLE.search(value) is not None
 
 
-def _spellings(secret: str) -> set[str]:
+@functools.lru_cache(maxsize=256)
+def _spellings(secret: str) -> frozenset[str]:
     """The value as it is, without the blanks it was pasted with, and as JSON writes it."""
     forms = {form for form in (secret, secret.strip()) if len(form) >= _SHORTEST_SECRET}
     # Twice, because a tool call's arguments are JSON inside a JSON string.
     for _ in range(2):
         forms |= {escaped for form in forms for escaped in _json_escapes(form)}
-    return forms
+    return frozenset(forms)
 
 
 def _json_escapes(text: str) -> set[str]:

@@ -42,6 +42,8 @@ class Parcel:
     def __init__(self, files: Iterable[TaskFile] = (), generated: Mapping[str, bytes] | None = None) -> None:
         self._archive = spool()
         self.names: set[str] = set()
+        self._places: list[tuple[tarfile.TarInfo, int]] = []
+        """Each file, and where its content starts. That spares reading the headers again."""
         with tarfile.open(fileobj=self._archive, mode="w") as archive:
             for file in files:
                 self._add(archive, file.name, file.read(), file.executable)
@@ -53,23 +55,24 @@ class Parcel:
         member.size, member.mtime, member.mode = len(content), int(time.time()), 0o755 if executable else 0o644
         archive.addfile(member, io.BytesIO(content))
         self.names.add(name)
+        padding = -len(content) % tarfile.BLOCKSIZE
+        self._places.append((member, archive.offset - len(content) - padding))
 
-    def _members(self) -> Iterator[tuple[tarfile.TarInfo, IO[bytes]]]:
-        self._archive.seek(0)
-        with tarfile.open(fileobj=self._archive) as archive:
-            yield from ((member, archive.extractfile(member) or io.BytesIO()) for member in archive)
+    def _read(self, start: int, size: int) -> bytes:
+        self._archive.seek(start)
+        return self._archive.read(size)
 
     def small_files(self) -> dict[str, bytes]:
         """Those that may be source code."""
-        return {member.name: file.read() for member, file in self._members() if member.size <= MEGABYTE}
+        return {file.name: self._read(start, file.size) for file, start in self._places if file.size <= MEGABYTE}
 
     def changed(self, contents: Mapping[str, bytes]) -> "Parcel":
         """A copy that holds `contents`. A file that they replace keeps its mode."""
         copy = Parcel()
         copy._archive.seek(0)
         with tarfile.open(fileobj=copy._archive, mode="w") as archive:
-            for member, file in self._members():
-                content = contents[member.name] if member.name in contents else file.read()
+            for member, start in self._places:
+                content = contents[member.name] if member.name in contents else self._read(start, member.size)
                 copy._add(archive, member.name, content, bool(member.mode & 0o100))
             for name in sorted(contents.keys() - self.names):
                 copy._add(archive, name, contents[name], executable=False)

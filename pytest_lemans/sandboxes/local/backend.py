@@ -23,7 +23,7 @@ from pytest_lemans.sandboxes.archive import MEGABYTE
 from pytest_lemans.sandboxes.common import asked_for, granted_storage
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
 from pytest_lemans.sandboxes.local.built import Builds, prepared
-from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, explain_failure, find_bwrap, package_directories
+from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, Layouts, explain_failure, find_bwrap, package_directories
 from pytest_lemans.sandboxes.local.sandbox import LABELS_FILE, PREFIX, LocalSandbox, remove_tree
 from pytest_lemans.sandboxes.protocol import (
     NOT_ENFORCED,
@@ -192,7 +192,7 @@ class LocalBackend:
     def start(self, spec: SandboxSpec) -> Sandbox:
         _check_system()
         spec = prepared(spec)
-        return LocalSandbox(spec, self._builds.folder_for(spec))
+        return LocalSandbox(spec, self._builds.folder_for(spec), self._layouts)
 
     def fingerprint(self, spec: SandboxSpec) -> str:
         return self._installed.fingerprint(prepared(spec).host_paths, spec.hidden_paths)
@@ -219,6 +219,10 @@ class LocalBackend:
     @cached_property
     def _builds(self) -> Builds:
         return Builds()
+
+    @cached_property
+    def _layouts(self) -> Layouts:
+        return Layouts()
 
     @cached_property
     def _installed(self) -> Installed:

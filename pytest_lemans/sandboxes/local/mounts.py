@@ -124,9 +124,21 @@ def _made_up_files() -> Mapping[Path, str | bytes]:
     }
 
 
+@functools.cache
+def _written_files() -> dict[Path, str]:
+    """Where each made-up file can be opened. They have no name, and last as long as this process."""
+    sources = {}
+    for path, text in _made_up_files().items():
+        with tempfile.TemporaryFile() as file:
+            file.write(os.fsencode(text))
+            file.flush()
+            sources[path] = f"/proc/self/fd/{os.dup(file.fileno())}"
+    return sources
+
+
 def _compiled(source: Path) -> bytes:
     """A .pyc file, so that each sandbox need not compile the source anew. It runs the same Python as we do."""
-    code = compile(source.read_bytes(), source.name, "exec")
+    code = compile(source.read_bytes(), source.name, "exec", optimize=2)
     return importlib.util.MAGIC_NUMBER.ljust(16, b"\0") + marshal.dumps(code)
 
 
@@ -178,13 +190,45 @@ class Layout:
     """Every writable folder that must exist at the start, mount point or not."""
     shared: Mapping[Path, SharedFolder]
     """Host folders that lie at another path."""
+    lists_the_host: bool = False
+    """Whether it names the entries of a host folder one by one, which may come and go."""
 
+    @functools.cached_property
+    def small_files(self) -> list[Path]:
+        """Copying one in is far cheaper than mounting it."""
+        return [path for path in _shown(self.mounts) if _ETC in _parents_of(path) and path.is_file()]
+
+    @functools.cached_property
+    def all_folders(self) -> list[str]:
+        return [str(path) for path in sorted({part for path in self.folders for part in (path, *_parents_of(path))})]
+
+    @functools.cached_property
+    def steps(self) -> list[tuple[tuple[str, ...], Path]]:
+        return _steps(self)
+
+    @functools.cached_property
     def private_folders(self) -> tuple[list[Path], list[Path]]:
         """The outermost writable folders, and what lies in them that is the host's or the harness's."""
         writable = {path for path, kind in self.mounts.items() if kind is Mount.WRITABLE} - {Path("/var/lib/lemans")}
         others = [*self.mounts.keys() - writable, *self.links]
         roots = sorted(path for path in writable if writable.isdisjoint(_parents_of(path)))
         return roots, sorted(path for path in others if not writable.isdisjoint(_parents_of(path)))
+
+
+class Layouts:
+    """A run's sandboxes have only a few different ones, and planning takes longer than the rest of a start."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, Layout] = {}
+
+    def of(self, spec: SandboxSpec, built: SharedFolder | None) -> Layout:
+        on_the_host = (*spec.hidden_paths, *_private_paths(), *spec.host_paths, Path(tempfile.gettempdir()))
+        found = tuple((os.path.realpath(path), os.path.exists(path)) for path in on_the_host)
+        key = (spec.environment.workdir, spec.writable, spec.host_paths, spec.shared, built, found)
+        layout = self._known.get(key) or plan_layout(spec, built)
+        if not layout.lists_the_host:
+            self._known[key] = layout
+        return layout
 
 
 def plan_layout(spec: SandboxSpec, built: SharedFolder | None = None) -> Layout:
@@ -211,12 +255,11 @@ def plan_layout(spec: SandboxSpec, built: SharedFolder | None = None) -> Layout:
         if _enclosing(path, mounts)[1] is not Mount.WRITABLE:
             mounts[path] = Mount.WRITABLE
 
-    for path in sorted(mounts):
-        _make_mount_point(path, mounts, links)
+    rebuilt = [_make_mount_point(path, mounts, links) for path in sorted(mounts)]
     for path in sorted([*mounts, *links]):
         _pin_parents(path, mounts)
     shared = {path: folder for path, folder in ((Path(INSTALL_DIRECTORY), spec.shared), (BUILT, built)) if folder}
-    return Layout(workdir, mounts, links, (*_ALWAYS_WRITABLE, workdir, *extra), shared)
+    return Layout(workdir, mounts, links, (*_ALWAYS_WRITABLE, workdir, *extra), shared, any(rebuilt))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -250,10 +293,10 @@ def _resolve(path: Path, links: dict[Path, str]) -> Path:
     return resolved
 
 
-def _make_mount_point(path: Path, mounts: dict[Path, Mount], links: dict[Path, str]) -> None:
-    """Nothing can be created in a shown folder, so one that lacks `path` is rebuilt from its entries."""
+def _make_mount_point(path: Path, mounts: dict[Path, Mount], links: dict[Path, str]) -> bool:
+    """Nothing can be created in a shown folder, so one that lacks `path` is rebuilt from its entries. True if so."""
     if _enclosing(path, mounts)[1] is not Mount.SHOWN or os.path.exists(path):
-        return
+        return False
     parent = next(parent for parent in path.parents if os.path.exists(parent))
     try:
         entries = list(parent.iterdir())
@@ -267,6 +310,7 @@ def _make_mount_point(path: Path, mounts: dict[Path, Mount], links: dict[Path, s
             links[entry] = os.readlink(entry)
         else:
             mounts.setdefault(entry, Mount.SHOWN)
+    return True
 
 
 def _pin_parents(path: Path, mounts: dict[Path, Mount]) -> None:
@@ -368,17 +412,10 @@ def server_command(
     """
     _make_writable_folders(layout, scratch / "writable", _UNPRIVILEGED_ID if os.geteuid() == 0 else -1)
     with ExitStack() as stack:
-        # Copying a small file in is far cheaper than mounting it.
-        files = {
-            path: stack.enter_context(open(path, "rb")).fileno()
-            for path, kind in layout.mounts.items()
-            if kind is Mount.SHOWN and _ETC in _parents_of(path) and path.is_file()
-        }
-        for path, text in _made_up_files().items():
-            file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
-            file.write(os.fsencode(text))
-            file.seek(0)
-            files[path] = file.fileno()
+        files = {}
+        for path, source in ({path: path for path in layout.small_files} | _written_files()).items():
+            files[path] = os.open(source, os.O_RDONLY)
+            stack.callback(os.close, files[path])
         command = _command(layout, scratch, files, control, [*_CONFINEMENT, *(["--share-net"] if network else [])])
         yield [*(_entering(*network) if network else ()), *command], [control, *files.values()]
 
@@ -447,7 +484,7 @@ def _require(found: str | None, what: str, package: str) -> str:
 
 
 def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
-    for path in sorted({part for folder in layout.folders for part in (folder, *_parents_of(folder))}):
+    for path in layout.all_folders:
         folder = f"{base}{path}"
         os.mkdir(folder)
         os.chmod(folder, 0o755)
@@ -459,24 +496,33 @@ def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
 
 
 def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], stage: str) -> list[str]:
+    arguments: list[str] = []
+    for step, path in layout.steps:
+        if step == ("--bind",):
+            arguments += [*step, f"{scratch}/writable{path}"]
+        else:
+            arguments += [*step, str(files[path])] if step[-1] == "--file" else step
+        arguments.append(f"{stage}{path}")
+    return arguments
+
+
+def _steps(layout: Layout) -> list[tuple[tuple[str, ...], Path]]:
+    """bubblewrap's arguments for each path, less the sources that differ between sandboxes."""
     steps: dict[Path, tuple[str, ...]] = {Path("/proc"): ("--dir",), Path("/dev"): ("--dir",)}
     for path, kind in layout.mounts.items():
         steps[path] = {
             Mount.SHOWN: ("--ro-bind", str(path)),
             Mount.EMPTY: ("--tmpfs",),
-            Mount.WRITABLE: ("--bind", f"{scratch}/writable{path}"),
+            Mount.WRITABLE: ("--bind",),
         }[kind]
     for path, shared in layout.shared.items():
         steps[path] = ("--bind" if shared.writable else "--ro-bind", str(shared.path))
     steps.update({path: ("--symlink", target) for path, target in (layout.links | _made_up_links()).items()})
-    for path, descriptor in files.items():
-        steps[path] = ("--perms", "0755" if path.parent.name == "bin" else "0644", "--file", str(descriptor))
+    for path in (*layout.small_files, *_made_up_files()):
+        steps[path] = ("--perms", "0755" if path.parent.name == "bin" else "0644", "--file")
     # Left to itself, bubblewrap would create these with mode 0700.
     for parent in {parent for path in steps for parent in _parents_of(path)}:
         steps.setdefault(parent, ("--perms", "0755", "--dir"))
     del steps[ROOT]
-    arguments = [argument for path in sorted(steps) for argument in (*steps[path], f"{stage}{path}")]
-    for path, kind in layout.mounts.items():
-        if kind is Mount.EMPTY:
-            arguments += ["--remount-ro", f"{stage}{path}"]
-    return arguments
+    sealing = [(("--remount-ro",), path) for path, kind in layout.mounts.items() if kind is Mount.EMPTY]
+    return [*((steps[path], path) for path in sorted(steps)), *sealing]

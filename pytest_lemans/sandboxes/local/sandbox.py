@@ -33,7 +33,7 @@ from pytest_lemans.sandboxes.common import (
 )
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
 from pytest_lemans.sandboxes.local.commands import Connection, LocalTerminal
-from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, USER, base_environment, plan_layout, server_command
+from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, USER, Layouts, base_environment, server_command
 from pytest_lemans.sandboxes.protocol import (
     DEFAULT_TIMEOUT,
     DiskFull,
@@ -237,8 +237,8 @@ _OWNER_OF_NAMESPACE = 0xB701
 class LocalSandbox(BaseSandbox):
     image_id = None
 
-    def __init__(self, spec: SandboxSpec, built: SharedFolder | None = None) -> None:
-        self._layout = plan_layout(spec, built)
+    def __init__(self, spec: SandboxSpec, built: SharedFolder | None = None, layouts: Layouts | None = None) -> None:
+        self._layout = (layouts or Layouts()).of(spec, built)
         super().__init__(str(self._layout.workdir))
         self._environment = base_environment(spec.host_paths, built=built is not None)
         self._proxy = EgressProxy(spec.environment.network)
@@ -309,7 +309,7 @@ class LocalSandbox(BaseSandbox):
 
     def save_changes(self, archive: IO[bytes], *, limit: int) -> list[str]:
         """The system is read-only, so its tar is sound, and all that can be written was empty at the start."""
-        roots, foreign = self._layout.private_folders()
+        roots, foreign = self._layout.private_folders
         names = shlex.join(str(path)[1:] for path in roots)
         pack = _PACK_CHANGES.format(shlex.join(f"--exclude={str(path)[1:]}" for path in foreign), names)
         try:
