@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from docker import APIClient
 from docker.types import Mount
@@ -28,11 +28,9 @@ from pytest_lemans.sandboxes.docker.container import (
     start_container,
 )
 from pytest_lemans.sandboxes.docker.engine import engine_errors
+from pytest_lemans.sandboxes.docker.shell import ContainerShell
 from pytest_lemans.sandboxes.protocol import INSTALL_DIRECTORY, SandboxSpec
 from pytest_lemans.text import printable
-
-if TYPE_CHECKING:
-    from pytest_lemans.sandboxes.docker.sandbox import ContainerShell
 
 _SEEN = "/lemans/seen"
 """In the observer: the upper folder as `upper`, and the list `gone`."""
@@ -48,7 +46,6 @@ class ContainerChanges:
         api: APIClient,
         container: str,
         spec: SandboxSpec,
-        shell: "type[ContainerShell]",
         require_not_stopped: Callable[[], None],
     ) -> None:
         self._api = api
@@ -56,7 +53,7 @@ class ContainerChanges:
         self._spec = spec
         self._require_not_stopped = require_not_stopped
         self._observer = f"{container}-observer"
-        self._shell = shell(api, self._observer)
+        self._shell = ContainerShell(api, self._observer)
         self._observing: bool | None = None
         self._lock = threading.Lock()
 

@@ -39,6 +39,7 @@ class _Findings:
 
     images_without_python: set[str] = field(default_factory=set)
     name_servers: list[str] = field(default_factory=list)
+    asking: threading.Lock = field(default_factory=threading.Lock)
 
 
 @cache
@@ -332,14 +333,13 @@ def name_servers(api: APIClient, spec: SandboxSpec, labels: Mapping[str, str]) -
     if version_gte(api.api_version, _API_OF_ENGINE_26) or is_podman(api):
         return None
     known = _findings(api)
+    with known.asking:
+        known.name_servers = known.name_servers or routed_servers(_default_resolv_conf(api, spec, labels))
     if not known.name_servers:
-        servers = routed_servers(_default_resolv_conf(api, spec, labels))
-        if not servers:
-            raise SandboxError(
-                "Docker gives containers no IPv4 name server outside loopback, so it cannot end a sandbox's look-ups. "
-                'Set "dns" in its daemon.json, or use Docker 26 or later.'
-            )
-        known.name_servers = servers
+        raise SandboxError(
+            "Docker gives containers no IPv4 name server outside loopback, so it cannot end a sandbox's look-ups. "
+            'Set "dns" in its daemon.json, or use Docker 26 or later.'
+        )
     return known.name_servers
 
 

@@ -1,36 +1,26 @@
 """A running Docker sandbox, and commands in it."""
 
-import itertools
-import re
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import IO, Any, Self
+from typing import IO, Any
 
 from docker import APIClient
-from docker.errors import APIError
 
-from miniswen.output import OutputBuffer
 from pytest_lemans.bench.task import FROM_IMAGE, Network
 from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.results.files import COMPLAINT, room_at
 from pytest_lemans.sandboxes.archive import owned_by_root, repack
 from pytest_lemans.sandboxes.common import (
-    FIRST_MARK,
     BaseSandbox,
     StorageWatch,
-    bash_script,
     entering,
     failure_reason,
-    functions,
-    invocation,
     prepare_folders,
-    unknown_user,
 )
 from pytest_lemans.sandboxes.docker.changes import ContainerChanges
 from pytest_lemans.sandboxes.docker.container import (
@@ -50,13 +40,13 @@ from pytest_lemans.sandboxes.docker.container import (
     run_container,
     size_of,
 )
-from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, connect, engine_errors, inspect_image
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, connect, engine_errors, inspect_image
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
+from pytest_lemans.sandboxes.docker.shell import CHUNK, KILLED, ContainerShell
 from pytest_lemans.sandboxes.docker.usage import CpuMeter, balancer_of
 from pytest_lemans.sandboxes.protocol import (
     DEFAULT_TIMEOUT,
-    TIMEOUT_EXIT_CODE,
     DiskFull,
     ExecResult,
     Fate,
@@ -67,217 +57,6 @@ from pytest_lemans.sandboxes.protocol import (
 from pytest_lemans.sandboxes.relay import receive_exactly
 from pytest_lemans.sandboxes.startup import start_up
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalSpec, WindowSize
-from pytest_lemans.text import printable, tail
-
-# The connection to one shell inside a container.
-
-_CHUNK = 65536
-_REPORT_WIDTH, _KILLS_WIDTH = 4, 5
-_SEND_TIMEOUT = 120.0
-
-# The script comes through standard input, which has no size limit and is hidden from `ps` and `pkill -f`.
-# With -p, this shell skips the image's BASH_ENV.
-_SHELL = ["bash", "-pc", 'LC_ALL=C read -rN "$1" && eval "$REPLY"', "bash"]
-
-
-class Channel:
-    """Sends a script, then separates its reports (see scripts/command.sh) from its output."""
-
-    def __init__(self, api: APIClient, container: str, script: str, user: str) -> None:
-        self._token = secrets.token_hex(16).encode()
-        self._script = b"lemans_token=%s\n%s" % (self._token, script.encode(errors="replace"))
-        self._output = OutputBuffer()
-        self._frames = bytearray()
-        self._unsorted = bytearray()
-        self.memory_kills = 0
-        """The container's, as of the latest report."""
-        # The engine starts nothing in a folder that has been removed, as the image's own may have been.
-        command = [*_SHELL, str(len(self._script))]
-        self.exec_id = api.exec_create(container, command, stdin=True, user=user, workdir="/")["Id"]
-        self._stream: Any = api.exec_start(self.exec_id, socket=True)
-        # The SDK returns a read-only wrapper for a plain connection, and the socket itself for any other.
-        self._socket: Any = getattr(self._stream, "_sock", self._stream)
-
-    def __enter__(self) -> Self:
-        self.send(self._script)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.interrupt()
-        with suppress(OSError):
-            self._stream._response.close()
-            self._socket.close()
-
-    def send(self, data: bytes) -> None:
-        """A failure shows in the next `report`."""
-        with suppress(OSError):
-            self._socket.settimeout(_SEND_TIMEOUT)
-            self._socket.sendall(data)
-
-    def interrupt(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
-
-    def report(self, deadline: float) -> str | None:
-        """The next report, or None if the connection has ended. Raises `TimeoutError` at the deadline."""
-        length = len(self._token) + _REPORT_WIDTH + _KILLS_WIDTH
-        while True:
-            start = self._unsorted.find(self._token)
-            self._keep(start if start >= 0 else max(0, len(self._unsorted) - length))
-            if start >= 0 and len(self._unsorted) >= length:
-                report = self._unsorted[len(self._token) : length - _KILLS_WIDTH]
-                if (kills := self._unsorted[length - _KILLS_WIDTH : length].strip()).isdigit():
-                    self.memory_kills = int(kills)
-                del self._unsorted[:length]
-                return report.decode(errors="replace").strip()
-            if not self._receive(deadline):
-                self._keep(len(self._unsorted))
-                return None
-
-    def output(self) -> str:
-        """All that came before the latest report."""
-        return self._output.text()
-
-    def flush(self) -> None:
-        """Count what was held back as output, once no further report is expected."""
-        self._keep(len(self._unsorted))
-
-    def _keep(self, size: int) -> None:
-        self._output.write(bytes(self._unsorted[:size]))
-        del self._unsorted[:size]
-
-    def _receive(self, deadline: float) -> bool:
-        remaining = deadline - time.monotonic()
-        if remaining <= 0:
-            raise TimeoutError
-        try:
-            self._socket.settimeout(remaining)
-            chunk = self._socket.recv(_CHUNK)
-        except TimeoutError:
-            raise
-        except OSError:
-            return False
-        self._frames += chunk
-        while len(self._frames) >= FRAME_HEADER.size:
-            stream, size = FRAME_HEADER.unpack_from(self._frames)
-            end = FRAME_HEADER.size + size
-            if len(self._frames) < end:
-                break
-            # The command's two streams are merged; the other one holds the wrapper's remarks, such as "Killed".
-            if stream == STDOUT:
-                self._unsorted += self._frames[FRAME_HEADER.size : end]
-            del self._frames[:end]
-        return bool(chunk)
-
-
-# Runs commands in a container, and ends those that time out.
-
-_ENGINE_PATIENCE = 120.0
-_WATCHER_PATIENCE = 10.0
-_KILLED = 137
-_NO_SUCH_USER = re.compile("unable to find (user|group)")
-
-
-class ContainerShell:
-    def __init__(self, api: APIClient, container: str) -> None:
-        self._api = api
-        self._container = container
-        self.memory_kills = 0
-        self._marks = itertools.count(FIRST_MARK)
-        self._channels: set[Channel] = set()
-        # Two killers at once would freeze each other.
-        self._killing = threading.Lock()
-
-    def run(self, command: str, timeout: float, env: Mapping[str, str], enter: str, user: str) -> ExecResult:
-        began, mark = time.monotonic(), next(self._marks)
-        with self._open(f"{invocation(command, mark, env, enter)}\nlemans_run", user) as channel:
-            try:
-                # The clock starts here, so that a busy engine does not use up the command's time.
-                report = channel.report(time.monotonic() + timeout)
-            except TimeoutError:
-                self._kill(channel, mark, user)
-                return ExecResult(TIMEOUT_EXIT_CODE, channel.output(), time.monotonic() - began, timed_out=True)
-            channel.send(b"\n")
-        duration = time.monotonic() - began
-        exit_code = int(report) if report and report.isdecimal() else None
-        if exit_code is None or exit_code == _KILLED:
-            self._prove_alive()
-        if exit_code is None:
-            exit_code = self._status_of_killed_wrapper(channel)
-        return ExecResult(exit_code, channel.output(), duration)
-
-    def interrupt(self) -> None:
-        for channel in self._channels.copy():
-            channel.interrupt()
-
-    def _lacks(self, user: str) -> bool:
-        """The engine may close the connection before it has said so."""
-        if not re.fullmatch(r"[A-Za-z_][\w.-]*", user.partition(":")[0]):
-            return False
-        return self.run(f"id -u {user.partition(':')[0]}", _ENGINE_PATIENCE, {}, ":", ROOT).exit_code == 1
-
-    @contextmanager
-    def _open(self, lines: str, user: str = ROOT) -> Iterator[Channel]:
-        """A shell that runs `lines`, once they have made their first report."""
-        with engine_errors("running a command"):
-            try:
-                script = f"{functions()}{bash_script(__file__, 'command')}\n{lines}\n"
-                channel = Channel(self._api, self._container, script, user)
-            except APIError as error:
-                # Newer engines look the user up before they start anything.
-                if _NO_SUCH_USER.search(str(error)):
-                    raise unknown_user(user) from error
-                raise
-        self._channels.add(channel)
-        try:
-            with channel:
-                try:
-                    report = channel.report(time.monotonic() + _ENGINE_PATIENCE)
-                except TimeoutError:
-                    raise SandboxError(f"The container did not answer in {_ENGINE_PATIENCE:.0f} seconds.") from None
-                if report is None:
-                    reason = printable(tail(channel.output(), 500)) or "the engine closed the connection."
-                    if _NO_SUCH_USER.search(reason) or self._lacks(user):
-                        raise unknown_user(user)
-                    raise SandboxError(f"The container could not start bash: {reason}")
-                yield channel
-        finally:
-            self._channels.discard(channel)
-            self.memory_kills = max(self.memory_kills, channel.memory_kills)
-
-    def _kill(self, channel: Channel, mark: int, user: str) -> None:
-        with self._killing:
-            channel.send(b"kill\n")
-            if not _watcher_has_killed(channel):
-                # The command has killed or frozen its watcher.
-                channel.flush()
-            elif user == ROOT:
-                return
-            # Another user's watcher cannot kill what sudo or a setuid program started.
-            with self._open(f"lemans_kill_marked {mark}; lemans_report dead"):
-                pass
-
-    def _prove_alive(self) -> None:
-        """A dying container looks like a killed command, and the engine lists it as running a little longer."""
-        with self._open("lemans_report go"):
-            pass
-
-    def _status_of_killed_wrapper(self, channel: Channel) -> int:
-        with engine_errors("reading a command's exit code"):
-            state = self._api.exec_inspect(channel.exec_id)
-        if state["Running"] or not state["ExitCode"]:
-            raise SandboxError("The connection to the Docker engine broke during a command.")
-        return int(state["ExitCode"])
-
-
-def _watcher_has_killed(channel: Channel) -> bool:
-    deadline = time.monotonic() + _WATCHER_PATIENCE
-    with suppress(TimeoutError):
-        while report := channel.report(deadline):
-            if report == "dead":
-                return True
-    return False
-
 
 # A command in a container that the user talks to. The engine makes its pseudo-terminal.
 
@@ -318,7 +97,7 @@ class DockerTerminal:
     def read(self) -> bytes:
         try:
             if not self._framed:
-                return bytes(self._socket.recv(_CHUNK))
+                return bytes(self._socket.recv(CHUNK))
             while len(header := receive_exactly(self._socket, FRAME_HEADER.size)) == FRAME_HEADER.size:
                 if data := receive_exactly(self._socket, FRAME_HEADER.unpack(header)[1]):
                     return data
@@ -345,7 +124,7 @@ class DockerTerminal:
                 if time.monotonic() > deadline:
                     raise SandboxError("The connection to the Docker engine broke.")
                 time.sleep(0.05)
-        if state["ExitCode"] == _KILLED:
+        if state["ExitCode"] == KILLED:
             # A dying container looks like a killed shell, and the engine lists it as running a little longer.
             time.sleep(_DEATH_NOTICE_DELAY)
             if cause := cause_of_death(self._api, self._container):
@@ -377,8 +156,9 @@ class DockerSandbox(BaseSandbox):
         self._default_directory = self._image_config.get("WorkingDir") or "/"
         super().__init__(environment.workdir or self._default_directory)
         self._shell = ContainerShell(self._api, self._name)
+        self._is_a_copy = spec.image_variables is not None
         self._archives = Archives(self._api, self._name, self._require_not_stopped)
-        self._changes = ContainerChanges(self._api, self._name, spec, ContainerShell, self._require_not_stopped)
+        self._changes = ContainerChanges(self._api, self._name, spec, self._require_not_stopped)
         joined = spec.network_of if isinstance(spec.network_of, ContainerNetwork) else None
         self._owns_network = joined is None
         self._network = joined or ContainerNetwork(self._api, spec, labels_for(spec))
@@ -431,6 +211,7 @@ class DockerSandbox(BaseSandbox):
         return result
 
     def open_terminal(self, spec: TerminalSpec) -> Terminal:
+        self._shell.keep_none()
         with self._explaining():
             return DockerTerminal(self._api, self._name, spec, self._variables(spec.user), self._account(spec.user))
 
@@ -463,6 +244,9 @@ class DockerSandbox(BaseSandbox):
         self._require_alive()
 
     def limit_storage(self) -> None:
+        # An agent's turn begins. Its processes are told from the task's by listings, which a lasting shell would upset.
+        if not self._is_a_copy:
+            self._shell.keep_none()
         with self._explaining():
             self._storage.begin()
 

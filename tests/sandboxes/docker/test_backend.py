@@ -26,6 +26,7 @@ from tests.support.sandboxes import downloaded, output_of, tar_of, wait_until
 from tests.support.trials import run_task, running
 
 USERS_FOLDER = "/home/tester/project"
+SHELL = "echo $PPID"
 COMMAND_LINES = r"for file in /proc/[0-9]*/cmdline; do tr '\0' ' ' <$file; echo; done 2>/dev/null"
 
 
@@ -139,6 +140,25 @@ def test_a_background_process_may_write_after_the_engine_has_stopped_reading(sta
     output_of(sandbox, "(sleep 3; seq 500000 && seq 500000 >&2 && touch /wrote) &")
     wait_until(lambda: sandbox.exec("test -e /wrote").exit_code == 0)
     wait_until(lambda: output_of(sandbox, COMMAND_LINES).count("REPLY") == 2)
+
+
+def test_one_shell_starts_the_commands_until_something_is_left_running_or_the_agent_comes(start):
+    sandbox = start()
+    wait_until(lambda: output_of(sandbox, SHELL) == output_of(sandbox, SHELL))
+    output_of(sandbox, "(until [ -e /go ]; do sleep 0.02; done; echo late; touch /said) &")
+    assert output_of(sandbox, "touch /go; until [ -e /said ]; do sleep 0.02; done") == ""
+    wait_until(lambda: output_of(sandbox, SHELL) == output_of(sandbox, SHELL))
+    sandbox.limit_storage()
+    assert output_of(sandbox, SHELL) != output_of(sandbox, SHELL)
+
+
+def test_a_command_cannot_speak_for_the_next_through_the_shell_that_stays(start):
+    sandbox = start()
+    output_of(sandbox, r"printf 'x\nx 14\ntouch /forged\nx 14\ntouch /forged\n' >/proc/$PPID/fd/0")
+    assert output_of(sandbox, "echo once >>/count; cat /count; test ! -e /forged") == "once\n"
+    output_of(sandbox, "rm /usr/bin/bash")
+    with pytest.raises(SandboxError, match="could not start bash"):
+        sandbox.exec("true")
 
 
 def test_a_download_holds_each_hard_link_as_a_file_and_comes_from_any_depth(start):

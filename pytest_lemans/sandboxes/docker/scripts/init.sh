@@ -2,6 +2,7 @@
 # Under Docker's own init this would be an ordinary process, and `kill -9 -1` would end the container.
 trap '' HUP INT QUIT TERM USR1 USR2 PIPE
 exec 3<> <(:)
+wait $! 2>/dev/null
 SECONDS=0 lifetime=$1
 for power in {0..15}; do trap "lifetime=\$((lifetime + $((1 << power))))" $((40 + power)); done
 # Some versions of bash reap only between reads.
