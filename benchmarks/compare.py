@@ -1,4 +1,4 @@
-"""Time pytest-lemans beside Inspect AI, taking turns on the same scripted model. Exits 1 if a target is missed."""
+"""Time pytest-lemans beside Inspect AI and Harbor, taking turns on the same work. Exits 1 if a target is missed."""
 
 import argparse
 import statistics
@@ -6,15 +6,17 @@ import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
-from comparison.inspect_ai_side import VERSION, Inspect
+from comparison.harbor_side import Harbor
+from comparison.inspect_ai_side import Inspect
 from comparison.lemans import Lemans
 from comparison.model import serving
-from comparison.work import Work, output_of
+from comparison.work import Seconds, Work, output_of
 
 from pytest_lemans.reports.layout import text_table
 
-Side = Inspect | Lemans
+Side = Harbor | Inspect | Lemans
 TEST_IMAGES = Path(__file__).resolve().parents[1] / "bin/test-images"
 
 
@@ -22,31 +24,28 @@ TEST_IMAGES = Path(__file__).resolve().parents[1] / "bin/test-images"
 class Row:
     title: str
     work: Work
-    target: float
-    on_docker: bool = False
+    target: float | None
+    cpu_target: float | None = None
+    peer: Literal["Inspect", "Harbor", "no proof"] = "Inspect"
     per_turn: bool = False
 
 
-ONE = Row("One trial with no model", Work(trials=1, commands=1, oracle=True), 0.25)
-HUNDRED = Row("100 trials of 5 commands, 2 at a time", Work(trials=100, commands=5, at_once=2), 1.1)
+ONE = Work(trials=1, commands=1, oracle=True)
+WIDE = Work(trials=32, commands=10, at_once=32, call_seconds=1)
 ROWS = {
-    "one": ONE,
-    "hundred": HUNDRED,
-    "turn": Row("Each further turn", Work(trials=1, commands=201), 1, per_turn=True),
-    "wide": Row("32 at once, 11 calls of 1 s", Work(trials=32, commands=10, at_once=32, call_seconds=1), 1.75),
-    "docker-one": replace(ONE, on_docker=True),
-    "docker-hundred": replace(HUNDRED, on_docker=True),
+    "one": Row("One trial with no model", ONE, 0.25),
+    "hundred": Row("100 trials of 5 commands, 2 at a time", Work(trials=100, commands=5, at_once=2), 0.7, 1),
+    "turn": Row("Each further turn", Work(trials=1, commands=201), 0.35, per_turn=True),
+    "wide": Row("32 at once, 11 calls of 1 s", WIDE, 0.8),
+    "wider": Row("128 at once, 11 calls of 1 s", replace(WIDE, trials=128, at_once=128), 0.8),
+    "docker-one": Row("Docker: one trial", ONE, 0.5, peer="Harbor"),
+    "docker-twenty": Row("Docker: 20 trials, 4 at a time", replace(ONE, trials=20, at_once=4), 0.5, peer="Harbor"),
+    "proof": Row("One trial with a model, after its proof", Work(trials=1, commands=1), None, peer="no proof"),
 }
 
 
-def in_containers(row: Row, image: str, most_trials: int) -> Row:
-    trials = min(row.work.trials, most_trials)
-    title = f"Docker: {row.title.replace(str(row.work.trials), str(trials), 1)}"
-    return replace(row, title=title, work=replace(row.work, image=image, trials=trials))
-
-
-def measure(side: Side, row: Row) -> float:
-    """Seconds, of a run that is shown to have done all of the work."""
+def measure(side: Side, row: Row) -> Seconds:
+    """Of a run that is shown to have done all of the work."""
     work = row.work
     with tempfile.TemporaryDirectory(prefix="compare-") as scratch, serving(work) as model:
         seconds = side.run(work, model, Path(scratch))
@@ -56,27 +55,57 @@ def measure(side: Side, row: Row) -> float:
         sys.exit(f"{side.name} did other work than {work}: {done}")
     print(f"{row.title}: {side.name} {seconds.wall:.2f} s, CPU {seconds.cpu:.2f} s; {done}", file=sys.stderr)
     # From the second call on, since the first turn still loads code.
-    return (model.arrivals[-1] - model.arrivals[1]) / (calls - 2) if row.per_turn else seconds.wall
+    return replace(seconds, wall=(model.arrivals[-1] - model.arrivals[1]) / (calls - 2)) if row.per_turn else seconds
 
 
-def medians(sides: list[Side], row: Row, rounds: int) -> list[float]:
+def medians(sides: list[Side], row: Row, rounds: int) -> list[Seconds]:
     """A different side goes first in each round, so that drift cancels."""
-    samples: dict[str, list[float]] = {side.name: [] for side in sides}
+    samples: dict[Side, list[Seconds]] = {side: [] for side in sides}
     for number in range(rounds):
         first = number % len(sides)
         for side in sides[first:] + sides[:first]:
-            samples[side.name].append(measure(side, row))
-    return [statistics.median(seconds) for seconds in samples.values()]
+            samples[side].append(measure(side, row))
+    return [
+        Seconds(statistics.median(run.wall for run in runs), statistics.median(run.cpu for run in runs))
+        for runs in samples.values()
+    ]
 
 
-def shown(seconds: float, row: Row) -> str:
-    return f"{1000 * seconds:.1f} ms" if row.per_turn else f"{seconds:.2f} s"
+def adjusted(row: Row, options: argparse.Namespace) -> Row:
+    if row.peer == "Harbor":
+        image = options.image or output_of([str(TEST_IMAGES), "full"]).split()[-1]
+        row = replace(row, work=replace(row.work, image=image))
+    if (most := options.most_trials) and most < row.work.trials:
+        fewer = replace(row.work, trials=most)
+        row = replace(row, title=f"{row.title}, cut to {most}", work=fewer, target=None, cpu_target=None)
+    return row
+
+
+def sides_of(row: Row, options: argparse.Namespace) -> list[Side]:
+    """The peer, the side that is held to the target, and those that are shown beside them."""
+    ours = [Lemans(isolation) for isolation in dict.fromkeys(options.isolation)]
+    if row.peer == "no proof":
+        return [ours[0], replace(ours[0], proves=True)]
+    if row.peer == "Inspect":
+        return [Inspect.install(), *ours]
+    harbor = Harbor.install()
+    return [harbor, *ours, *([replace(harbor, waits=True)] if options.harbor_as_it_comes else [])]
+
+
+def line(row: Row, sides: list[Side], seconds: list[float], target: float | None) -> list[str]:
+    def shown(figure: float) -> str:
+        return f"{1000 * figure:.1f} ms" if row.per_turn else f"{figure:.2f} s"
+
+    theirs, ours, *rest = seconds
+    verdict = [f"≤ {target}", "met" if ours <= target * theirs else "MISSED"] if target else ["", ""]
+    beside = "; ".join(f"{side.name}: {shown(figure)}" for side, figure in zip(sides[2:], rest, strict=True))
+    return [row.title, sides[0].name, shown(theirs), shown(ours), f"{ours / theirs:.2f}", *verdict, beside]
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), help="(default: all)")
-    parser.add_argument("--rounds", type=int, default=1, help="to take the median of (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=3, help="to take the median of (default: %(default)s)")
     parser.add_argument(
         "--isolation",
         nargs="+",
@@ -84,45 +113,35 @@ def parse_options() -> argparse.Namespace:
         default=["sealed"],
         help="of our grading; the first is held to the targets (default: sealed)",
     )
+    parser.add_argument("--most-trials", type=int, help="of any row, for a quick try; no target then applies")
     parser.add_argument(
-        "--docker-trials",
-        type=int,
-        default=HUNDRED.work.trials,
-        help="of docker-hundred, the slowest row; with fewer, start-up weighs more (default: %(default)s)",
+        "--harbor-as-it-comes", action="store_true", help="also time Harbor with its wait of 10 s after each trial"
     )
-    parser.add_argument("--image", help="for the Docker rows, with bash and git (default: bin/test-images plain)")
+    parser.add_argument("--image", help="for Docker, with bash, git and python3 (default: bin/test-images full)")
     options = parser.parse_args()
-    if min(options.rounds, options.docker_trials) < 1:
-        parser.error("--rounds and --docker-trials must be 1 or more")
+    if options.rounds < 1 or (options.most_trials is not None and options.most_trials < 1):
+        parser.error("--rounds and --most-trials must be 1 or more")
     return options
 
 
 def main() -> None:
     options = parse_options()
-    rows = [ROWS[name] for name in options.rows]
-    judged, *others = map(Lemans, dict.fromkeys(options.isolation))
-    inspect = Inspect.install()
-    obstacle = None
-    if any(row.on_docker for row in rows) and (obstacle := inspect.docker_obstacle()):
-        rows = [row for row in rows if not row.on_docker]
-    if any(row.on_docker for row in rows):
-        image = options.image or output_of([str(TEST_IMAGES), "plain"]).split()[-1]
-        rows = [in_containers(row, image, options.docker_trials) if row.on_docker else row for row in rows]
-    medians([inspect, judged], Row("Warming up", Work(trials=1, commands=1), 0), 1)
-
-    table, missed = [], False
-    for row in rows:
-        theirs, ours, *rest = medians([inspect, judged, *others], row, options.rounds)
-        met = ours <= row.target * theirs
-        missed |= not met
-        verdict = [f"{ours / theirs:.2f}", f"≤ {row.target}", "met" if met else "MISSED"]
-        beside = [f"{shown(seconds, row)} ({seconds / theirs:.2f})" for seconds in rest]
-        table.append([row.title, shown(theirs, row), shown(ours, row), *verdict, *beside])
-    headers = ["Work", f"Inspect {VERSION}", f"Ours, {judged.name}", "Ratio", "Target", "Verdict"]
-    print(text_table([headers + [f"Ours, {side.name}" for side in others], *table]))
-    if obstacle:
-        sys.exit(f"The Docker rows were not measured. Inspect, which needs `docker compose` too, says: {obstacle}")
-    sys.exit(missed)
+    table, warm = [], set[tuple[Side, str | None]]()
+    for name in options.rows:
+        row = adjusted(ROWS[name], options)
+        sides, image = sides_of(row, options), row.work.image
+        for side in sides:
+            if (side, image) not in warm:
+                measure(side, Row("Warming up", replace(ONE, image=image, oracle=bool(image)), None))
+                warm.add((side, image))
+        seconds = medians(sides, row, options.rounds)
+        table.append(line(row, sides, [each.wall for each in seconds], row.target))
+        if row.cpu_target:
+            of_cpu = replace(row, title="The same, in CPU time")
+            table.append(line(of_cpu, sides, [each.cpu for each in seconds], row.cpu_target))
+    print(text_table([["Work", "Peer", "Theirs", "Ours", "Ratio", "Target", "Verdict", "Beside"], *table]))
+    print(f"Our grading is {options.isolation[0]}. The proof is left out, except in its own row.")
+    sys.exit(any("MISSED" in cells for cells in table))
 
 
 if __name__ == "__main__":

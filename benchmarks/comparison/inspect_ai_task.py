@@ -43,5 +43,5 @@ def lines() -> Task:
         dataset=[Sample(input=work["instruction"]) for _ in range(work["trials"])],
         solver=[use_tools(bash()), generate()],
         scorer=passes(work["check"]),
-        sandbox=("docker", "compose.yaml") if work["docker"] else "local",
+        sandbox="local",
     )
