@@ -12,7 +12,7 @@ from pytest_lemans.errors import ConfigError, IncompleteRun
 from pytest_lemans.reports.rows import Filters, Row, select, versioned
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import TrialDirectory
-from pytest_lemans.session.options import DECLARED, flag
+from pytest_lemans.session.options import DECLARED, at_once, flag
 from pytest_lemans.text import listed
 
 StrPath = str | os.PathLike[str]
@@ -114,7 +114,7 @@ def _arguments(options: dict[str, object]) -> list[str]:
     concurrency = options.pop("concurrency")
     if not isinstance(concurrency, int) or concurrency < 1:
         raise ConfigError(f"concurrency must be 1 or more, not {concurrency!r}")
-    arguments = [f"--numprocesses={concurrency}"]
+    arguments = at_once(concurrency)
     for name, value in options.items():
         if kinds[name] == "bool":
             arguments += [flag(name)] if value else []

@@ -27,11 +27,12 @@ from pytest_lemans.sandboxes.protocol import Backend
 from pytest_lemans.sandboxes.terminal import Terminal, TerminalBackend, TerminalSpec, WindowSize
 from pytest_lemans.session.options import unprefixed, variable_names
 from pytest_lemans.text import one_line, printable
-from pytest_lemans.trial.agent import in_background, run_agent, wait_awake
+from pytest_lemans.trial.agent import run_agent
 from pytest_lemans.trial.environment import Trial, check_backend, packed
 from pytest_lemans.trial.record import TrialFailure, TrialRecord
 from pytest_lemans.trial.request import RunContext, Stage, TrialRequest, resolve, stages_of
 from pytest_lemans.trial.restart import task_as_it_was_run
+from pytest_lemans.trial.waiting import in_background, wait_awake
 from pytest_lemans.trial.workspace import Workspace
 
 # What a name on the command line stands for: a task, and the work to apply to its starting state.

@@ -20,13 +20,13 @@ from pytest_lemans.sandboxes.common import remove_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Backend, Leftover, Sandbox, SandboxSpec
 from pytest_lemans.session.options import unprefixed
 from pytest_lemans.text import one_line, printable
-from pytest_lemans.trial.agent import in_background, wait_awake
 from pytest_lemans.trial.commands import STAGING, Processes, call
 from pytest_lemans.trial.environment import MAIN, Environment, ProtectedPaths, Tests, Trial, open_logs
 from pytest_lemans.trial.handover import Work, handover_of
 from pytest_lemans.trial.procedure import grade
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome_of
 from pytest_lemans.trial.request import Stage, stages_of
+from pytest_lemans.trial.waiting import in_background, wait_awake
 from pytest_lemans.trial.workspace import Trees, Workspace
 
 # Lends the user's sandbox to a grading, which may then be called off but can never destroy it.

@@ -15,10 +15,9 @@ from pytest_lemans.cli.flags import (
     add_plugin_flags,
     bench_path,
     plugin_arguments,
-    worker_argument,
 )
 from pytest_lemans.errors import ConfigError, LemansError
-from pytest_lemans.session.options import unprefixed, variable_names
+from pytest_lemans.session.options import at_once, unprefixed, variable_names
 from pytest_lemans.text import printable
 
 if TYPE_CHECKING:
@@ -222,7 +221,7 @@ def _check(options: argparse.Namespace) -> Check:
         runs=_path(options.runs_dir) if options.runs_dir else None,
         stored=_path(options.trials or str(DEFAULT_RUNS)),
         drafted=options.drafted,
-        pytest_arguments=[worker_argument(options), *plugin_arguments(options, (*_SANDBOX_OPTIONS, "require"))],
+        pytest_arguments=[*at_once(options.concurrency), *plugin_arguments(options, (*_SANDBOX_OPTIONS, "require"))],
         required=options.require,
     )
 

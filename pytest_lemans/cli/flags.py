@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pytest_lemans.bench.fetch import bench_at
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.session.options import DECLARED, flag, flag_settings, unprefixed
+from pytest_lemans.session.options import DECLARED, at_once, flag, flag_settings, unprefixed
 
 if TYPE_CHECKING:
     from pytest_lemans.bench.task import Bench
@@ -82,12 +82,6 @@ def add_concurrency_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-c", "--concurrency", type=int, default=4, metavar="N", help="Trials at a time. Default: 4.")
 
 
-def worker_argument(options: argparse.Namespace) -> str:
-    if options.concurrency < 1:
-        raise ConfigError(f"--concurrency must be 1 or more, not {options.concurrency}")
-    return f"--numprocesses={options.concurrency}"
-
-
 def add_plugin_flags(parser: argparse.ArgumentParser, names: Collection[str]) -> None:
     for name, kind, metavar, description in DECLARED:
         if name in names:
@@ -117,7 +111,7 @@ def run_session(
     options: argparse.Namespace, pytest_arguments: list[str], *, cells: Callable[[Bench], list[CellSpec]] | None = None
 ) -> int:
     """Passes on `-r` and the flags of `add_session_flags` by itself. With `cells`, the grid is exactly those."""
-    arguments = [worker_argument(options), *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
+    arguments = [*at_once(options.concurrency), *plugin_arguments(options, (*SESSION_OPTIONS, "require"))]
     from pytest_lemans.session.embedded import run_and_report
 
     return run_and_report(bench_path(options), [*arguments, *pytest_arguments], cells).status

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from pytest_lemans.bench.task import Bench
-from pytest_lemans.cli.flags import plugin_arguments, worker_argument
+from pytest_lemans.cli.flags import plugin_arguments
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import StoredTrial
 from pytest_lemans.session.controller import Embedding
 from pytest_lemans.session.embedded import EmbeddedSession, run_pytest
-from pytest_lemans.session.options import unprefixed
+from pytest_lemans.session.options import at_once, unprefixed
 from pytest_lemans.session.plan import CellSpec
 from pytest_lemans.session.runner import Untried
 from pytest_lemans.trial.regrade import IncompleteWork, plan_replay, regraded_by, store_replayed
@@ -31,7 +31,7 @@ class Regraded:
 def regrade_by_running(
     trials: Sequence[StoredTrial], bench: Bench, runs: Path, options: argparse.Namespace
 ) -> Regraded:
-    arguments = [worker_argument(options), *plugin_arguments(options, ("host_path", "env", "no_proof", "require"))]
+    arguments = [*at_once(options.concurrency), *plugin_arguments(options, ("host_path", "env", "no_proof", "require"))]
     regraded, sources, cells = Regraded(), [], []
     for trial in trials:
         result = trial.result

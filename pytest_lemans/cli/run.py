@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from pytest_lemans.results.store import StoredTrial
     from pytest_lemans.session.plan import CellSpec
 
-_OTHER_OPTIONS = [name for name, *_ in DECLARED if name not in ("bench", "registry", "require", *SESSION_OPTIONS)]
+_PASSED_OTHERWISE = ("bench", "registry", "require", "concurrency", *SESSION_OPTIONS)
+_OTHER_OPTIONS = [name for name, *_ in DECLARED if name not in _PASSED_OTHERWISE]
 
 
 def declare_run(parser: argparse.ArgumentParser) -> None:

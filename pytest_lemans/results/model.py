@@ -227,6 +227,7 @@ class Result(Record):
     agent_notes: dict[str, str] | None = None
     """What the agent says of itself, such as its program's version."""
     provider_wait: float | None = None
+    queue_wait: float | None = None
     """Seconds lost to the provider's rate limits and failures, which `agent.timeout` does not count."""
     tags: list[str] = []
     metadata: dict[str, Any] = {}
@@ -329,11 +330,13 @@ class Result(Record):
 
     @property
     def elapsed(self) -> float | None:
-        """Seconds: the stored duration, else the span of the phases."""
+        """Seconds: the stored duration, else the span of the phases, less the time queued for the machine."""
         if self.duration is not None:
             return self.duration
         start, finish = self.started_at, self.finished_at
-        return half_up((finish - start).total_seconds(), 1) if start and finish else None
+        if not start or not finish:
+            return None
+        return half_up(max((finish - start).total_seconds() - (self.queue_wait or 0), 0), 1)
 
     def _derived(self) -> dict[str, Any]:
         start, finish = self.started_at, self.finished_at

@@ -321,7 +321,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class Progress:
-    """A board on a terminal under `-n`. With `plain_lines` the last board stays, or else each event gets a line."""
+    """A board on a terminal. With `plain_lines` the last board stays, or else each event gets a line."""
 
     def __init__(self, config: pytest.Config, run: Run, *, plain_lines: bool) -> None:
         self._plain_lines = plain_lines
@@ -339,7 +339,8 @@ class Progress:
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         live = interactive(_is_terminal(sys.stderr), os.environ)
         # What pytest sends down a pipe, say to tee, may reach the terminal at any moment.
-        beside_pytest = self._config.pluginmanager.has_plugin("dsession") and _is_terminal(sys.stdout)
+        is_parallel = self._plan.at_once > 1 or self._config.pluginmanager.has_plugin("dsession")
+        beside_pytest = is_parallel and _is_terminal(sys.stdout)
         if not self._plain_lines and not (live and beside_pytest):
             return (yield)
         with ExitStack() as resources:

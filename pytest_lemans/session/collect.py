@@ -18,6 +18,7 @@ from pytest_lemans.errors import LemansError
 from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest, SealedFolder, aim_at
 from pytest_lemans.session.extensions import load_extension
+from pytest_lemans.session.flight import outside_pytest
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.runner import PASSING, Runner, Skip, Status, terminal_status
 from pytest_lemans.session.workers import Interrupts, from_controller
@@ -83,7 +84,8 @@ class Trial(pytest.Item):
 
     def runtest(self) -> None:
         try:
-            self.status = self.parent.parent.runner.run(self.cell)
+            with outside_pytest():
+                self.status = self.parent.parent.runner.run(self.cell)
         except Skip as reason:
             raise pytest.skip.Exception(str(reason), _use_item_location=True) from None
         self.user_properties.extend(self.status.properties)

@@ -1,6 +1,7 @@
 """The plugin of the one process that leads a run. It makes the plan, and gives pytest's events to the `Run`."""
 
 import os
+import resource
 import secrets
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import ExitStack, suppress
@@ -21,13 +22,16 @@ from pytest_lemans.session.board import Progress
 from pytest_lemans.session.experiment import EXIT_CODES, Finding
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Cell, CellSpec, Plan, Shard, cells_from, cells_of
+from pytest_lemans.session.reaper import reaper_for
 from pytest_lemans.session.run import Run
 from pytest_lemans.session.runner import FATAL, WORD, Status
+from pytest_lemans.session.scheduling import ManyInFlight
 from pytest_lemans.session.sides import draw_pairs
 from pytest_lemans.session.summary import DryRun, header, not_reused, report, resource_lines, warnings
 from pytest_lemans.session.workers import Interrupts, Workers
 from pytest_lemans.text import printable
 
+_FILES_A_TRIAL = 48
 _NOTHING_FAILED = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 _GATED_EXIT_CODES = (*_NOTHING_FAILED, pytest.ExitCode.TESTS_FAILED)
 
@@ -80,6 +84,8 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
     if shard and chosen.max_cost is not None:
         paying = [cell.nodeid in cells for cell in grid if cell.is_paid and not cell.task.unsupported]
         chosen = chosen._replace(max_cost=chosen.max_cost * sum(paying) / max(len(paying), 1))
+    # A `lemans` command asks for a number of trials, however many processes it has.
+    processes = 1 if EMBEDDING in config.stash else len(getattr(config.option, "tx", None) or [None])
     return Plan(
         secrets.token_hex(8),
         bench,
@@ -87,6 +93,7 @@ def make_plan(config: pytest.Config, request: BenchRequest, resources: ExitStack
         cells,
         scratch,
         shuffled=EMBEDDING in config.stash and not design,
+        at_once=processes * (chosen.concurrency or 1),
         shard=shard,
         elsewhere=tuple(cell for cell in grid if cell.nodeid not in cells),
         hidden=embedding.hidden,
@@ -103,6 +110,9 @@ def lead(config: pytest.Config, plan: Plan, interrupts: Interrupts, resources: E
         with suppress(OSError, ValueError):
             terminal.write(f"{line}\n".encode())
 
+    _allow_open_files(plan.at_once)
+    if plan.options.concurrency and not plan.options.dry_run and not getattr(config.option, "tx", None):
+        resources.enter_context(reaper_for(plan, options.required_files(config)))
     run = Run(plan, config.hook, show)
     resources.callback(run.close)
     if plan.options.dry_run:
@@ -112,6 +122,22 @@ def lead(config: pytest.Config, plan: Plan, interrupts: Interrupts, resources: E
         plain_lines = EMBEDDING in config.stash and not config.stash[EMBEDDING].quiet
         config.pluginmanager.register(Progress(config, run, plain_lines=plain_lines))
     return run
+
+
+def _allow_open_files(trials: int) -> None:
+    """The usual 1,024 last for some 40 trials. Workers and the gateway inherit the new limit."""
+    now, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 256 + _FILES_A_TRIAL * trials
+    if 0 <= now < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if most < 0 else min(wanted, most), most))
+        except (OSError, ValueError):
+            most = now
+        if 0 <= most < wanted / 2:
+            raise ConfigError(
+                f"{trials} trials at once need about {wanted} open files, and this machine allows {most}. "
+                "Raise that with `ulimit -n`, or lower --lemans-concurrency"
+            )
 
 
 class Controller:
@@ -138,9 +164,11 @@ class Controller:
         if distributor := self._config.pluginmanager.get_plugin("dsession"):
             self._workers = Workers(self._config, distributor, self.run.plan, self, self.run)
             self._config.pluginmanager.register(self._workers)
-            # Workers must be told its address before they say what is selected. It loads while they do.
-            if self._runs_trials:
-                self.run.start_gateway_for(list(self.run.plan.cells.values()))
+        elif self._runs_trials and (self.run.plan.at_once > 1 or self.run.plan.shuffled):
+            self._config.pluginmanager.register(ManyInFlight(self._config, self.run.plan, self))
+        # Workers must be told its address before they say what is selected. It loads meanwhile.
+        if self._workers and self._runs_trials:
+            self.run.start_gateway_for(list(self.run.plan.cells.values()))
 
     def pytest_report_header(self) -> list[str]:
         self._header_shown = True
@@ -171,16 +199,14 @@ class Controller:
         run, cells = self.run, self.run.plan.cells
         if not self._header_shown and (line := not_reused(run.resumption)):
             run.tell(line)
-        # With no workers, two proofs still run side by side.
-        at_once = max(len(getattr(self._config.option, "tx", ())), 2)
         try:
-            run.begin([cells[nodeid] for nodeid in nodeids if nodeid in cells], at_once)
+            run.begin([cells[nodeid] for nodeid in nodeids if nodeid in cells])
         except LemansError as error:
             raise pytest.UsageError(printable(str(error))) from None
 
     @property
     def stopping(self) -> bool:
-        return bool(self._workers and self._workers.stopping)
+        return self._workers.stopping if self._workers else bool(self._session.shouldstop)
 
     def stop(self, reason: str) -> None:
         if self._workers:

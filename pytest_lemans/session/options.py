@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 # The options of a run, for pytest and for `lemans run` alike. It imports nothing that would slow `lemans --help`.
 
 PREFIX = "--lemans-"
+_TRIALS_A_PROCESS = 32
+_CORES_A_PROCESS = 4
 
 Kind = Literal["string", "args", "int", "float", "bool"]
 
@@ -39,6 +41,7 @@ DECLARED: list[tuple[str, Kind, str | None, str]] = [
     ("private_host", "args", "HOST", "Let every public network reach this private host or range. Repeatable."),
     ("max_output_tokens", "int", "N", "Cap each model reply. 0 leaves it to the provider."),
     ("attempts", "int", "K", "Trials for each task and model. Default: 1."),
+    ("concurrency", "int", "N", "Trials in flight in each pytest process. Default: 1."),
     ("runs_dir", "string", "DIR", "Where trials are stored. Default: ./runs."),
     ("resume", "bool", None, "Report a trial that is already scored instead of running it again."),
     ("retries", "int", "N", "Run an invalid trial again, up to N times. Default: 0; in an experiment, 2."),
@@ -85,6 +88,14 @@ def variable_names(given: Iterable[str] | None, source: str = "--env") -> tuple[
     return names
 
 
+def at_once(trials: int) -> list[str]:
+    """pytest's arguments for that many trials in flight. One process keeps a few cores' sandboxes busy."""
+    if trials < 1:
+        raise ConfigError(f"--concurrency must be 1 or more, not {trials}")
+    processes = min(math.ceil(trials / _TRIALS_A_PROCESS), (os.cpu_count() or 1) // _CORES_A_PROCESS)
+    return [f"{flag('concurrency')}={trials}", *([f"--numprocesses={processes}"] if processes > 1 else [])]
+
+
 def unprefixed(text: str) -> str:
     """`text` with every option as the `lemans` command spells it."""
     return text.replace(PREFIX, "--")
@@ -108,6 +119,7 @@ class Options(NamedTuple):
     private_hosts: tuple[str, ...]
     max_output_tokens: int | None
     attempts: int
+    concurrency: int | None
     runs_directory: Path
     resume: bool
     retries: int
@@ -175,6 +187,7 @@ def read(config: pytest.Config) -> Options:
         private_hosts=given("private_host").names(),
         max_output_tokens=given("max_output_tokens").at_least(0),
         attempts=given("attempts").at_least(1) or 1,
+        concurrency=given("concurrency").at_least(1),
         runs_directory=absolute(runs.base, runs.value) if runs.value else config.invocation_params.dir / "runs",
         resume=bool(given("resume").value),
         retries=given("retries").at_least(0) or 0,

@@ -210,6 +210,8 @@ class Plan:
     gateway_address: str | None = None
     shuffled: bool = False
     """Whether the scheduler hands trials out in a random order."""
+    at_once: int = 1
+    """The most trials in flight, in all processes together."""
     shard: Shard | None = None
     elsewhere: tuple[Cell, ...] = ()
     """The cells of the other shards."""

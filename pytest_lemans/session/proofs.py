@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import queue
 import re
 import threading
 import time
@@ -12,6 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TypeVar
 
 from pytest_lemans import __version__
@@ -31,8 +31,10 @@ from pytest_lemans.text import counted, one_line
 from pytest_lemans.trial.environment import preflight, sandbox_spec
 from pytest_lemans.trial.leaks import ProofSearch
 from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.queue import Queue
 from pytest_lemans.trial.record import REFUSED_HOSTS, end_of, grading_lines, quoted
 from pytest_lemans.trial.request import Proof, TrialRequest
+from pytest_lemans.trial.waiting import Cancellation
 
 # Proves a task where it stands: its solution scores above 0, doing nothing scores below 1, and its answer is not lying
 # about. No model is called.
@@ -210,10 +212,12 @@ _SECONDS_TO_STOP = 10
 
 
 class Proofs:
-    def __init__(self, plan: Plan, runner: Runner, say: Callable[[str], None], at_once: int) -> None:
+    def __init__(self, plan: Plan, runner: Runner, say: Callable[[str], None], queue: Queue) -> None:
         self._plan = plan
         self._runner = runner
-        self._at_once = at_once
+        self._queue = queue
+        # With no trials side by side, two proofs still are.
+        self._at_once = max(plan.at_once, 2)
         self._say = say
 
     def of(self, selected: Sequence[Cell], to_run: Sequence[Cell]) -> dict[str, Proof | Breakage]:
@@ -249,8 +253,7 @@ class Proofs:
             self._say(f"{counted(kept, 'task')} proven here within a day")
         if records:
             self._say(f"proving {counted(len(records), 'task')} before any model is called, {self._at_once} at a time")
-        run = partial(run_half, scratch=self._plan.scratch / "proofs", retries=self._plan.options.retries)
-        jobs = {subject: partial(prove, requests[subject], run) for subject in records}
+        jobs = {subject: partial(prove, requests[subject], partial(self._run_half, subject)) for subject in records}
         for done, (subject, ending) in enumerate(self._each(jobs), 1):
             step = f"proof {done}/{len(jobs)}: {requests[subject].task.name}"
             if isinstance(ending, Breakage):
@@ -263,13 +266,23 @@ class Proofs:
             self._say(f"{step} holds: {shown}")
         return found
 
+    def _run_half(self, name: str, half: TrialRequest) -> StoredTrial:
+        half = self._runner.queued(half, name)
+        try:
+            half.place.start()
+            return run_half(half, self._plan.scratch / "proofs", self._plan.options.retries)
+        finally:
+            self._queue.forget(name)
+
     def _each(self, jobs: Mapping[_Key, Callable[[], _Found]]) -> Iterator[tuple[_Key, _Found | Breakage]]:
         """As they end. An executor's threads would hold the process after Ctrl-C, for as long as a build takes."""
         waiting = list(jobs)[::-1]
-        ended: queue.SimpleQueue[tuple[_Key, _Found | BaseException]] = queue.SimpleQueue()
+        ended: SimpleQueue[tuple[_Key, _Found | BaseException]] = SimpleQueue()
+
+        cancellation = Cancellation()
 
         def work() -> None:
-            with suppress(IndexError):
+            with cancellation.heeded(), suppress(IndexError):
                 while True:
                     key = waiting.pop()
                     try:
@@ -286,15 +299,12 @@ class Proofs:
                 yield key, _as_breakage(found) if isinstance(found, BaseException) else found
         except BaseException:
             waiting.clear()
-            self._stop(threads)
-            raise
-
-    def _stop(self, threads: Sequence[threading.Thread]) -> None:
-        """A trial ends when its sandbox goes, though it may start another first."""
-        deadline = time.monotonic() + _SECONDS_TO_STOP
-        while (alive := [thread for thread in threads if thread.is_alive()]) and time.monotonic() < deadline:
+            cancellation.ask()
+            deadline = time.monotonic() + _SECONDS_TO_STOP
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join(max(deadline - time.monotonic(), 0))
             self._runner.sweep()
-            alive[0].join(0.2)
+            raise
 
 
 def _as_breakage(error: BaseException) -> Breakage:

@@ -32,8 +32,9 @@ from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.proofs import Proofs
 from pytest_lemans.session.resume import CellLocks, Resumption, add_plain_runs, find_stored
-from pytest_lemans.session.runner import Admission, Ending, Runner, Status, Untried, word_of
+from pytest_lemans.session.runner import STOPPING, Admission, Ending, Runner, Status, Untried, word_of
 from pytest_lemans.text import one_line
+from pytest_lemans.trial.queue import Need, Queue
 from pytest_lemans.trial.record import TrialRecord, settle_abandoned
 from pytest_lemans.trial.request import Proof
 
@@ -60,6 +61,7 @@ class Run:
         """Trials of an experiment that wait to see whether they are needed."""
         self._budget = Budget(plan.shared_budget) if plan.shared_budget else None
         self._locks = CellLocks(plan.options.runs_directory)
+        self._queue = Queue()
         self._proofs: dict[str, Proof] = {}
         self._crashes: Counter[str] = Counter()
         self._scored_rows: set[object] = set()
@@ -92,7 +94,7 @@ class Run:
             self.gateway = GatewayProcess.start()
             self.plan.gateway_address = self.gateway.address
 
-    def begin(self, selected: list[Cell], proofs_at_once: int) -> None:
+    def begin(self, selected: list[Cell]) -> None:
         """Check the tasks, the models and the disk, and prove the tasks. Raises `LemansError` to stop the run."""
         plan = self.plan
         to_run = [cell for cell in selected if cell.nodeid not in plan.reused]
@@ -112,7 +114,7 @@ class Run:
             if not plan.options.resume:
                 self._locks.share(to_run)
         if not plan.options.no_proof:
-            proofs = Proofs(plan, self.runner, self.tell, proofs_at_once)
+            proofs = Proofs(plan, self.runner, self.tell, self._queue)
             for nodeid, found in proofs.of(selected, to_run).items():
                 if isinstance(found, Proof) and plan.only_proofs:
                     self.untried[nodeid] = Untried("skipped", "its proof holds")
@@ -177,7 +179,14 @@ class Run:
                 self._budget.started(self.plan.cells[nodeid], directory)
             return len(self.tries[nodeid])
 
+    def take(self, name: str, need: Need) -> Future[bool]:
+        return self._queue.take(name, need)
+
+    def hold(self, name: str, need: Need | None) -> None:
+        self._queue.hold(name, need)
+
     def ended(self, nodeid: str) -> None:
+        self._queue.forget(nodeid)
         with self._lock:
             if self._experiment and self.tries.get(nodeid):
                 self._record(nodeid)
@@ -241,9 +250,10 @@ class Run:
         self.show(f"lemans: {one_line(line)}")
 
     def turn_away_waiting_trials(self) -> None:
+        self._queue.stop()
         with self._lock:
             while self._held:
-                self._held.popitem()[1].set_result(Untried("skipped", "the run is stopping"))
+                self._held.popitem()[1].set_result(Untried("skipped", STOPPING))
             if self._budget:
                 self._budget.stop()
 

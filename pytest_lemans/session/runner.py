@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -20,15 +19,16 @@ from pytest_lemans.results.model import Result, Revision
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.leftovers import RUN, TRIAL, sweep
-from pytest_lemans.sandboxes.protocol import Backend
+from pytest_lemans.sandboxes.protocol import Backend, Machine, capabilities, machine_of
 from pytest_lemans.session.extensions import builtin_agents, merged
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.text import listed, one_line, printable
-from pytest_lemans.trial.agent import wait_awake
 from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.procedure import run_trial
+from pytest_lemans.trial.queue import Place, QueueLink
 from pytest_lemans.trial.record import grading_lines, quoted
 from pytest_lemans.trial.request import Proof, RunContext, TrialRequest
+from pytest_lemans.trial.waiting import wait_awake
 
 if TYPE_CHECKING:
     import pytest
@@ -69,6 +69,8 @@ class Status:
     """The message of a config error, which stops the run."""
     untried: bool = False
     seconds: float | None = None
+    queued: float = 0
+    """Seconds that its item waited for its turn."""
 
     @property
     def is_error(self) -> bool:
@@ -107,6 +109,7 @@ class Status:
         """Make the report of an item's call say this."""
         report.outcome = "passed" if self.word in PASSING else "failed"
         report.longrepr = self.text or None
+        report.duration = max(report.duration - self.queued, 0)
         if self.is_error:
             # JUnit and the terminal know an error from a failure only by its phase.
             report.when = "setup"
@@ -184,6 +187,7 @@ class Untried:
 
 
 Ending = TrialDirectory | Untried
+STOPPING = "the run is stopping"
 
 
 @dataclass(frozen=True)
@@ -191,7 +195,7 @@ class Admission:
     proof: Proof | None
 
 
-class RunLink(Protocol):
+class RunLink(QueueLink, Protocol):
     """The run, as a runner sees it. In a worker, these calls reach the controller."""
 
     def admit(self, nodeid: str) -> Future[Admission | Ending]:
@@ -212,14 +216,17 @@ class Runner:
         self._hook = hook
         self._link = link
         self._built_backends: dict[str, Backend] = {}
+        self._machines: dict[str, Machine | None] = {}
 
     def run(self, cell: Cell) -> Status:
         """Try the cell until it has a result that stands. Raises `Skip` if it gets none, through nobody's fault."""
         tries: list[tuple[int, TrialDirectory]] = []
+        places: list[Place] = []
         try:
-            ending = self._try_until_it_stands(cell, tries)
+            ending = self._try_until_it_stands(cell, tries, places)
             if isinstance(ending, TrialDirectory):
-                return Status.of(StoredTrial(ending, ending.load()))
+                queued = sum(place.waited for place in places)
+                return replace(Status.of(StoredTrial(ending, ending.load())), queued=queued)
         except ConfigError as error:
             last = StoredTrial(tries[-1][1], tries[-1][1].load()) if tries else None
             # A backend may find only at the start that it cannot serve one task.
@@ -230,20 +237,35 @@ class Runner:
             return Status.broken(ending.reason, ending.evidence, unreadable=cell.task.broken)
         raise Skip(ending.reason)
 
-    def _try_until_it_stands(self, cell: Cell, tries: list[tuple[int, TrialDirectory]]) -> Ending:
+    def _try_until_it_stands(self, cell: Cell, tries: list[tuple[int, TrialDirectory]], places: list[Place]) -> Ending:
         plan, link = self._plan, self._link
         while True:
             try:
-                wait_awake(admission := link.admit(cell.nodeid), math.inf)
+                wait_awake(admission := link.admit(cell.nodeid))
                 if not isinstance(answer := admission.result(), Admission):
                     return answer
+                request = self.queued(replace(self.request(cell), proof=answer.proof), cell.nodeid)
+                places.append(request.place)
+                if not request.place.start():
+                    return tries[-1][1] if tries else Untried("skipped", STOPPING)
                 await_room([plan.options.runs_directory, plan.scratch])
-                request = replace(self.request(cell), proof=answer.proof)
                 trial = run_trial(request, lambda new: tries.append((link.started(cell.nodeid, new), new)))
             finally:
                 link.ended(cell.nodeid)
             if not plan.wants_another_try(trial.result, tries[-1][0]):
                 return trial.directory
+
+    def queued(self, request: TrialRequest, name: str) -> TrialRequest:
+        """With a place in the run's queue for the machine."""
+        backend, environment = request.backend, request.task.environment
+        if self._plan.at_once == 1 and name in self._plan.cells:
+            return request
+        if environment.backend not in self._machines:
+            self._machines[environment.backend] = machine_of(backend)
+        # An engine takes a while to get a command going.
+        first_look = 0.5 if capabilities(backend).runs_image else 0.04
+        machine = self._machines[environment.backend]
+        return replace(request, place=Place(self._link, name, machine, environment.resources, first_look=first_look))
 
     def unsupported(self, cells: Sequence[Cell], *, lenient: bool = False) -> dict[str, str]:
         """Why each cell that cannot run here is skipped, by node id. Any other fault is raised, unless `lenient`."""
@@ -303,7 +325,7 @@ class Runner:
             )
         name = task.environment.backend
         if name not in self._built_backends:
-            self._built_backends[name] = self._known("backend", name, self._backends, "environment.backend")()
+            self._built_backends.setdefault(name, self._known("backend", name, self._backends, "environment.backend")())
         runs, revision = plan.options.runs_directory, plan.revision
         if task.commit and not (revision and revision.commit == task.commit):
             revision = Revision(commit=task.commit, dirty=None)

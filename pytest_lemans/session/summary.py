@@ -160,7 +160,6 @@ class DryRun:
         self._store = Store(run.plan.options.runs_directory)
         run.open(for_real=False)
         self.lines: list[str] = []
-        self._workers = len(getattr(config.option, "tx", ())) or 1
         # xdist is configured after this, and then starts no worker.
         config.option.dist, config.option.tx = "no", []
 
@@ -231,7 +230,7 @@ class DryRun:
         )
 
     def _totals(self, trials: Sequence[_Trial]) -> list[str]:
-        pace = f"{self._workers} at a time"
+        pace = f"{self.run.plan.at_once} at a time"
         lines = []
         known = [(t.likely_cost, t.likely_seconds) for t in trials if None not in (t.likely_cost, t.likely_seconds)]
         if known:
@@ -249,7 +248,7 @@ class DryRun:
         return lines
 
     def _wall(self, seconds: Sequence[float]) -> str:
-        total = max(math.fsum(seconds) / self._workers, *seconds)
+        total = max(math.fsum(seconds) / self.run.plan.at_once, *seconds)
         if total == math.inf:
             return "no time limit"
         return f"{fixed(total / 3600, 1)} hours" if total >= 7200 else duration(total)

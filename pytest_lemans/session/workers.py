@@ -3,79 +3,29 @@
 import itertools
 import os
 import pickle
-import random
 import signal
 import tempfile
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
+from queue import SimpleQueue
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import pytest
 
 from pytest_lemans.results.store import TrialDirectory
 from pytest_lemans.session.arguments import requested_bench
+from pytest_lemans.session.flight import Flight, Landing
 from pytest_lemans.session.plan import Plan
 from pytest_lemans.session.runner import Admission, Ending, RunLink
+from pytest_lemans.session.scheduling import Node, Supervisor, WorkerScheduler
+from pytest_lemans.trial.queue import Need
 
-# The work that waits for a worker, in one lane for each model, so that no model holds up the others.
-
-
-@dataclass(frozen=True)
-class Batch:
-    position: int
-    indices: list[int]
-    model: str | None = None
-    """None for work that calls no model."""
-    most_in_flight: int | None = None
-
-
-class Lanes:
-    def __init__(self, throttled: Callable[[Collection[str]], Collection[str]], *, in_order: bool = False) -> None:
-        """With `in_order` no lane gets ahead, since an experiment has no use for one side's trials alone."""
-        self._throttled = throttled
-        self._in_order = in_order
-        self._lanes: dict[str | None, deque[Batch]] = defaultdict(deque)
-
-    def __bool__(self) -> bool:
-        return any(self._lanes.values())
-
-    def add(self, batch: Batch) -> None:
-        self._lanes[batch.model].append(batch)
-
-    def put_back(self, batch: Batch) -> None:
-        self._lanes[batch.model].appendleft(batch)
-
-    def take(self, running: Sequence[Batch], *, last_worker: bool) -> Batch | None:
-        """The earliest batch within its model's cap, unless that would starve another."""
-        in_flight = Counter(batch.model for batch in running)
-        heads = [lane[0] for lane in self._lanes.values() if lane]
-        heads = sorted(heads, key=lambda batch: batch.position)[:1] if self._in_order else heads
-        ready = [batch for batch in heads if not batch.most_in_flight or in_flight[batch.model] < batch.most_in_flight]
-        if not ready:
-            return None
-        models = [batch.model for batch in ready if batch.model]
-        passed_over = set(self._throttled(models)) if models and len(ready) > 1 else set()
-        # A throttle that begins later would otherwise find one model on every worker.
-        hog = running[0].model if last_worker and len(in_flight) == 1 else None
-        chosen = min(
-            ready, key=lambda batch: (batch.model in passed_over, bool(hog) and batch.model == hog, batch.position)
-        )
-        return self._lanes[chosen.model].popleft()
-
-
-# An xdist scheduler that gives a worker one trial at a time, so that none is queued behind a slow one.
-#
-# A worker starts an item only once it knows the next. So every worker adds a `Pause` to the end of its items, and every
-# batch ends with that.
-
-Node = Any
+# A worker's loop. xdist's starts an item only once it knows the next, so every batch ends with a `Pause`.
 
 
 class Pause(pytest.Item):
@@ -97,137 +47,50 @@ class PausingWorker:
         return isinstance(item, Pause) or None
 
 
-class Supervisor(Protocol):
-    @property
-    def stopping(self) -> bool: ...
+class WorkerWithManyInFlight:
+    """Takes the place of xdist's loop, and speaks to its controller as that would."""
 
-    def stop(self, reason: str) -> None: ...
-
-    def begin(self, nodeids: Sequence[str]) -> None:
-        """Called once, with what was selected, before anything is sent to a worker."""
-
-    def recover(self, nodeid: str, worker: str) -> bool:
-        """A trial's worker has died. Returns whether the trial is to run again."""
-
-    def throttled(self, models: Collection[str]) -> Collection[str]:
-        """Those whose calls are paused just now."""
-
-
-class OneTrialAtATime:
-    """Ordinary tests go out a file at a time, or all together where they are not to be split."""
-
-    def __init__(self, supervisor: Supervisor, plan: Plan, workers: int, *, split_tests: bool) -> None:
-        self._supervisor = supervisor
+    def __init__(self, config: pytest.Config, plan: Plan) -> None:
+        self._xdist: Any = next(each for each in config.pluginmanager.get_plugins() if hasattr(each, "sendevent"))
         self._plan = plan
-        self._workers = workers
-        self._split_tests = split_tests
-        self._collection: list[str] | None = None
-        self._collected: set[Node] = set()
-        self._assigned: dict[Node, list[int]] = {}
-        self._running: dict[Node, Batch] = {}
-        self._queue = Lanes(supervisor.throttled, in_order=bool(plan.design))
-        self._begun = False
+        self._places: dict[str, int] = {}
+        self._orders: SimpleQueue[Any] = SimpleQueue()
 
-    @property
-    def nodes(self) -> list[Node]:
-        return list(self._assigned)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._places = {item.nodeid: index for index, item in enumerate(session.items)}
+        self._xdist.channel.setcallback(self._orders.put, endmarker=("shutdown", {}))
+        while tests := self._run_trials(session):
+            for index, following in itertools.zip_longest(tests, [session.items[index] for index in tests[1:]]):
+                began = time.perf_counter()
+                session.config.hook.pytest_runtest_protocol(item=session.items[index], nextitem=following)
+                self._done(index, time.perf_counter() - began)
+                if session.shouldfail or session.shouldstop:
+                    return True
+        return True
 
-    @property
-    def busy_nodes(self) -> list[Node]:
-        return [node for node, batch in self._assigned.items() if batch]
+    def _run_trials(self, session: pytest.Session) -> list[int]:
+        """Until it is told to shut down, or is given ordinary tests, which it returns."""
+        is_open = True
+        with Flight(session, self._orders) as flight:
+            while is_open or flight.items:
+                event = flight.wait()
+                if isinstance(event, Landing):
+                    self._done(self._places[event.item.nodeid], event.seconds)
+                elif event[0] == "shutdown":
+                    is_open = False
+                elif (item := session.items[event[1]["indices"][0]]).nodeid in self._plan.cells:
+                    flight.start(item)
+                else:
+                    return list(event[1]["indices"][:-1])
+        return []
 
-    @property
-    def collection_is_completed(self) -> bool:
-        return len(self._collected) >= self._workers
+    def _done(self, index: int, seconds: float) -> None:
+        self._xdist.sendevent("runtest_protocol_complete", item_index=index, duration=seconds)
 
-    @property
-    def has_pending(self) -> bool:
-        return bool(self._queue or self.busy_nodes)
-
-    @property
-    def tests_finished(self) -> bool:
-        # Idle workers stay to the end, since a crash can put a trial back in the queue.
-        return self._begun and not self.has_pending
-
-    def add_node(self, node: Node) -> None:
-        self._assigned[node] = []
-
-    def add_node_collection(self, node: Node, collection: Sequence[str], group_names: object = None) -> None:
-        if self._collection is None:
-            self._collection = list(collection)
-        if self._collection == list(collection):
-            self._collected.add(node)
-        else:
-            self._supervisor.stop(f"worker {node.gateway.id} collected different tests from the others")
-
-    def schedule(self) -> None:
-        if not self._begun:
-            assert self._collection is not None
-            self._supervisor.begin(self._collection)
-            for batch in self._batches(self._collection):
-                self._queue.add(batch)
-            self._begun = True
-        self._dispatch()
-
-    def mark_test_complete(self, node: Node, item_index: int, duration: float = 0) -> None:
-        if item_index in self._assigned[node]:
-            self._assigned[node].remove(item_index)
-        self._dispatch()
-
-    def mark_test_pending(self, item: str) -> None:
-        assert self._collection
-        self._queue.put_back(self._batch(-1, [self._collection.index(item)]))
-        self._dispatch()
-
-    def remove_node(self, node: Node) -> str | None:
-        """Returns the ordinary test that the node died in, for xdist to report."""
-        batch = self._assigned.pop(node)
-        if not batch:
-            return None
-        assert self._collection
-        nodeid = self._collection[batch[0]]
-        is_trial = nodeid in self._plan.cells
-        unfinished = batch if is_trial and self._supervisor.recover(nodeid, node.gateway.id) else batch[1:]
-        if unfinished:
-            self._queue.put_back(replace(self._running[node], indices=unfinished))
-        self._dispatch()
-        return None if is_trial else nodeid
-
-    def _batches(self, collection: list[str]) -> list[Batch]:
-        trials = [[index] for index, nodeid in enumerate(collection) if nodeid in self._plan.cells]
-        if self._plan.shuffled:
-            random.SystemRandom().shuffle(trials)
-        tests = [index for index, nodeid in enumerate(collection) if nodeid not in self._plan.cells]
-        files = groupby(tests, key=lambda index: self._split_tests and collection[index].partition("::")[0])
-        groups = [list(indices) for _, indices in files] + trials
-        return [self._batch(position, indices) for position, indices in enumerate(groups)]
-
-    def _batch(self, position: int, indices: list[int]) -> Batch:
-        assert self._collection
-        cell = self._plan.cells.get(self._collection[indices[0]])
-        if not cell or not cell.model or cell.nodeid in self._plan.reused or not cell.is_paid:
-            return Batch(position, indices)
-        return Batch(position, indices, cell.model, cell.task.agent.concurrency_of(cell.model))
-
-    def _dispatch(self) -> None:
-        for node, batch in self._assigned.items():
-            if not self._queue or self._supervisor.stopping:
-                return
-            if batch or node not in self._collected or node.shutting_down:
-                continue
-            assert self._collection
-            running = [self._running[busy] for busy in self.busy_nodes]
-            chosen = self._queue.take(running, last_worker=len(running) + 1 == len(self._assigned))
-            if chosen is None:
-                return
-            try:
-                node.send_runtest_some([*chosen.indices, len(self._collection)])
-            except OSError:
-                # It has just died, and xdist is about to say so.
-                self._queue.put_back(chosen)
-                continue
-            self._running[node] = chosen
-            batch.extend(chosen.indices)
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._xdist.item_index = self._places[report.nodeid]
 
 
 # Makes SIGTERM act as Ctrl-C does, so that trials are cancelled and reported instead of lost.
@@ -279,7 +142,8 @@ def from_controller(config: pytest.Config) -> tuple[Plan, RunLink] | None:
         return None
     plan = pickle.loads(given[_PLAN])
     _follow_controller(plan)
-    config.pluginmanager.register(PausingWorker())
+    has_many = (plan.options.concurrency or 1) > 1
+    config.pluginmanager.register(WorkerWithManyInFlight(config, plan) if has_many else PausingWorker())
     return plan, _DistantRun(given[_CHANNEL])
 
 
@@ -297,6 +161,12 @@ class _DistantRun:
 
     def started(self, nodeid: str, directory: TrialDirectory) -> int:
         return int(self._call("started", nodeid, directory).result())
+
+    def take(self, name: str, need: Need) -> Future[bool]:
+        return self._call("take", name, need)
+
+    def hold(self, name: str, need: Need | None) -> None:
+        self._call("hold", name, need)
 
     def ended(self, nodeid: str) -> None:
         self._call("ended", nodeid)
@@ -375,7 +245,7 @@ class Workers:
         self._plan = plan
         self._supervisor = supervisor
         self._count = 0
-        self._scheduler: OneTrialAtATime | None = None
+        self._scheduler: WorkerScheduler | None = None
         # pytest takes the DIR of `--lemans-runs-dir DIR` into account for the rootdir once it exists.
         # A worker that starts later would otherwise give its items other ids.
         given = config.invocation_params
@@ -393,9 +263,9 @@ class Workers:
         _answer_calls(channel, self._run)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_xdist_make_scheduler(self) -> OneTrialAtATime:
+    def pytest_xdist_make_scheduler(self) -> WorkerScheduler:
         split_tests = self._config.getoption("dist") != "loadgroup"
-        self._scheduler = OneTrialAtATime(self._supervisor, self._plan, self._count, split_tests=split_tests)
+        self._scheduler = WorkerScheduler(self._supervisor, self._plan, self._count, split_tests=split_tests)
         return self._scheduler
 
     @property

@@ -4,16 +4,15 @@ import contextlib
 import json
 import math
 import socket
-import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from pytest_lemans.agents.protocol import Agent, AgentContext, AgentResponse
 from pytest_lemans.agents.reference import OracleAgent
@@ -28,60 +27,35 @@ from pytest_lemans.results.model import Outcome
 from pytest_lemans.sandboxes.egress.rules import unreached_hosts
 from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE, ExecResult, Sandbox, limit_storage
 from pytest_lemans.text import counted, one_line
-from pytest_lemans.trial.commands import TaskSandbox
+from pytest_lemans.trial.commands import FOR_EVER, TaskSandbox
 from pytest_lemans.trial.environment import Trial
+from pytest_lemans.trial.queue import Place
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome, outcome_of, store_artifacts
 from pytest_lemans.trial.request import Stage, TrialRequest, with_server_variables
+from pytest_lemans.trial.waiting import in_background, wait_awake
 from pytest_lemans.trial.workspace import Workspace
 from pytest_lemans.trial.wrecking import Command, commands_in
-
-# Work that the trial may have to walk away from.
-
-T = TypeVar("T")
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's threads, this one cannot keep the process from exiting."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
-def wait_awake(future: Future[Any], seconds: float) -> None:
-    """In short waits: a signal that the kernel hands to another thread is acted on only when this one wakes."""
-    deadline = time.monotonic() + seconds
-    while not future.done() and (left := deadline - time.monotonic()) > 0:
-        wait([future], min(left, 0.2))
-
 
 # The agent's time limit, enforced by the harness.
 
 _MOST_HOSTS = 20
 _REPLAY_PATIENCE = 10
-_FOR_EVER = 14 * 24 * 3600
-_FRESH_FOR = 0.1
+_FRESH_FOR = 1.0
 """Seconds for which the gateway's answer is reused, since a turn reads the clock several times."""
 
 
 class AgentClock:
-    """Stands still while the gateway waits for the provider to take calls again."""
+    """Stands still while the gateway waits for the provider to take calls again, and while a command is queued."""
 
-    def __init__(self, limit: float, grant: Grant | None) -> None:
+    def __init__(self, limit: float, grant: Grant | None, place: Place) -> None:
         self._limit = limit or float("inf")
         self._grant = grant
-        self._started = time.monotonic()
+        self._place = place
+        self._started = self._asked = self._now()
         self._waited = 0.0
-        self._asked = -math.inf
 
     def elapsed(self) -> float:
-        now = time.monotonic()
+        now = self._now()
         # Time is never up on an old answer.
         nearly_up = now - self._started - self._waited > self._limit - 1
         if self._grant and (nearly_up or now - self._asked > _FRESH_FOR):
@@ -89,10 +63,13 @@ class AgentClock:
             # A gateway that has gone shows in the agent's next call.
             with contextlib.suppress(GatewayError):
                 self._waited = max(self._waited, self._grant.waited())
-        return time.monotonic() - self._started - self._waited
+        return self._now() - self._started - self._waited
 
     def remaining(self) -> float:
         return self._limit - self.elapsed()
+
+    def _now(self) -> float:
+        return time.monotonic() - self._place.waited
 
 
 class AgentSandbox:
@@ -126,6 +103,12 @@ class AgentSandbox:
         cwd: str | None = None,
         user: str | None = None,
     ) -> ExecResult:
+        with self._sandbox.place.command():
+            return self._exec(command, timeout, env, cwd, user)
+
+    def _exec(
+        self, command: str, timeout: float, env: Mapping[str, str] | None, cwd: str | None, user: str | None
+    ) -> ExecResult:
         remaining = self._clock.remaining()
         if remaining <= 0:
             self.ran_out_of_time = True
@@ -133,7 +116,7 @@ class AgentSandbox:
         run = partial(self._open().exec, command, env=env, cwd=cwd, user=user)
         if timeout == math.inf:
             self.ran_a_program = True
-            return self._until_out_of_time(partial(run, timeout=_FOR_EVER))
+            return self._until_out_of_time(partial(run, timeout=FOR_EVER))
         began = time.monotonic()
         try:
             result = run(timeout=min(timeout, remaining))
@@ -216,12 +199,13 @@ class AgentTurns:
 
     def take(self, workspace: Workspace, stage: Stage, history: str | None = None) -> Outcome:
         """Work on the step, and store the work. Returns a scored outcome, or raises."""
-        record = workspace.trial.record
+        record, place = workspace.trial.record, workspace.trial.request.place
         try:
             with record.phase(stage.agent_name("agent"), "agent_error"):
                 try:
                     limit_storage(workspace.sandbox)
                     commands = self.commands[stage.number] = []
+                    place.step_aside()
                     ending = run_agent(self._agent, workspace, stage, history, commands.extend)
                 except Exception:
                     # What was paid for is kept even when it cannot be graded.
@@ -236,6 +220,8 @@ class AgentTurns:
             record.add_step(stage, outcome_of(error))
             raise
         record.add_step(stage, ending)
+        # Only now, or the agent's processes would work on while it queues.
+        place.hand_over()
         return ending
 
 
@@ -263,7 +249,7 @@ def run_agent(
     turns = settings.step_limit and max(settings.step_limit - recovered_turns, 1)
     cost_limit = _left(settings.cost_limit, spends)
     grant = _grant(request, record, stage, cost_limit, turns, traffic) if agent.uses_gateway else None
-    clock = AgentClock(settings.timeout, grant)
+    clock = AgentClock(settings.timeout, grant, request.place)
     variables = stage.step.solution_variables if isinstance(agent, OracleAgent) else {}
     sandbox = trial.acting(workspace.sandbox, settings.user, variables)
     limited = AgentSandbox(sandbox, clock, workspace.kill_agent_processes, settings.network)
@@ -283,6 +269,7 @@ def run_agent(
         while not work.done() and (patience := clock.remaining() + GRACE_SECONDS) > 0:
             wait_awake(work, min(patience, 60))
     except BaseException:
+        limited.stop()
         if grant:
             wait([in_background(grant.close)], 1)
         raise
@@ -290,8 +277,8 @@ def run_agent(
     # Closing waits for a model call in flight, so the agent may only now be able to return.
     closing = in_background(grant.close) if grant else None
     if closing:
-        wait_awake(closing, math.inf)
-    wait([work], GRACE_SECONDS if grant else 0)
+        wait_awake(closing)
+    wait_awake(work, GRACE_SECONDS if grant else 0)
     limited.stop()
     note(limited.commands)
     own_spends = read_spend(record.ledger)[len(spends) :]

@@ -8,14 +8,24 @@ import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from pytest_lemans.bench.task import FROM_IMAGE, EnvironmentSettings, Healthcheck, Network
 from pytest_lemans.errors import SandboxError
 from pytest_lemans.sandboxes.common import CommandError, bash_script, run_checked
-from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, HARNESS_DIRECTORIES, ExecResult, Sandbox, memory_kills
+from pytest_lemans.sandboxes.protocol import (
+    DEFAULT_TIMEOUT,
+    HARNESS_DIRECTORIES,
+    ExecResult,
+    Sandbox,
+    cpu_seconds,
+    memory_kills,
+)
 from pytest_lemans.text import one_line, tail
+from pytest_lemans.trial.queue import Place
+from pytest_lemans.trial.waiting import pause
 
 # The bash that a trial runs inside its sandbox.
 
@@ -34,6 +44,9 @@ def call(name: str, function: str, *arguments: object) -> str:
 
 # A sandbox as the task's own commands meet it. The harness's commands get neither its variables nor its users.
 
+FOR_EVER = 14 * 24 * 3600
+"""The timeout of an agent that runs inside the sandbox."""
+
 
 @dataclass(frozen=True)
 class TaskSandbox:
@@ -42,6 +55,7 @@ class TaskSandbox:
     sandbox: Sandbox
     variables: Mapping[str, str] = field(repr=False)
     user: str | None = None
+    place: Place = field(default_factory=Place)
 
     @property
     def image_id(self) -> str | None:
@@ -60,7 +74,11 @@ class TaskSandbox:
         user = self.user if user is None else user
         # The contract passes `user` only to a sandbox whose spec has users.
         as_user = {} if user is None else {"user": user}
-        return self.sandbox.exec(command, timeout=timeout, env=env, cwd=cwd, **as_user)
+        run = partial(self.sandbox.exec, command, timeout=timeout, env=env, cwd=cwd, **as_user)
+        return self.place.run(self.sandbox, run, is_program=timeout == FOR_EVER)
+
+    def cpu_seconds(self) -> float | None:
+        return cpu_seconds(self.sandbox)
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         self.sandbox.upload(archive, directory)
@@ -113,7 +131,7 @@ def holds_the_system(workdir: str) -> bool:
 # Waits for a health check to pass, counting failures as Docker does.
 
 
-def await_health(sandbox: Sandbox, check: Healthcheck, workdir: str) -> None:
+def await_health(sandbox: TaskSandbox, check: Healthcheck, workdir: str) -> None:
     """A try that begins within the start period may fail freely. After it, `retries` failures raise `CommandError`."""
     started = time.monotonic()
     failures = 0
@@ -127,7 +145,8 @@ def await_health(sandbox: Sandbox, check: Healthcheck, workdir: str) -> None:
             ending = f"timed out after {check.timeout:g} s" if ran.timed_out else f"exited with status {ran.exit_code}"
             summary = f"the health check `{one_line(check.command)}` failed {failures} time(s), and last {ending}"
             raise CommandError(f"{summary}\n{tail(ran.output)}".strip())
-        time.sleep(check.start_interval if starting else check.interval)
+        with sandbox.place.idle():
+            pause(check.start_interval if starting else check.interval)
 
 
 # The harness puts files in place as root, and a grader may be someone else.

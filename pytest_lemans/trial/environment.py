@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self
 
 from pytest_lemans.agents.protocol import SKILLS_DIRECTORY
@@ -39,6 +40,7 @@ from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, Processes, TaskSandbox, await_health, call, script, workdir_of
 from pytest_lemans.trial.record import TrialRecord, blame
 from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve, with_server_variables
+from pytest_lemans.trial.waiting import interruptibly
 
 # Keeps the paths of `restore` on the host, out of the agent's reach, and puts them back before grading.
 
@@ -231,7 +233,8 @@ class Trial:
 
     def acting(self, sandbox: Sandbox, user: str | None = None, variables: Variables | None = None) -> TaskSandbox:
         """`variables` are laid over the environment's."""
-        return TaskSandbox(sandbox, resolve({**self.task.environment.variables, **(variables or {})}, self.run), user)
+        values = resolve({**self.task.environment.variables, **(variables or {})}, self.run)
+        return TaskSandbox(sandbox, values, user, self.request.place)
 
     @contextmanager
     def start(
@@ -282,23 +285,25 @@ class Trial:
         return replace(self, request=replace(self.request, task=task))
 
     def _start(self, spec: SandboxSpec, running: ExitStack) -> Sandbox:
-        sandbox = self.request.backend.start(spec)
+        sandbox = interruptibly(partial(self.request.backend.start, spec), undo=lambda late: late.stop())
         running.callback(sandbox.stop)
+        self.request.place.keep_alive(sandbox)
         self.record.watch(sandbox)
         self.record.result.granted = self.record.result.granted or granted(self.request.backend, spec) or None
         return sandbox
 
     def _set_up(self, sandbox: Sandbox, settings: EnvironmentSettings, variables: Mapping[str, str]) -> None:
+        as_task = TaskSandbox(sandbox, variables, place=self.request.place)
         open_logs(sandbox, self.task)
         self.files.parcels[settings.files].deliver(sandbox, settings.workdir)
         with setup_files(sandbox, self.files.parcels[files_of_setup(settings)]):
             if settings.patch or settings.source:
                 _apply_environment_patch(sandbox, settings)
-            run_setup(TaskSandbox(sandbox, variables), settings.setup.commands, settings.build_timeout)
+            run_setup(as_task, settings.setup.commands, settings.build_timeout)
         if settings.needs_git and not (settings.patch or settings.source):
             run_checked(sandbox, "looking for git", _REQUIRE_GIT)
         if check := settings.healthcheck:
-            await_health(TaskSandbox(sandbox, variables, _health_user(self.task)), check, settings.workdir)
+            await_health(replace(as_task, user=_health_user(self.task)), check, settings.workdir)
 
 
 def _apply_environment_patch(sandbox: Sandbox, settings: EnvironmentSettings) -> None:

@@ -261,15 +261,16 @@ class Grading:
         output = ""
         try:
             self._prepare(sandbox, watch)
-            ran = ExecResult(0, "", 0)
-            if verifier.preverify:
-                ran = self._exec(sandbox, watch.wrap(verifier.preverify), verifier.timeout)
-            output = ran.output
-            in_preverify = ran.exit_code != 0
-            if not in_preverify:
-                command = watch.wrap(self.tests.grader.command)
-                ran = self._exec(sandbox, command, max(verifier.timeout - ran.duration, 0.001))
-                output += ran.output
+            with self.trial.request.place.grader(self.task.environment.resources):
+                ran = ExecResult(0, "", 0)
+                if verifier.preverify:
+                    ran = self._exec(sandbox, watch.wrap(verifier.preverify), verifier.timeout)
+                output = ran.output
+                in_preverify = ran.exit_code != 0
+                if not in_preverify:
+                    command = watch.wrap(self.tests.grader.command)
+                    ran = self._exec(sandbox, command, max(verifier.timeout - ran.duration, 0.001))
+                    output += ran.output
         finally:
             self.trial.record.directory.write(log, watch.restore(output))
         if verifier.network.mode != "none":

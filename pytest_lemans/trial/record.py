@@ -108,6 +108,8 @@ class TrialRecord:
         self.directory = Store(request.run.runs_directory).create(task.name, task.agent.name, request.model)
         self.ledger = self.directory.path / LEDGER
         self._sandboxes: list[Sandbox] = []
+        self._place = request.place
+        self._queued_before = self._queued_before_phase = request.place.waited
         self.result = Result(
             format=FORMAT,
             trial=self.directory.id,
@@ -148,13 +150,14 @@ class TrialRecord:
         if not phases or phases[-1].name != name:
             phases.append(Phase(name=name, started_at=datetime.now(UTC)))
         phase = phases[-1]
-        phase.finished_at = None
+        phase.finished_at, self._queued_before_phase = None, self._place.waited
         self.directory.save(self.result)
         try:
             with blame(failure):
                 yield
         finally:
             phase.finished_at = datetime.now(UTC)
+            self.result.queue_wait = round(self._place.waited - self._queued_before, 1) or None
 
     def add_step(self, stage: Stage, outcome: Outcome) -> None:
         """Called as the step's agent phase ends."""
@@ -162,6 +165,7 @@ class TrialRecord:
             phase = self.result.phases[-1]
             usage = usage_of(spend for spend in read_spend(self.ledger) if spend.step == stage.number)
             seconds = (datetime.now(UTC) - phase.started_at).total_seconds() if phase.started_at else 0
+            seconds -= self._place.waited - self._queued_before_phase
             self.result.steps.append(StepResult(outcome=outcome, usage=usage, duration=round(seconds, 1)))
 
     def grade_step(self, stage: Stage, grade: Grade) -> None:

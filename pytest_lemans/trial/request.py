@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,7 @@ from pytest_lemans.gateway.client import GatewayClient, SharedBudget
 from pytest_lemans.results.model import Result, Revision
 from pytest_lemans.results.redaction import treat_as_secret
 from pytest_lemans.sandboxes.protocol import Backend
+from pytest_lemans.trial.queue import Place
 
 if TYPE_CHECKING:
     from pytest_lemans.trial.restart import Restart
@@ -106,6 +107,8 @@ class TrialRequest:
     run: RunContext
     restart: Restart | None = None
     proof: Proof | None = None
+    place: Place = field(default_factory=Place)
+    """In the queue for the machine."""
 
     @property
     def is_solution(self) -> bool:

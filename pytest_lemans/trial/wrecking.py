@@ -29,6 +29,7 @@ from pytest_lemans.trial.handover import Work
 from pytest_lemans.trial.record import TrialFailure, blame
 from pytest_lemans.trial.request import Stage, stages_of
 from pytest_lemans.trial.sealed import changes_of
+from pytest_lemans.trial.waiting import pause
 from pytest_lemans.trial.workspace import Trees, Workspace
 
 _SANDBOX_FAILURES = ("agent_error", "environment_error", "verifier_error")
@@ -173,7 +174,8 @@ def require_sound_services(trial: Trial, failed: Mapping[str, FailedService]) ->
         while time.monotonic() < deadline:
             for name in failed.keys() & failed_services(witness.main).keys():
                 raise SandboxError(f"A service fails by itself, also where nobody works. {failed[name].cause}")
-            time.sleep(_LINGER)
+            with trial.request.place.idle():
+                pause(_LINGER)
     trial.record.warn(f"the service {listed(sorted(failed))} failed during the work, and does not in a new sandbox")
 
 

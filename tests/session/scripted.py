@@ -1,8 +1,10 @@
 """An extension for the session's tests. Its agent does as the task's instruction says, one word a try."""
 
 import fcntl
+import logging
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -81,6 +83,17 @@ class Scripted(Agent):
         while not Path(name).exists():
             assert time.monotonic() < deadline, f"{name} never appeared"
             time.sleep(0.02)
+
+    def say(self, context, word):
+        print(f"printed {word}")
+        print(f"complained {word}", file=sys.stderr)
+        logging.getLogger("agent").warning("logged %s", word)
+
+    def exit(self, context, _):
+        sys.exit(3)
+
+    def sh(self, context, name):
+        context.sandbox.exec(Path(name).read_text(), timeout=600)
 
     def hang(self, context, _):
         context.sandbox.exec("sleep 600", timeout=600)

@@ -1,6 +1,6 @@
 """Which waiting trial a free worker gets."""
 
-from pytest_lemans.session.workers import Batch, Lanes
+from pytest_lemans.session.scheduling import Batch, Lanes
 
 
 def taken(models, workers, throttled=()):

@@ -36,10 +36,11 @@ from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.common import CommandError
 from pytest_lemans.session.controller import Embedding
 from pytest_lemans.session.embedded import EmbeddedSession, run_pytest
+from pytest_lemans.session.options import at_once
 from pytest_lemans.session.plan import CellSpec
 from pytest_lemans.session.runner import Untried
 from pytest_lemans.text import counted, one_line, printable, tail
-from pytest_lemans.trial.agent import in_background
+from pytest_lemans.trial.waiting import in_background
 
 KEPT, _DRAFTED = "kept", "drafted"
 _STATE, _DRAFTS, _SET_ASIDE = ".mining", ".drafts", "set-aside"
@@ -321,7 +322,7 @@ class Mining:
         session = EmbeddedSession(Embedding(lambda bench: cells, quiet=True, only_proofs=True))
         arguments = ["--lemans-agent=nop", f"--lemans-backend={backend}", f"--lemans-runs-dir={self._state / 'proofs'}"]
         arguments += [f"--lemans-host-path={path}" for path in self._request.host_paths]
-        run_pytest(folder, [*arguments, f"--numprocesses={self._request.concurrency}"], session)
+        run_pytest(folder, [*arguments, *at_once(self._request.concurrency)], session)
         session.require_a_whole_run()
         self._tasks.mkdir(exist_ok=True)
         endings = session.endings()
