@@ -15,7 +15,7 @@ from pathlib import Path
 
 from chat import ChatHandler, Choice, bash_call
 
-TARGET_MB = 65
+TARGET_MB = 8
 TURNS = 10
 PATIENCE_SECONDS = 900
 MODEL = "openai/scripted"
@@ -79,12 +79,7 @@ def megabytes_by_kind(root: int) -> dict[str, list[float]]:
         with suppress(FileNotFoundError, ProcessLookupError):
             command = Path(f"/proc/{pid}/cmdline").read_bytes()
             rollup = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-            if pid == root:
-                kind = "controller"
-            elif b"pytest_lemans.gateway" in command:
-                kind = "gateway"
-            else:
-                kind = "workers" if b"sys.stdin.readline" in command or b"xdist" in command else "sandboxes"
+            kind = "pytest" if pid == root else "gateway" if b"pytest_lemans.gateway" in command else "sandboxes"
             kinds[kind].append(sum(int(line.split()[1]) for line in rollup if line.startswith("Pss:")) * 1024 / 1e6)
     return kinds
 
@@ -97,15 +92,8 @@ def measure(scratch: Path, trials: int) -> dict[str, list[float]]:
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     environment |= {"OPENAI_BASE_URL": base, "OPENAI_API_BASE": base, "OPENAI_API_KEY": "scripted-key-for-loopback"}
     environment |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--lemans-bench=bench",
-        f"--lemans-attempts={trials}",
-        f"-n{trials}",
-    ]
+    command = [sys.executable, "-m", "pytest", "-q", "--lemans-bench=bench", "--lemans-no-proof"]
+    command += [f"--lemans-attempts={trials}", f"--lemans-concurrency={trials}"]
     log = scratch / "log"
     deadline = time.monotonic() + PATIENCE_SECONDS
     with log.open("w") as output:
@@ -128,16 +116,19 @@ def measure(scratch: Path, trials: int) -> dict[str, list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=32, help="in flight at once (default: %(default)s)")
+    parser.add_argument("--trials", type=int, default=128, help="in flight at once (default: %(default)s)")
     trials = parser.parse_args().trials
-    if trials < 1:
-        parser.error("--trials must be 1 or more")
-    with tempfile.TemporaryDirectory() as scratch:
-        kinds = measure(Path(scratch), trials)
-    for kind, sizes in kinds.items():
-        print(f"{kind}: {sum(sizes):.0f} MB in {len(sizes)}")
-    total = sum(map(sum, kinds.values()))
-    print(f"{total:.0f} MB for {trials} trials: {total / trials:.1f} MB a trial (target: under {TARGET_MB} with 32)")
+    if trials < 2:
+        parser.error("--trials must be 2 or more")
+    totals = []
+    for count in (1, trials):
+        with tempfile.TemporaryDirectory() as scratch:
+            kinds = {kind: sum(sizes) for kind, sizes in measure(Path(scratch), count).items()}
+        totals.append(sum(kinds.values()))
+        print(f"{count} in flight: " + ", ".join(f"{kind} {size:.0f} MB" for kind, size in kinds.items()))
+    further = (totals[1] - totals[0]) / (trials - 1)
+    print(f"each further trial takes {further:.1f} MB (target: at most {TARGET_MB})")
+    sys.exit(further > TARGET_MB)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -63,13 +64,27 @@ def _damage(path: Path) -> str | None:
     return None
 
 
-def ledger_dollars(runs: Path) -> float:
-    dollars = 0.0
+def voided_by_the_model(runs: Path, words: str) -> list[str]:
+    """`words` are in every error that is the model's own."""
+    outcomes = ((result["trial"], result["outcome"]) for result in stored_results(runs))
+    return [f"{trial}: {each}" for trial, each in outcomes if not each.get("scored") and words in str(each)]
+
+
+def ledger_lines(runs: Path) -> list[dict[str, Any]]:
+    lines = []
     for ledger in runs.glob("*/*/spend.jsonl"):
         for line in ledger.read_bytes().splitlines():
             with suppress(ValueError):
-                dollars += json.loads(line)["cost_usd"] or 0
-    return dollars
+                lines.append(json.loads(line))
+    return lines
+
+
+def ledger_dollars(runs: Path) -> float:
+    return math.fsum(line["cost_usd"] or 0 for line in ledger_lines(runs))
+
+
+def hidden_calls(shown: int, unpriced: int) -> list[str]:
+    return [] if shown >= unpriced else [f"{unpriced} calls stated no cost, and only {shown} are shown as unknown"]
 
 
 def miscounted_spend(stored: float, billed: int, price: float, may_be_lost: int) -> list[str]:

@@ -13,23 +13,33 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from soak_bench import AGENT_PAUSE, GRADER_PAUSE
+from soak_bench import ACCOUNT_ERRORS, AGENT_PAUSE, GRADER_PAUSE, Provider
 
-GATEWAY_KILLED = "gateway killed"
+from pytest_lemans.sandboxes.docker.backend import DockerBackend
+from pytest_lemans.sandboxes.leftovers import TRIAL
+from pytest_lemans.sandboxes.protocol import Leftover
+
+SECOND_RESUME, WORKER_KILLED = "a second resume beside it", "worker killed"
 DECK = {
-    "worker killed": 5,
-    "sandbox killed": 6,
-    GATEWAY_KILLED: 1,
-    "controller killed": 1,
-    "disk full": 2,
-    "disk full as an agent writes": 2,
-    "disk full as a grader writes": 2,
-    "inodes out as a grader writes": 2,
+    WORKER_KILLED: 1,
+    "sandbox killed": 8,
+    "gateway killed": 1,
+    "pytest killed": 1,
+    "Ctrl-C": 1,
+    SECOND_RESUME: 1,
+    **dict.fromkeys(ACCOUNT_ERRORS, 1),
+    "disk full": 1,
+    "disk full as an agent writes": 1,
+    "disk full as a grader writes": 1,
+    "inodes out as a grader writes": 1,
 }
 """How often each fault comes in one round."""
+STOPS = {"pytest killed": -9, "Ctrl-C": 2, **dict.fromkeys(ACCOUNT_ERRORS, 4)}
+"""The faults that end a session, and its exit status."""
 
 _PR_SET_CHILD_SUBREAPER = 36
 _AIMING_SECONDS = 3
+_FILLING_SECONDS = 20
 
 
 class Process(NamedTuple):
@@ -70,37 +80,59 @@ def kill(pid: int) -> bool:
     return True
 
 
+def containers_of(runs: Path) -> list[Leftover]:
+    """Those of the soak's own trials."""
+    trials = {path.name for path in runs.glob("*/*")}
+    return [each for each in DockerBackend().leftovers() if each.labels.get(TRIAL) in trials]
+
+
 class Faults:
-    def __init__(self, disk: Path, seed: int) -> None:
-        if not disk.is_mount() or shutil.disk_usage(disk).total > 2**28:
+    def __init__(self, disk: Path, provider: Provider, seed: int, rounds: int, *, on_docker: bool) -> None:
+        if not disk.is_mount() or shutil.disk_usage(disk).total > 2**31:
             raise SystemExit(f"{disk} is not a small file system of its own, so the soak will not fill it")
+        # Containers write to the engine's disk, which is not the soak's to fill.
+        self.kinds = {kind: count for kind, count in DECK.items() if not (on_docker and kind.endswith("writes"))}
+        self._runs_on_docker = disk / "runs" if on_docker else None
+        self._provider = provider
         self._ballast = disk / "ballast"
-        self._order = random.Random(seed)
         self._random = random.Random(seed + 1)
-        self._deck: list[str] = []
+        order, one_round = random.Random(seed), [kind for kind, count in self.kinds.items() for _ in range(count)]
+        self._deck = [kind for _ in range(rounds) for kind in order.sample(one_round, len(one_round))]
+        self.total = len(self._deck)
+
+    def is_coming(self, kind: str, sessions: int) -> bool:
+        """Within that many sessions, this one included."""
+        return kind in self._deck and sum(each in STOPS for each in self._deck[: self._deck.index(kind)]) < sessions
 
     def strike(self, run: subprocess.Popen[bytes]) -> str | None:
         """Deal the next fault, and return it if it landed. One that finds no target is next again."""
-        if not self._deck:
-            self._deck = [kind for kind, count in DECK.items() for _ in range(count)]
-            self._order.shuffle(self._deck)
         time.sleep(self._random.uniform(0, 0.2))
-        return self._deck.pop() if run.poll() is None and self._deal(self._deck[-1], run) else None
+        return self._deck.pop(0) if run.poll() is None and self._deal(self._deck[0], run) else None
 
     def _deal(self, kind: str, run: subprocess.Popen[bytes]) -> bool:
         def is_gateway(process: Process) -> bool:
             return process.parent == run.pid and "pytest_lemans.gateway" in process.command
 
         def is_worker(process: Process) -> bool:
-            return process.parent == run.pid and not is_gateway(process) and "bwrap" not in process.command
+            return process.parent == run.pid and "sys.stdin.readline" in process.command
 
         def is_sandbox(process: Process) -> bool:
             """bubblewrap, or the sandbox's first process."""
             return "server.py" in process.command
 
-        if kind == "controller killed":
+        if kind == "pytest killed":
             return kill(run.pid)
-        if chosen := {"worker killed": is_worker, GATEWAY_KILLED: is_gateway, "sandbox killed": is_sandbox}.get(kind):
+        if kind == "Ctrl-C":
+            run.send_signal(signal.SIGINT)
+        if kind in ACCOUNT_ERRORS:
+            self._provider.closed_for = kind
+        if kind in ("Ctrl-C", SECOND_RESUME, *ACCOUNT_ERRORS):
+            return True
+        if kind == "sandbox killed" and self._runs_on_docker:
+            containers = containers_of(self._runs_on_docker)
+            command = ["docker", "kill", self._random.choice(containers).name] if containers else ["false"]
+            return subprocess.run(command, capture_output=True).returncode == 0
+        if chosen := {WORKER_KILLED: is_worker, "gateway killed": is_gateway, "sandbox killed": is_sandbox}.get(kind):
             target = self._find(run, chosen)
             return target is not None and kill(target.pid)
         pause = AGENT_PAUSE if "agent" in kind else GRADER_PAUSE
@@ -123,7 +155,7 @@ class Faults:
         was_full = False
         try:
             with open(self._ballast / "blocks", "wb") as file:
-                deadline = time.monotonic() + self._random.uniform(0.15, 0.8)
+                deadline = time.monotonic() + _FILLING_SECONDS
                 while time.monotonic() < deadline:
                     room = os.statvfs(self._ballast)
                     with suppress(OSError):
@@ -133,7 +165,8 @@ class Faults:
                         elif room.f_bavail:
                             size = os.fstat(file.fileno()).st_size
                             os.posix_fallocate(file.fileno(), size, room.f_bavail * room.f_frsize)
-                    was_full |= not (room.f_favail if inodes else room.f_bavail)
+                    if not was_full and not (room.f_favail if inodes else room.f_bavail):
+                        was_full, deadline = True, time.monotonic() + self._random.uniform(0.15, 0.8)
                     time.sleep(0.005)
         finally:
             shutil.rmtree(self._ballast)

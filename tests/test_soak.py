@@ -31,5 +31,7 @@ def test_each_check_can_fail(tmp_path, monkeypatch):
     assert [problem[0] for problem in checks.wrong_grades(tmp_path, rewards)] == ["d", "e"]
     assert {problem.partition(":")[0] for problem in checks.damaged_files(tmp_path)} == set(damaged)
     assert checks.leftovers(tmp_path / "wrong") == ["c", "e"]
+    assert checks.voided_by_the_model(tmp_path, "'scored'") == ["a: {'scored': False}"]
+    assert [bool(checks.hidden_calls(shown, 2)) for shown in (1, 2)] == [True, False]
     faults = [bool(checks.miscounted_spend(stored, 10, 0.5, may_be_lost=2)) for stored in (3.5, 4, 5, 5.5)]
     assert faults == [True, False, False, True]

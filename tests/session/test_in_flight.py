@@ -79,7 +79,9 @@ def pytest_runtest_call(item):
 
 def test_under_x_those_in_flight_finish_and_lf_runs_what_failed(project, many):
     project.scripted_bench({"a": "wait:b+wait:c+idle solve", "b": "touch:b+wait:failed+solve", "c": "touch:c+wait:failed+solve", "d": "solve"})  # fmt: skip
-    hook = "import pathlib\ndef pytest_runtest_logreport(report):\n    if report.failed: pathlib.Path('failed').touch()\n"
+    hook = (
+        "import pathlib\ndef pytest_runtest_logreport(report):\n    if report.failed: pathlib.Path('failed').touch()\n"
+    )
     project.write({"bench/conftest.py": hook})
 
     project.run(*many, "-x").assert_outcomes(passed=2, failed=1)

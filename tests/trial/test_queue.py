@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 
 from pytest_lemans.bench.task import Resources
@@ -99,18 +97,14 @@ class Sleeping:
 
 
 def test_a_command_that_sleeps_holds_up_nobody(queue):
-    place, over = Place(queue, "a", MACHINE, Resources(), first_look=0.01), threading.Event()
+    place = Place(queue, "a", MACHINE, Resources(), first_look=0.01)
+    place.start()
+    place.step_aside()
 
-    def agent():
-        place.start()
-        place.step_aside()
-        with place.command():
-            return place.run(Sleeping(), lambda: queue.take("b", need("grader", 2)).result(5) and over.wait())
-
-    working = in_background(agent)
-    over.set()
-
-    assert working.result(30)
+    with place.command():
+        grader = queue.take("b", need("grader", 2))
+        assert not grader.done()
+        assert place.run(Sleeping(), lambda: grader.result(30))
 
 
 def test_a_wait_is_added_to_the_sandboxs_life(queue):
