@@ -113,8 +113,8 @@ class Provider(ThreadingHTTPServer):
 
     def draw(self, turn: int) -> tuple[str, Fault]:
         with self._lock:
-            if name := self.closed_for:
-                return name, ACCOUNT_ERRORS[name]
+            if closed := self.closed_for:
+                return closed, ACCOUNT_ERRORS[closed]
             if not self._deck:
                 self._deck = [name for name, fault in PROVIDER_FAULTS.items() for _ in range(fault.often)]
                 self._deck += [""] * (_CALLS_A_DECK - len(self._deck))

@@ -78,10 +78,9 @@ def pytest_runtest_call(item):
 
 
 def test_under_x_those_in_flight_finish_and_lf_runs_what_failed(project, many):
-    project.scripted_bench({"a": "wait:b+wait:c+idle solve", "b": "touch:b+wait:failed+solve", "c": "touch:c+wait:failed+solve", "d": "solve"})  # fmt: skip
-    hook = (
-        "import pathlib\ndef pytest_runtest_logreport(report):\n    if report.failed: pathlib.Path('failed').touch()\n"
-    )
+    others = {name: f"touch:{name}+wait:failed+solve" for name in "bc"}
+    project.scripted_bench({"a": "wait:b+wait:c+idle solve", **others, "d": "solve"})
+    hook = "def pytest_runtest_logreport(report):\n    if report.failed: open('failed', 'w').close()\n"
     project.write({"bench/conftest.py": hook})
 
     project.run(*many, "-x").assert_outcomes(passed=2, failed=1)
@@ -122,8 +121,8 @@ def processes_with(text):
 def test_being_stopped_in_any_phase_loses_no_finished_trial_and_no_dollar(project, workers, number):
     sleep = f"sleep 600.{os.getpid()}"
     project.scripted_bench({"a": "spend:1+solve", "b": "spend:2+sh:sleep", "c": "spend:4+solve", "d": "solve"})
-    project.write({"sleep": sleep, "bench/tasks/c/task.yml": f"verifier: {{preverify: {sleep}1}}"})
-    project.write({"bench/tasks/d/task.yml": f"environment: {{setup: [{sleep}2]}}"})
+    project.write({"sleep": sleep, "bench/tasks/c/bench.yml": f"verifier: {{preverify: {sleep}1}}"})
+    project.write({"bench/tasks/d/bench.yml": f"environment: {{setup: [{sleep}2]}}"})
 
     with project.start(BENCH, workers, "--lemans-concurrency=4") as process:
         try:
@@ -148,7 +147,7 @@ def test_being_stopped_in_any_phase_loses_no_finished_trial_and_no_dollar(projec
 def test_time_in_the_queue_counts_against_no_limit_and_is_no_part_of_a_duration(project):
     """On one core, b's command waits for all of a's, which takes longer than b has."""
     project.scripted_bench({"a": "wait:b+sh:spin+solve", "b": "touch:b+wait:spinning+solve"})
-    project.write({"spin": "while ((SECONDS < 6)); do :; done", "bench/tasks/b/task.yml": "agent: {timeout: 4}"})
+    project.write({"spin": "while ((SECONDS < 6)); do :; done", "bench/tasks/b/bench.yml": "agent: {timeout: 4}"})
     backend = """
 import pathlib
 from pytest_lemans.sandboxes.local.backend import LocalBackend
