@@ -60,7 +60,7 @@ def may_be_listed(provider: str, model_id: str) -> bool:
     """False only if litellm knows neither a price nor a limit of the model, so that it need not be asked."""
     stems, families = _listed(provider)
     in_family = any(re.search(family, f"{provider}/{model_id}", re.IGNORECASE) for family in families)
-    return bool(_newer_sources) or _stem(model_id) in stems or in_family
+    return in_family or _stem(model_id) in {*stems, *map(_stem, _newer_sources)}
 
 
 @functools.cache
