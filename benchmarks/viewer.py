@@ -57,6 +57,18 @@ def show(label: str, times: list[float]) -> None:
     print(f"{label:<48} median {statistics.median(times):.2f} s, worst {max(times):.2f} s")
 
 
+def first_page(browser: Browser, trials: int, rounds: range) -> float:
+    """From the moment that the viewer starts."""
+    times = []
+    with tempfile.TemporaryDirectory() as temporary:
+        fill(Path(temporary), trials)
+        for _ in rounds:
+            with serving(Path(temporary)) as url:
+                times.append(seconds_to_show(browser, url, "table"))
+    show(f"the first page of {trials} trials", times)
+    return statistics.median(times)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=5000)
@@ -72,6 +84,8 @@ def main() -> None:
         trajectory = {"schema_version": "ATIF-v1.7", "steps": [agent_turn(n + 1) for n in range(options.turns)]}
         result.with_name("trajectory.json").write_text(json.dumps(trajectory))
         browser = playwright.chromium.launch(executable_path="/usr/bin/chromium")
+        few, many = (first_page(browser, trials, rounds) for trials in (2000, 20_000))
+        print(f"ten times the trials take {many / few:.1f} times as long (target: at most 10)")
 
         with serving(runs) as url:
 

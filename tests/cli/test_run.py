@@ -13,7 +13,10 @@ from pytest_lemans.session.options import DECLARED, flag
 from tests.support.benches import GREETING, stored_results, write_bench, write_files
 
 SCRIPTED = Path(__file__).parents[1] / "session/scripted.py"
-COUNT_WORKERS = "def pytest_xdist_setupnodes(specs):\n    open('workers', 'w').write(str(len(specs)))\n"
+NOTE_CONCURRENCY = """
+def pytest_sessionstart(session):
+    open("at-once", "w").write(f"{session.config.option.lemans_concurrency} {session.config.option.numprocesses}")
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -41,11 +44,11 @@ def test_a_run_takes_the_users_extensions_and_none_of_their_pytest_settings(lema
     scripted_bench("benches/one", good="solve", bad="idle")
     settings = "[pytest]\naddopts = -k good\nlemans_attempts = 3\n"
     files = {"pytest.ini": settings, "benches/one/pytest.ini": settings, "tests/conftest.py": "raise SystemExit(9)"}
-    write_files(".", {**files, "conftest.py": SCRIPTED.read_text(), "workers.py": COUNT_WORKERS})
+    write_files(".", {**files, "conftest.py": SCRIPTED.read_text(), "at_once.py": NOTE_CONCURRENCY})
     monkeypatch.setenv("PYTEST_ADDOPTS", "--collect-only")
 
     status, out, err = lemans(
-        "-r", "workers.py", "run", "--bench", "benches/one", "--no-proof", "--junit-xml", "out.xml"
+        "-r", "at_once.py", "run", "--bench", "benches/one", "--no-proof", "--junit-xml", "out.xml"
     )
 
     assert status == 0, err
@@ -55,7 +58,7 @@ def test_a_run_takes_the_users_extensions_and_none_of_their_pytest_settings(lema
     assert out.count("\n   completed  good  reward=1.0") == 1
     assert "remarks" in err
     assert "test session" not in out + err
-    assert Path("workers").read_text() == "2"
+    assert Path("at-once").read_text() == "4 None"
     assert len(list(ElementTree.parse("out.xml").iter("testcase"))) == 2
     assert not list(Path().rglob(".pytest_cache"))
     assert os.environ["PYTEST_ADDOPTS"] == "--collect-only"
