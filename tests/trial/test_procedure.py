@@ -37,6 +37,15 @@ def test_a_solved_trial_is_stored_in_the_gems_format(tmp_path):
     assert "+hello" in (trial.directory.path / "agent.patch").read_text()
 
 
+@pytest.mark.parametrize("lines", [3, 20_000], ids=["printed with its tree", "copied as a file"])
+def test_a_patch_holds_every_byte(tmp_path, lines):
+    trial = run_task(tmp_path, GREETING, running(f"seq -f $'\\xff%g\\r' {lines} > bytes"))
+    added = b"".join(b"+\xff%d\r\n" % number for number in range(1, lines + 1))
+    patch = (trial.directory.path / "agent.patch").read_bytes()
+    assert patch.startswith(b"diff --git a/bytes b/bytes\n")
+    assert patch.endswith(b" @@\n" + added)
+
+
 def test_doing_nothing_scores_0(tmp_path):
     result = run_task(tmp_path, GREETING, by="nop").result
     assert (result.outcome.name, result.reward) == ("completed", 0)

@@ -15,14 +15,14 @@ The message USAGE carries only a channel too, on which the server tells the cloc
 A message without descriptors holds the marshalled limits, or CORES and the marshalled cores. The server sends
 OUT_OF_MEMORY for each kill that the limits cause.
 
-Every sandbox pays for this file's imports, hence the bare `_ctypes`, `_signal` and `_socket`.
+Every sandbox pays for this file's imports, hence the bare `_ctypes`, `_signal`, `_socket` and `posix`.
 """
 
 import _ctypes
 import _signal  # type: ignore[import-not-found]
 import _socket
 import marshal
-import os
+import posix
 import resource
 import select
 import sys
@@ -113,7 +113,7 @@ class MemoryWatch:
 
     def _held(self, now: float) -> dict[int, int]:
         """Each process's kilobytes. Mapped files do not count, since the kernel can drop their pages."""
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()} - {1}
+        pids = {int(name) for name in posix.listdir("/proc") if name.isdigit()} - {1}
         self._killed &= pids
         self._first_seen = {pid: self._first_seen.get(pid, now) for pid in pids}
         figures = {pid: _figures(f"/proc/{pid}/status") for pid in pids - self._killed}
@@ -162,9 +162,9 @@ class Server:
     def serve(self) -> None:
         # Commands share this uid. Being undumpable keeps them out of the server's memory and descriptors.
         self._prctl(_PR_SET_DUMPABLE, 0)
-        os.umask(0o022)
+        posix.umask(0o022)
         control = self._control.fileno()
-        os.set_inheritable(control, False)
+        posix.set_inheritable(control, False)
         child_exits = _take_over_signals()
         self._poll.register(control, select.POLLIN)
         self._poll.register(child_exits, select.POLLIN)
@@ -175,7 +175,7 @@ class Server:
                 if descriptor == control:
                     self._accept()
                 elif descriptor == child_exits:
-                    os.read(child_exits, 4096)
+                    posix.read(child_exits, 4096)
                     self._reap()
                 elif descriptor in self._by_channel:
                     self._obey(self._by_channel[descriptor])
@@ -194,7 +194,7 @@ class Server:
             16384, _socket.CMSG_SPACE(4 * _DESCRIPTORS), _socket.MSG_CMSG_CLOEXEC
         )
         if not message:
-            os._exit(0)
+            posix._exit(0)
         if message.startswith(CORES):
             earlier, self._cores = self._cores, marshal.loads(message.removeprefix(CORES))
             _move_threads(set(earlier), self._cores)
@@ -212,37 +212,37 @@ class Server:
             return
         channel, output, stdout, stdin, request = descriptors
         self._memory.wake()
-        pid = os.fork()
+        pid = posix.fork()
         if pid == 0:
             self._become_bash(stdin, stdout, request, int(message))
         for descriptor in (stdin, stdout, request):
-            os.close(descriptor)
+            posix.close(descriptor)
         self._running[pid] = self._by_channel[channel] = Command(pid, channel, output)
         self._poll.register(channel, select.POLLIN)
 
     def _become_bash(self, stdin: int, stdout: int, request: int, header_size: int) -> None:
         try:
             for target, source in enumerate((stdin, stdout, stdout, request)):
-                os.dup2(source, target)
-            os.setsid()
+                posix.dup2(source, target)
+            posix.setsid()
             # Bash inherits this, so whatever the command orphans stays below it, where a timeout finds it.
             self._prctl(_PR_SET_CHILD_SUBREAPER, 1)
             if self._cores:
-                os.sched_setaffinity(0, self._cores)
+                posix.sched_setaffinity(0, self._cores)
             # The server keeps its own limit, and so can still start the command that clears up.
             if self._processes and not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[0] < self._processes:
                 resource.setrlimit(resource.RLIMIT_NPROC, (self._processes, self._processes))
-            environment, directory, required, is_workdir = marshal.loads(os.read(request, header_size))
-            if is_workdir and not os.access(directory, os.X_OK):
+            environment, directory, required, is_workdir = marshal.loads(posix.read(request, header_size))
+            if is_workdir and not posix.access(directory, posix.X_OK):
                 # Otherwise a command that locks it would fail every later one, the one that unlocks it included.
-                os.chmod(directory, os.stat(directory).st_mode | 0o700)
-            if required or os.access(directory, os.X_OK):
-                os.chdir(directory)
-            os.execve(self._bash, ["bash", "-c", _READ_AND_RUN], environment)
+                posix.chmod(directory, posix.stat(directory).st_mode | 0o700)
+            if required or posix.access(directory, posix.X_OK):
+                posix.chdir(directory)
+            posix.execve(self._bash, ["bash", "-c", _READ_AND_RUN], environment)
         except (OSError, ValueError) as error:
-            os.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
+            posix.write(2, f"cannot start the command: {error}\n".encode(errors="replace"))
         finally:
-            os._exit(126)
+            posix._exit(126)
 
     def _obey(self, command: Command) -> None:
         """Both KILL and a closed channel end the command."""
@@ -262,20 +262,20 @@ class Server:
     def _reap(self) -> None:
         ended = []
         try:
-            while (child := os.waitpid(-1, os.WNOHANG | _ANY_KIND_OF_CHILD))[0]:
+            while (child := posix.waitpid(-1, posix.WNOHANG | _ANY_KIND_OF_CHILD))[0]:
                 if command := self._running.pop(child[0], None):
-                    ended.append((command, os.waitstatus_to_exitcode(child[1])))
+                    ended.append((command, posix.waitstatus_to_exitcode(child[1])))
         except ChildProcessError:
             self._memory.rest()
         for command, code in ended:
             try:
-                os.write(command.channel, KILLED if command.killed else b"%d" % (code if code >= 0 else 128 - code))
+                posix.write(command.channel, KILLED if command.killed else b"%d" % (code if code >= 0 else 128 - code))
             except OSError:
                 continue
 
     def _close(self, descriptor: int) -> None:
         self._poll.unregister(descriptor)
-        os.close(descriptor)
+        posix.close(descriptor)
 
     def _prctl(self, option: int, value: int) -> None:
         if self._libc_prctl(option, *map(_Word, (value, 0, 0, 0))):
@@ -301,20 +301,20 @@ def _tell_usage(channel: int) -> None:
     """A process's figures include the children that it has waited for. The server's own work is left out."""
     ticks = sum(sum(map(int, fields[13 if pid == 1 else 11 : 15])) for pid, fields in _processes().items())
     try:
-        os.write(channel, b"%d" % ticks)
+        posix.write(channel, b"%d" % ticks)
     except OSError:
         return
     finally:
-        os.close(channel)
+        posix.close(channel)
 
 
 def _move_threads(old: set[int], new: list[int]) -> None:
     """What runs in the background follows the sandbox to its new cores, unless it has chosen its own."""
     for pid in _processes().keys() - {1}:
         try:
-            for thread in map(int, os.listdir(f"/proc/{pid}/task")):
-                if os.sched_getaffinity(thread) == old:
-                    os.sched_setaffinity(thread, new)
+            for thread in map(int, posix.listdir(f"/proc/{pid}/task")):
+                if posix.sched_getaffinity(thread) == old:
+                    posix.sched_setaffinity(thread, new)
         except OSError:
             continue
 
@@ -327,7 +327,7 @@ def _take_over_signals() -> int:
     for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP}:
         _signal.signal(number, _signal.SIG_DFL)
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    reader, writer = posix.pipe2(posix.O_NONBLOCK | posix.O_CLOEXEC)
     _signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     _signal.signal(_signal.SIGCHLD, lambda *_: None)
     return reader
@@ -335,7 +335,7 @@ def _take_over_signals() -> int:
 
 def _read(descriptor: int) -> bytes | None:
     try:
-        return os.read(descriptor, 65536)
+        return posix.read(descriptor, 65536)
     except BlockingIOError:
         return None
     except ConnectionError:
@@ -383,7 +383,7 @@ def _descendants(root: int) -> dict[int, bool]:
 def _processes() -> dict[int, list[bytes]]:
     """The fields of each one's `stat` that follow its name."""
     found = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
+    for name in filter(str.isdigit, posix.listdir("/proc")):
         try:
             with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
                 fields = file.read().rpartition(b")")[2].split()
@@ -396,7 +396,7 @@ def _processes() -> dict[int, list[bytes]]:
 
 def _send(pid: int, number: int) -> None:
     try:
-        os.kill(pid, number)
+        posix.kill(pid, number)
     except ProcessLookupError:
         return
 
