@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -120,6 +121,7 @@ def workdir_of(sandbox: Sandbox, environment: EnvironmentSettings) -> str:
     return workdir
 
 
+@cache
 def holds_the_system(workdir: str) -> bool:
     """Such a workdir, `/` for one, must never be recorded, reset, walked or given other modes."""
     path = PurePosixPath(posixpath.normpath("/" + workdir.lstrip("/")))
