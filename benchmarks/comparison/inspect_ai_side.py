@@ -37,6 +37,7 @@ class Inspect:
         (directory / "work.json").write_text(json.dumps(facts))
         command = [str(self.program), "eval", "task.py", f"--model=openai/{NAME}", "-M", "responses_api=false"]
         command += ["--display=none", "--log-dir=logs", "--no-log-realtime", "--ctl-server=false"]
+        # Not --max-sandboxes, with which Inspect sleeps for up to a second before each sample.
         command += [f"--max-{what}={work.at_once}" for what in ("samples", "connections", "subprocesses")]
         # Inspect keeps traces and buffers of each run there.
         private = {"XDG_DATA_HOME": str(directory / "data")}

@@ -89,7 +89,9 @@ class ContainerChanges:
                 self._observing = True
                 try:
                     with engine_errors("starting the observer"):
-                        host = {"network_mode": "none", "mounts": mounts, "cap_drop": ["NET_RAW", "MKNOD"]}
+                        # Setting up even the network `none` takes a third of a start.
+                        offline = {"network_mode": "none", "network_disabled": True}
+                        host = {**offline, "mounts": mounts, "cap_drop": ["NET_RAW", "MKNOD"]}
                         start_container(self._api, self._observer, facts["Image"], self._spec, host)
                     self._list_what_is_gone()
                 except SandboxError:

@@ -156,9 +156,10 @@ def run_container(
 
 
 def start_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec, host: Mapping[str, Any]) -> None:
-    """Besides the host's settings, `host` may have the container's `environment` and `hostname`."""
+    """Besides the host's settings, `host` may have the container's `environment`, `hostname` and `network_disabled`."""
     host = dict(host)
     variables, hostname = host.pop("environment", {}), host.pop("hostname", None)
+    network_disabled = host.pop("network_disabled", False)
     api.create_container(
         image_id,
         name=name,
@@ -167,6 +168,7 @@ def start_container(api: APIClient, name: str, image_id: str, spec: SandboxSpec,
         command=["lemans", str(math.ceil(spec.environment.sandbox_ttl)), str(_EXPIRED)],
         environment={**variables, "LEMANS_INIT": bash_script(__file__, "init")},
         hostname=hostname,
+        network_disabled=network_disabled,
         user=ROOT,
         healthcheck={"test": ["NONE"]},
         labels=labels_for(spec),
