@@ -59,6 +59,8 @@ class Soak:
             print(f"{done} of {self.options.trials} scored, {self.landed.total()} faults dealt", flush=True)
             struck = self.landed.total()
             self._session()
+            if self.crashes:
+                return
             if (
                 struck == self.landed.total()
                 and not self.waiting
@@ -168,7 +170,7 @@ def _soak(options: argparse.Namespace) -> int:
         for problem in problems[:10]:
             print(f"          {problem}")
     print(f"{options.trials} trials, seed {options.seed}, {time.monotonic() - started:.0f} s")
-    if failed := any(verdicts.values()):
+    if (failed := any(verdicts.values())) and soak.runs.exists():
         shutil.copytree(soak.runs, soak.folder / "runs")
     return int(failed)
 
