@@ -167,7 +167,7 @@ class Controller:
         elif self._runs_trials and (self.run.plan.at_once > 1 or self.run.plan.shuffled):
             self._config.pluginmanager.register(ManyInFlight(self._config, self.run.plan, self))
         # Workers must be told its address before they say what is selected. It loads meanwhile.
-        if self._workers and self._runs_trials:
+        if self._runs_trials:
             self.run.start_gateway_for(list(self.run.plan.cells.values()))
 
     def pytest_report_header(self) -> list[str]:

@@ -25,6 +25,8 @@ from pytest_lemans.trial.waiting import Cancellation
 _SECONDS_TO_STOP = 10
 """How long cancelled trials are waited for once none is ending any more. The run then removes their sandboxes."""
 _NAP = 0.2
+_SWITCH_SECONDS = 0.0005
+"""A thread whose command has ended waits this long behind a busy one. Python's usual 5 ms leave the cores idle."""
 
 
 # What an item prints, whichever of its threads does it.
@@ -173,6 +175,8 @@ class Flight:
         config, patch = self._session.config, self._changes.enter_context(pytest.MonkeyPatch.context())
         # It could name only one item, and a change to the environment trips up the threads that are reading it.
         patch.setattr(runner, "_update_current_test_var", lambda *_: None)
+        self._changes.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
         if config.getoption("capture", "no") != "no":
             for name in ("stdout", "stderr"):
                 patch.setattr(sys, name, _Stream(name))
