@@ -40,8 +40,8 @@ def write_bench(root: Path, image: str | None) -> None:
     for name, (isolation, tests) in TASKS.items():
         task = root / "tasks" / name
         (task / "tests").mkdir(parents=True)
-        frontmatter = f"---\nverifier: {{isolation: {isolation}}}\n---\n"
-        (task / "instruction.md").write_text(f"{frontmatter}Write the answer.\n")
+        (task / "instruction.md").write_text("Write the answer.\n")
+        (task / "bench.yml").write_text(f"verifier: {{isolation: {isolation}}}\n")
         for file, text in (_BY_STATUS if image and tests is _BY_PYTEST else tests).items():
             (task / "tests" / file).write_text(text)
     where = {"backend": "docker", "image": image} if image else {"backend": "local"}

@@ -4,12 +4,22 @@ import importlib
 import json
 from pathlib import Path
 
+from pytest_lemans import load_bench
 from tests.support.benches import write_files
 
 
 def result(name, model, index, reward):
     stored = {"trial": name, "task": "t", "model": model, "index": index, "reward": reward}
     return {f"{model}/{name}/result.json": json.dumps({**stored, "outcome": {"scored": reward is not None}})}
+
+
+def test_its_bench_loads_with_each_isolation(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    importlib.import_module("soak_bench").write_bench(tmp_path, None)
+
+    kinds = {(task.name.partition("-")[0], task.verifier.isolation) for task in load_bench(tmp_path).tasks}
+
+    assert kinds == {(isolation, isolation) for isolation in ("sealed", "fresh", "shared")}
 
 
 def test_each_check_can_fail(tmp_path, monkeypatch):
