@@ -32,8 +32,8 @@ from pytest_lemans.trial.environment import Trial, check_backend, packed
 from pytest_lemans.trial.record import TrialFailure, TrialRecord
 from pytest_lemans.trial.request import RunContext, Stage, TrialRequest, resolve, stages_of
 from pytest_lemans.trial.restart import task_as_it_was_run
-from pytest_lemans.trial.waiting import in_background, wait_awake
 from pytest_lemans.trial.workspace import Workspace
+from pytest_lemans.waiting import in_background, wait_awake
 
 # What a name on the command line stands for: a task, and the work to apply to its starting state.
 

@@ -26,8 +26,8 @@ from pytest_lemans.trial.handover import Work, handover_of
 from pytest_lemans.trial.procedure import grade
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome_of
 from pytest_lemans.trial.request import Stage, stages_of
-from pytest_lemans.trial.waiting import in_background, wait_awake
 from pytest_lemans.trial.workspace import Trees, Workspace
+from pytest_lemans.waiting import in_background, wait_awake
 
 # Lends the user's sandbox to a grading, which may then be called off but can never destroy it.
 

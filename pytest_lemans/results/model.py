@@ -227,8 +227,9 @@ class Result(Record):
     agent_notes: dict[str, str] | None = None
     """What the agent says of itself, such as its program's version."""
     provider_wait: float | None = None
-    queue_wait: float | None = None
     """Seconds lost to the provider's rate limits and failures, which `agent.timeout` does not count."""
+    queue_wait: float | None = None
+    """Seconds queued for the machine, which no limit counts, and `duration` leaves out."""
     tags: list[str] = []
     metadata: dict[str, Any] = {}
     phases: list[Phase] = []

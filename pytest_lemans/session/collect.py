@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -15,10 +15,11 @@ from _pytest.runner import runtestprotocol
 from pytest_lemans.bench.locate import fetched_home
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import LemansError
+from pytest_lemans.graders.grader import grader_for, is_graded
 from pytest_lemans.session import options
 from pytest_lemans.session.arguments import BenchRequest, SealedFolder, aim_at
 from pytest_lemans.session.extensions import load_extension
-from pytest_lemans.session.flight import outside_pytest
+from pytest_lemans.session.flight import is_in_flight, outside_pytest
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.runner import PASSING, Runner, Skip, Status, terminal_status
 from pytest_lemans.session.workers import Interrupts, from_controller
@@ -81,6 +82,13 @@ class Trial(pytest.Item):
     def drop_tags(self) -> None:
         """Tags are for selection. One called `skip` or `timeout` must not act as the marker of that name."""
         self.own_markers[:] = [mark for mark in self.own_markers if all(mark is not tag for tag in self._tags)]
+
+    def setup(self) -> None:
+        # Scanning a task's tests changes the warning filters, which is safe only inside pytest. The scan is kept.
+        for step in self.cell.task.steps if is_in_flight() else ():
+            with suppress(LemansError, OSError):
+                if is_graded(self.cell.task, step):
+                    grader_for(self.cell.task.during(step), step)
 
     def runtest(self) -> None:
         try:
@@ -172,6 +180,11 @@ class TrialCollection:
         if isinstance(item, Trial) and item.status and call.when == "call" and not hasattr(report, "wasxfail"):
             item.status.stamp(report)
         return report
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self) -> bool | None:
+        """Off the main thread, pytest-timeout ends the process, and every other trial with it."""
+        return is_in_flight() or None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:

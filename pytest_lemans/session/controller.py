@@ -111,8 +111,9 @@ def lead(config: pytest.Config, plan: Plan, interrupts: Interrupts, resources: E
             terminal.write(f"{line}\n".encode())
 
     _allow_open_files(plan.at_once)
-    if plan.options.concurrency and not plan.options.dry_run and not getattr(config.option, "tx", None):
-        resources.enter_context(reaper_for(plan, options.required_files(config)))
+    if plan.options.concurrency and not plan.options.dry_run:
+        has_workers = bool(getattr(config.option, "tx", None))
+        resources.enter_context(reaper_for(plan, options.required_files(config), has_workers=has_workers))
     run = Run(plan, config.hook, show)
     resources.callback(run.close)
     if plan.options.dry_run:

@@ -20,7 +20,7 @@ from _pytest import runner
 from _pytest.capture import CaptureIO, CaptureResult
 from _pytest.logging import LogCaptureHandler, catching_logs
 
-from pytest_lemans.trial.waiting import Cancellation
+from pytest_lemans.waiting import Cancellation
 
 _SECONDS_TO_STOP = 10
 """How long cancelled trials are waited for once none is ending any more. The run then removes their sandboxes."""
@@ -124,6 +124,10 @@ _WARNING_STATE = ("filters", "showwarning", "_showwarnmsg_impl")
 _SEAT: ContextVar[_Seat | None] = ContextVar("seat", default=None)
 
 
+def is_in_flight() -> bool:
+    return _SEAT.get() is not None
+
+
 def outside_pytest() -> AbstractContextManager[None]:
     """Lets other items go on while this one's trial runs."""
     seat = _SEAT.get()
@@ -194,6 +198,8 @@ class Flight:
                     if isinstance(event := self._events.get(timeout=_SECONDS_TO_STOP), Landing):
                         del self.items[event.item]
         finally:
+            for cancellation in self.items.values():
+                cancellation.is_abandoned = True
             # An item that is still out never gets back in.
             self._inside.acquire(timeout=_SECONDS_TO_STOP)
             self._changes.close()

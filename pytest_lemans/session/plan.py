@@ -229,5 +229,9 @@ class Plan:
             else SharedBudget(self.scratch / "shared_budget.json", self.options.max_cost)
         )
 
+    def is_of_the_base(self, cell: Cell) -> bool:
+        """Whether its agent is that of `--lemans-base`, whose trials earlier changes may have paid for."""
+        return bool(self.options.base) and cell.number % 2 == 0
+
     def wants_another_try(self, last: Result, tries: int) -> bool:
         return not last.scored and last.outcome.name != "cancelled" and tries <= self.options.retries

@@ -34,7 +34,7 @@ from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.queue import Queue
 from pytest_lemans.trial.record import REFUSED_HOSTS, end_of, grading_lines, quoted
 from pytest_lemans.trial.request import Proof, TrialRequest
-from pytest_lemans.trial.waiting import Cancellation
+from pytest_lemans.waiting import Cancellation
 
 # Proves a task where it stands: its solution scores above 0, doing nothing scores below 1, and its answer is not lying
 # about. No model is called.
@@ -303,6 +303,7 @@ class Proofs:
             deadline = time.monotonic() + _SECONDS_TO_STOP
             for thread in filter(threading.Thread.is_alive, threads):
                 thread.join(max(deadline - time.monotonic(), 0))
+            cancellation.is_abandoned = True
             self._runner.sweep()
             raise
 

@@ -1,4 +1,4 @@
-"""Removes a run's sandboxes when its one process is killed outright. With `-n`, the workers outlive it and do that."""
+"""Removes a run's sandboxes when it is killed outright."""
 
 import json
 import subprocess
@@ -13,14 +13,17 @@ from pytest_lemans.sandboxes.leftovers import RUN, sweep
 from pytest_lemans.session.plan import Plan
 
 # Its input ends however we die. A shell waits for that at next to no cost.
-_WAIT = 'read -r all_is_well || exec "$@"'
+_WAIT = 'read -r all_is_well || {{ sleep {}; exec "$@"; }}'
+_SECONDS_FOR_WORKERS = 5
+"""Those that outlive the controller cancel their own trials, and store that."""
 
 
 @contextmanager
-def reaper_for(plan: Plan, extensions: Sequence[Path]) -> Iterator[None]:
+def reaper_for(plan: Plan, extensions: Sequence[Path], *, has_workers: bool) -> Iterator[None]:
     backends = sorted({cell.task.environment.backend for cell in plan.cells.values()})
     order = json.dumps([plan.run_id, backends, plan.scratch, plan.bench.directory, extensions], default=str)
-    command = ["/bin/sh", "-c", _WAIT, "lemans-reaper", sys.executable, "-P", "-m", __name__, order]
+    script = _WAIT.format(_SECONDS_FOR_WORKERS if has_workers else 0)
+    command = ["/bin/sh", "-c", script, "lemans-reaper", sys.executable, "-P", "-m", __name__, order]
     nowhere = subprocess.DEVNULL
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True)
     try:

@@ -84,7 +84,8 @@ class Run:
         grid = sorted([*plan.cells.values(), *plan.elsewhere], key=lambda cell: cell.number)
         self.resumption = find_stored(Store(runs), grid)
         if plan.options.base and plan.design:
-            add_plain_runs(Store(runs), grid[::2], plan.design.own_variant, self.resumption)
+            of_the_base = [cell for cell in grid if plan.is_of_the_base(cell)]
+            add_plain_runs(Store(runs), of_the_base, plan.design.own_variant, self.resumption)
         plan.reused = {nodeid: each for nodeid, each in self.resumption.scored.items() if nodeid in plan.cells}
 
     def start_gateway_for(self, cells: Sequence[Cell]) -> None:
@@ -126,11 +127,10 @@ class Run:
             self._experiment.leave_out(plan.cells[nodeid] for nodeid in self.untried)
         if self.gateway:
             self.gateway.keep_alive()
+        own = [cell for cell in selected if not plan.is_of_the_base(cell)]
         if self._budget:
-            # Earlier changes paid for the base's trials.
-            paid = (cell for cell in selected if cell.is_paid and not (plan.options.base and cell.number % 2 == 0))
+            paid = (cell for cell in own if cell.is_paid)
             self._budget.count_resumed((cell, trial) for cell in paid for trial in self.resumption.trials_of(cell))
-        own = (cell for cell in selected if not (plan.options.base and cell.number % 2 == 0))
         self.resumption.renew(plan.reused[cell.nodeid] for cell in own if cell.nodeid in plan.reused)
         self.selected = selected
 
@@ -184,6 +184,9 @@ class Run:
 
     def hold(self, name: str, need: Need | None) -> None:
         self._queue.hold(name, need)
+
+    def was_crowded(self, name: str) -> bool:
+        return self._queue.was_crowded(name)
 
     def ended(self, nodeid: str) -> None:
         self._queue.forget(nodeid)

@@ -28,7 +28,7 @@ from pytest_lemans.trial.procedure import run_trial
 from pytest_lemans.trial.queue import Place, QueueLink
 from pytest_lemans.trial.record import grading_lines, quoted
 from pytest_lemans.trial.request import Proof, RunContext, TrialRequest
-from pytest_lemans.trial.waiting import wait_awake
+from pytest_lemans.waiting import wait_awake
 
 if TYPE_CHECKING:
     import pytest
@@ -251,6 +251,8 @@ class Runner:
                 await_room([plan.options.runs_directory, plan.scratch])
                 trial = run_trial(request, lambda new: tries.append((link.started(cell.nodeid, new), new)))
             finally:
+                for place in places:
+                    place.leave()
                 link.ended(cell.nodeid)
             if not plan.wants_another_try(trial.result, tries[-1][0]):
                 return trial.directory

@@ -168,6 +168,9 @@ class _DistantRun:
     def hold(self, name: str, need: Need | None) -> None:
         self._call("hold", name, need)
 
+    def was_crowded(self, name: str) -> bool:
+        return bool(self._call("was_crowded", name).result())
+
     def ended(self, nodeid: str) -> None:
         self._call("ended", nodeid)
 

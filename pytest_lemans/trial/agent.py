@@ -29,12 +29,12 @@ from pytest_lemans.sandboxes.protocol import DEFAULT_TIMEOUT, TIMEOUT_EXIT_CODE,
 from pytest_lemans.text import counted, one_line
 from pytest_lemans.trial.commands import FOR_EVER, TaskSandbox
 from pytest_lemans.trial.environment import Trial
-from pytest_lemans.trial.queue import Place
+from pytest_lemans.trial.queue import LOOK_SECONDS, Place
 from pytest_lemans.trial.record import TrialFailure, TrialRecord, outcome, outcome_of, store_artifacts
 from pytest_lemans.trial.request import Stage, TrialRequest, with_server_variables
-from pytest_lemans.trial.waiting import in_background, wait_awake
 from pytest_lemans.trial.workspace import Workspace
 from pytest_lemans.trial.wrecking import Command, commands_in
+from pytest_lemans.waiting import in_background, wait_awake
 
 # The agent's time limit, enforced by the harness.
 
@@ -267,7 +267,8 @@ def run_agent(
     work = in_background(lambda: agent.run(context))
     try:
         while not work.done() and (patience := clock.remaining() + GRACE_SECONDS) > 0:
-            wait_awake(work, min(patience, 60))
+            if not wait_awake(work, min(patience, LOOK_SECONDS)):
+                request.place.look_between_commands()
     except BaseException:
         limited.stop()
         if grant:

@@ -20,12 +20,11 @@ from pytest_lemans.sandboxes.protocol import (
     HARNESS_DIRECTORIES,
     ExecResult,
     Sandbox,
-    cpu_seconds,
     memory_kills,
 )
 from pytest_lemans.text import one_line, tail
 from pytest_lemans.trial.queue import Place
-from pytest_lemans.trial.waiting import pause
+from pytest_lemans.waiting import pause
 
 # The bash that a trial runs inside its sandbox.
 
@@ -75,10 +74,7 @@ class TaskSandbox:
         # The contract passes `user` only to a sandbox whose spec has users.
         as_user = {} if user is None else {"user": user}
         run = partial(self.sandbox.exec, command, timeout=timeout, env=env, cwd=cwd, **as_user)
-        return self.place.run(self.sandbox, run, is_program=timeout == FOR_EVER)
-
-    def cpu_seconds(self) -> float | None:
-        return cpu_seconds(self.sandbox)
+        return self.place.run(run, is_program=timeout == FOR_EVER)
 
     def upload(self, archive: IO[bytes], directory: str) -> None:
         self.sandbox.upload(archive, directory)

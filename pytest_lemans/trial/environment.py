@@ -40,7 +40,7 @@ from pytest_lemans.text import one_line
 from pytest_lemans.trial.commands import STAGING, Processes, TaskSandbox, await_health, call, script, workdir_of
 from pytest_lemans.trial.record import TrialRecord, blame
 from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve, with_server_variables
-from pytest_lemans.trial.waiting import interruptibly
+from pytest_lemans.waiting import interruptibly
 
 # Keeps the paths of `restore` on the host, out of the agent's reach, and puts them back before grading.
 
@@ -287,7 +287,7 @@ class Trial:
     def _start(self, spec: SandboxSpec, running: ExitStack) -> Sandbox:
         sandbox = interruptibly(partial(self.request.backend.start, spec), undo=lambda late: late.stop())
         running.callback(sandbox.stop)
-        self.request.place.keep_alive(sandbox)
+        running.enter_context(self.request.place.holding(sandbox))
         self.record.watch(sandbox)
         self.record.result.granted = self.record.result.granted or granted(self.request.backend, spec) or None
         return sandbox

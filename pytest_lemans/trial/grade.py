@@ -33,7 +33,7 @@ from pytest_lemans.trial.environment import (
     setup_files,
 )
 from pytest_lemans.trial.handover import Artifacts, Handover
-from pytest_lemans.trial.record import TrialRecord, blame, store_artifacts
+from pytest_lemans.trial.record import TrialFailure, TrialRecord, blame, store_artifacts
 from pytest_lemans.trial.request import Stage
 
 # Brings $LOGS out of the sandbox, within limits.
@@ -257,11 +257,26 @@ class Grading:
         return grade
 
     def _run(self, sandbox: Sandbox, log: str, watch: Watch) -> Evidence:
-        verifier = self.task.verifier
+        """Time that ran out while other trials took the grader's cores says nothing of the work."""
+        for second_try in (False, True):
+            if evidence := self._try(sandbox, log, watch, second_try):
+                return evidence
+        raise TrialFailure(
+            "verifier_error", "the grader ran out of time twice while other trials crowded it; run fewer at once"
+        )
+
+    def _try(self, sandbox: Sandbox, log: str, watch: Watch, second_try: bool) -> Evidence | None:
+        verifier, place = self.task.verifier, self.trial.request.place
+        turn = place.grader(self.task.environment.resources, second_try=second_try)
+        # Setup commands have the grader's time limit, and the tests must not lie about where the agent's processes run.
+        prepares_in_turn = bool(verifier.setup.commands) or self.handover.in_place
         output = ""
         try:
-            self._prepare(sandbox, watch)
-            with self.trial.request.place.grader(self.task.environment.resources):
+            if not prepares_in_turn:
+                self._prepare(sandbox, watch)
+            with turn:
+                if prepares_in_turn:
+                    self._prepare(sandbox, watch)
                 ran = ExecResult(0, "", 0)
                 if verifier.preverify:
                     ran = self._exec(sandbox, watch.wrap(verifier.preverify), verifier.timeout)
@@ -271,6 +286,8 @@ class Grading:
                     command = watch.wrap(self.tests.grader.command)
                     ran = self._exec(sandbox, command, max(verifier.timeout - ran.duration, 0.001))
                     output += ran.output
+                if ran.timed_out and place.was_crowded():
+                    return None
         finally:
             self.trial.record.directory.write(log, watch.restore(output))
         if verifier.network.mode != "none":

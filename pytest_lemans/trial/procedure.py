@@ -25,9 +25,9 @@ from pytest_lemans.trial.installation import installation_for
 from pytest_lemans.trial.record import DETAIL_LIMIT, TrialFailure, TrialRecord, blame, outcome_of
 from pytest_lemans.trial.request import Stage, TrialRequest, stages_of
 from pytest_lemans.trial.restart import Replay
-from pytest_lemans.trial.waiting import heed_cancellation
 from pytest_lemans.trial.workspace import Workspace
 from pytest_lemans.trial.wrecking import Inquest, can_undo_a_grading, require_sound_services
+from pytest_lemans.waiting import is_abandoned
 
 
 def run_trial(request: TrialRequest, on_start: Callable[[TrialDirectory], None] | None = None) -> StoredTrial:
@@ -39,8 +39,9 @@ def run_trial(request: TrialRequest, on_start: Callable[[TrialDirectory], None] 
             if on_start:
                 on_start(record.directory)
             ending, verdict = _work_and_grade(request, record, resources)
-            # A run that has stopped waiting for this trial removes its sandboxes, which must not pass for a grade.
-            heed_cancellation()
+            if is_abandoned():
+                # The loss of its sandboxes must not pass for a grade.
+                raise KeyboardInterrupt
         except BaseException as error:
             record.finish(outcome_of(error))
             if isinstance(error, KeyboardInterrupt):

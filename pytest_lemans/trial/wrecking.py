@@ -29,8 +29,8 @@ from pytest_lemans.trial.handover import Work
 from pytest_lemans.trial.record import TrialFailure, blame
 from pytest_lemans.trial.request import Stage, stages_of
 from pytest_lemans.trial.sealed import changes_of
-from pytest_lemans.trial.waiting import pause
 from pytest_lemans.trial.workspace import Trees, Workspace
+from pytest_lemans.waiting import pause
 
 _SANDBOX_FAILURES = ("agent_error", "environment_error", "verifier_error")
 _REPLAYS = 2

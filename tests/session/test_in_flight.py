@@ -179,6 +179,40 @@ def pytest_lemans_backends():
     assert b["queue_wait"] > 4 > b["duration"]
 
 
+def test_a_grader_that_times_out_beside_what_another_agent_left_running_gets_a_second_try(project):
+    project.scripted_bench({"a": "sh:spin+wait:timed-out", "b": "wait:seen+solve"}, verifier={"timeout": 1})
+    project.write({"spin": "while :; do :; done &"})
+    slow_once = "mkdir /tmp/first && sleep 60; grep -qx hello greeting.txt"
+    spy = """
+from pathlib import Path
+from pytest_lemans.sandboxes.local.backend import LocalBackend
+from pytest_lemans.sandboxes.protocol import Machine
+from pytest_lemans.trial.queue import Queue
+
+class TwoCores(LocalBackend):
+    def machine(self):
+        return Machine(2, 100_000, False)
+
+def pytest_lemans_backends():
+    return {"two-cores": TwoCores}
+
+def pytest_configure(config):
+    for name, kind, mark in (("hold", "program", "seen"), ("take", "second try", "timed-out")):
+        def spy(self, trial, need, real=getattr(Queue, name), kind=kind, mark=mark):
+            answer = real(self, trial, need)
+            if need and need.kind == kind:
+                Path(mark).touch()
+            return answer
+        config.add_cleanup(lambda name=name, real=getattr(Queue, name): setattr(Queue, name, real))
+        setattr(Queue, name, spy)
+"""
+    project.write({"bench/conftest.py": spy, "bench/tasks/b/tests/test.sh": slow_once})
+
+    project.run(BENCH, "--lemans-concurrency=2", "--lemans-backend=two-cores")
+
+    assert [(result["task"], result["reward"]) for result in project.results()] == [("a", 0), ("b", 1)]
+
+
 def test_a_models_cap_holds_in_one_process(project):
     project.scripted_bench(dict.fromkeys("abc", "solve"), agent={"model": "m", "concurrency": {"m": 1}})
 

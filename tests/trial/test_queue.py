@@ -4,7 +4,7 @@ from pytest_lemans.bench.task import Resources
 from pytest_lemans.sandboxes.protocol import Machine
 from pytest_lemans.trial import queue as module
 from pytest_lemans.trial.queue import Need, Place, Queue
-from pytest_lemans.trial.waiting import Cancellation, in_background, pause
+from pytest_lemans.waiting import Cancellation, in_background, pause
 from tests.support.provider import wait_until
 
 MACHINE = Machine(2, 8000)
@@ -58,6 +58,39 @@ def test_programs_that_fill_the_machine_keep_further_trials_from_starting(queue)
     assert queue.take("c", need("grader", 2)).done()
 
 
+def test_a_grader_knows_of_a_crowd_and_its_second_try_waits_for_that_to_go(queue):
+    queue.take("a", need("command"))
+    queue.hold("a", None)
+    queue.take("b", need("grader", 2))
+    assert not queue.was_crowded("b")
+
+    queue.hold("a", need("program"))
+    wait_until(lambda: queue.was_crowded("b"))
+    second = queue.take("b", need("second try", 2))
+
+    assert (second.done(), queue.take("c", need("command")).done()) == (False, True)
+    queue.forget("a")
+    queue.forget("c")
+    assert second.result(0)
+
+
+def test_a_start_that_waits_for_a_build_holds_up_no_running_trial(queue, monkeypatch):
+    queue.take("a", need("start", 2))
+    monkeypatch.setattr(module, "_PATIENCE", 0)
+
+    assert queue.take("b", need("command")).done()
+    assert not queue.take("c", need("start", 0.5)).done()
+
+
+def test_memory_that_cannot_be_seen_is_set_aside_for_each_agent_in_a_sandbox(queue):
+    elsewhere = Machine(8, 1000, is_this_one=False)
+    for name in "ab":
+        assert queue.take(name, Need("start", 0.5, 2000, elsewhere)).done()
+        queue.hold(name, Need("program", 0, 2000, elsewhere))
+
+    assert not queue.take("c", Need("start", 0.5, 2000, elsewhere)).done()
+
+
 def test_a_start_waits_for_memory_unless_no_trial_could_free_any(queue):
     queue.free = 500
     assert queue.take("a", need("start", 0.5)).done()
@@ -101,21 +134,21 @@ def test_a_command_that_sleeps_holds_up_nobody(queue):
     place.start()
     place.step_aside()
 
-    with place.command():
+    with place.holding(Sleeping()), place.command():
         grader = queue.take("b", need("grader", 2))
         assert not grader.done()
-        assert place.run(Sleeping(), lambda: grader.result(30))
+        assert place.run(lambda: grader.result(30))
 
 
 def test_a_wait_is_added_to_the_sandboxs_life(queue):
     queue.take("a", need("grader", 2))
     place, sandbox = Place(queue, "b", MACHINE), Sleeping()
-    place.keep_alive(sandbox)
-    waiting = in_background(place.hand_over)
 
-    wait_until(lambda: place.waited > 0.05)
-    queue.forget("a")
-    waiting.result(30)
+    with place.holding(sandbox):
+        waiting = in_background(place.hand_over)
+        wait_until(lambda: place.waited > 0.05)
+        queue.forget("a")
+        waiting.result(30)
 
     assert sandbox.prolonged == pytest.approx(place.waited)
 

@@ -40,7 +40,7 @@ from pytest_lemans.session.options import at_once
 from pytest_lemans.session.plan import CellSpec
 from pytest_lemans.session.runner import Untried
 from pytest_lemans.text import counted, one_line, printable, tail
-from pytest_lemans.trial.waiting import in_background
+from pytest_lemans.waiting import in_background
 
 KEPT, _DRAFTED = "kept", "drafted"
 _STATE, _DRAFTS, _SET_ASIDE = ".mining", ".drafts", "set-aside"

@@ -17,6 +17,7 @@ from typing import IO, Any, TypeVar
 import httpx
 import urllib3
 
+from pytest_lemans import waiting
 from pytest_lemans.bench.task import Network
 from pytest_lemans.errors import ConfigError, LemansError, SandboxError, TransferError
 from pytest_lemans.sandboxes.daytona.backend import NO_LISTS, TIER_ADVICE, TIER_REFUSAL, network_settings
@@ -81,7 +82,7 @@ def retrying(action: str, request: Callable[[], T], when: Callable[[CallError], 
             if not when(error):
                 raise
         # Workers that were refused together should not come back together.
-        time.sleep(pause * random.uniform(1, 1.25))
+        waiting.pause(pause * random.uniform(1, 1.25))
     return once(action, request)
 
 
@@ -101,7 +102,7 @@ def polls(timeout: float, slowest: float = _SLOWEST_POLL) -> Iterator[float]:
     pause = _FIRST_POLL
     yield 0.0
     while (left := start + timeout - time.monotonic()) > 0:
-        time.sleep(min(pause, left))
+        waiting.pause(min(pause, left))
         pause = min(pause * 1.5, slowest)
         yield time.monotonic() - start
 

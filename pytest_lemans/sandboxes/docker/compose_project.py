@@ -14,6 +14,7 @@ from pytest_lemans.bench.digests import digest_of, sha256
 from pytest_lemans.bench.problems import shown
 from pytest_lemans.bench.task import MAIN_SERVICE, Compose, Image
 from pytest_lemans.errors import SandboxError, UnsupportedError
+from pytest_lemans.results.files import write_atomically
 from pytest_lemans.sandboxes.common import PROCESS_LIMIT, cache_folder
 from pytest_lemans.sandboxes.docker.compose_file import HOST_LOGS, MAIN_IMAGE, is_inside, name_of, refusal, resolve
 from pytest_lemans.sandboxes.docker.engine import connect, is_podman
@@ -206,8 +207,7 @@ class _Reader:
         context = self._own_path(build["context"], f"{place}.context")
         if inline := build.get("dockerfile_inline"):
             dockerfile = cache_folder("dockerfiles") / sha256(inline.encode())
-            (draft := dockerfile.with_suffix(f".{os.getpid()}")).write_text(inline, encoding="utf-8")
-            draft.replace(dockerfile)
+            write_atomically(dockerfile, inline)
         else:
             dockerfile = self._own_path(context / build.get("dockerfile", "Dockerfile"), f"{place}.dockerfile")
             self._own_path(f"{dockerfile}.dockerignore", place)

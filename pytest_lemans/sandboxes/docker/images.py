@@ -25,6 +25,7 @@ from pytest_lemans.sandboxes.dockerfile import executables_digest, read_dockerfi
 from pytest_lemans.sandboxes.leftovers import RUN
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from pytest_lemans.text import one_line, printable
+from pytest_lemans.waiting import heed_cancellation, pause
 
 # Builds and pulls. Each is a child process, so it can be ended, and the `docker` command brings the user's logins.
 
@@ -142,6 +143,7 @@ def _watch(
                         raise SandboxError("\n".join(lines).strip())
                     kept = (kept + chunk)[-_KEPT_BYTES:]
                 reporter.tick(_last_line(kept))
+                heed_cancellation()
         finally:
             _end(process)
     cause = f"Docker was still {doing} after {timeout:g} s. Raise environment.build_timeout."
@@ -326,7 +328,7 @@ def _turn(name: str, waiting: Reporter) -> Iterator[IO[str]]:
                 break
             except BlockingIOError:
                 waiting.tick()
-                time.sleep(_LOCK_POLL)
+                pause(_LOCK_POLL)
         yield record
 
 

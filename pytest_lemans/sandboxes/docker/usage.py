@@ -28,15 +28,13 @@ class CpuMeter:
         self._api = api
         self._container = container
         self._read: Callable[[], float | None] | None = None
-        self._latest: float | None = None
 
     def seconds(self) -> float | None:
-        """Once the container has ended, the last figure that was read."""
+        """None where it cannot be read, so that an engine that is too busy to answer does not look idle."""
         with suppress(SandboxError, LookupError, ValueError), engine_errors("measuring the container"):
             self._read = self._read or self._reader()
-            if (seconds := self._read()) is not None:
-                self._latest = max(seconds, self._latest or 0)
-        return self._latest
+            return self._read()
+        return None
 
     def _reader(self) -> Callable[[], float | None]:
         facts = self._api.inspect_container(self._container)

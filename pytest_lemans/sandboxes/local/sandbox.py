@@ -359,10 +359,13 @@ class LocalSandbox(BaseSandbox):
     def memory_kills(self) -> int:
         return self._connection.memory_kills()
 
-    def cpu_seconds(self) -> float:
-        with suppress(OSError, ValueError):
+    def cpu_seconds(self) -> float | None:
+        try:
             # A process that nobody waits for takes its figure with it.
             self._cpu_seconds = max(self._cpu_seconds, self._connection.cpu_seconds())
+        except (OSError, ValueError):
+            # A server that is too crowded to answer must not look idle.
+            return self._cpu_seconds if self._stopped else None
         return self._cpu_seconds
 
     def limit_storage(self) -> None:

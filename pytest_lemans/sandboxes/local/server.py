@@ -40,6 +40,7 @@ _PR_SET_DUMPABLE = 4
 _PR_SET_CHILD_SUBREAPER = 36
 _ANY_KIND_OF_CHILD = 0x40000000
 _DESCRIPTORS = 5
+_OPEN_FILES = 65536
 _PASSES_BEFORE_FREEZING = 5
 _KILL_PATIENCE = 10.0
 _FASTEST_GROWTH = 8 * 2**20
@@ -163,6 +164,9 @@ class Server:
         # Commands share this uid. Being undumpable keeps them out of the server's memory and descriptors.
         self._prctl(_PR_SET_DUMPABLE, 0)
         posix.umask(0o022)
+        # The harness's own limit grows with the trials in flight, and a grade must not.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _OPEN_FILES), most))
         control = self._control.fileno()
         posix.set_inheritable(control, False)
         child_exits = _take_over_signals()

@@ -187,9 +187,9 @@ def test_the_machine_is_the_engines_and_ended_processes_count_as_used(start):
     sandbox = start()
     before = sandbox.cpu_seconds()
     sandbox.exec("ulimit -t 1; while :; do :; done")
-    assert (after := sandbox.cpu_seconds()) > before + 0.5
+    assert sandbox.cpu_seconds() > before + 0.5
     sandbox.stop()
-    assert sandbox.cpu_seconds() == after
+    assert sandbox.cpu_seconds() is None
 
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")

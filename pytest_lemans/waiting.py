@@ -24,6 +24,8 @@ class Cancellation:
 
     def __init__(self) -> None:
         self._asked: Future[None] = Future()
+        self.is_abandoned = False
+        """Nobody waits for the trial any more, and its sandboxes may be removed under it."""
 
     @property
     def is_asked(self) -> bool:
@@ -36,14 +38,20 @@ class Cancellation:
     @contextmanager
     def heeded(self) -> Iterator[None]:
         """By this thread."""
-        token = _CANCELLED.set(self._asked)
+        token, own = _CANCELLED.set(self._asked), _OWN.set(self)
         try:
             yield
         finally:
             _CANCELLED.reset(token)
+            _OWN.reset(own)
 
 
 _CANCELLED: contextvars.ContextVar[Future[None] | None] = contextvars.ContextVar("cancelled", default=None)
+_OWN: contextvars.ContextVar[Cancellation | None] = contextvars.ContextVar("own", default=None)
+
+
+def is_abandoned() -> bool:
+    return bool((own := _OWN.get()) and own.is_abandoned)
 
 
 def heed_cancellation() -> None:
@@ -82,11 +90,16 @@ def pause(seconds: float) -> None:
 
 
 def interruptibly(work: Callable[[], T], undo: Callable[[T], object]) -> T:
-    """`undo` is given what the work comes to after the trial has walked away."""
-    if not _CANCELLED.get():
+    """The work's own waits are interrupted too. `undo` is given what it comes to if it ends all the same."""
+    if not (asked := _CANCELLED.get()):
         return work()
+
+    def heeding() -> T:
+        _CANCELLED.set(asked)
+        return work()
+
     heed_cancellation()
-    working = in_background(work)
+    working = in_background(heeding)
     try:
         wait_awake(working)
     except KeyboardInterrupt:
@@ -94,4 +107,6 @@ def interruptibly(work: Callable[[], T], undo: Callable[[T], object]) -> T:
         # Most work is brief, and the run is about to look for what is left of it.
         wait([working], 5)
         raise
+    if isinstance(working.exception(), KeyboardInterrupt):
+        heed_cancellation()
     return working.result()
