@@ -89,7 +89,7 @@ def pause(seconds: float) -> None:
     wait_awake(Future(), seconds)
 
 
-def interruptibly(work: Callable[[], T], undo: Callable[[T], object]) -> T:
+def interruptibly(work: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
     """The work's own waits are interrupted too. `undo` is given what it comes to if it ends all the same."""
     if not (asked := _CANCELLED.get()):
         return work()
@@ -103,9 +103,10 @@ def interruptibly(work: Callable[[], T], undo: Callable[[T], object]) -> T:
     try:
         wait_awake(working)
     except KeyboardInterrupt:
-        working.add_done_callback(lambda done: done.exception() or undo(done.result()))
-        # Most work is brief, and the run is about to look for what is left of it.
-        wait([working], 5)
+        if undo:
+            working.add_done_callback(lambda done: done.exception() or undo(done.result()))
+            # Most work is brief, and the run is about to look for what is left of it.
+            wait([working], 5)
         raise
     if isinstance(working.exception(), KeyboardInterrupt):
         heed_cancellation()

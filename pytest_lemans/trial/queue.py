@@ -16,7 +16,7 @@ from typing import Literal, Protocol, TypeVar, get_args
 
 from pytest_lemans.bench.task import Resources
 from pytest_lemans.sandboxes.protocol import Machine, Sandbox, cpu_seconds, prolong
-from pytest_lemans.waiting import heed_cancellation, in_background, wait_awake
+from pytest_lemans.waiting import heed_cancellation, in_background, interruptibly, wait_awake
 
 T = TypeVar("T")
 
@@ -342,11 +342,10 @@ class Place:
 
     def run(self, command: Callable[[], T], *, is_program: bool = False) -> T:
         """A command that lasts holds as many cores as it is seen to use, so one that sleeps holds up nobody."""
+        if not self._link or not (held := self._held):
+            return interruptibly(command)
         heed_cancellation()
-        running, held = in_background(command), self._held
-        if not self._link or not held:
-            wait_awake(running)
-            return running.result()
+        running = in_background(command)
         is_grader = held.kind in _GRADERS
         wait = LOOK_SECONDS if is_grader else self._first_look
         if wait_awake(running, wait / 4):
