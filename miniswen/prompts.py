@@ -146,11 +146,16 @@ class Prompts:
     """The first two messages. `{{instruction}}` and `{{machine}}` are filled in; all other braces are text."""
 
     system_template: str = _SYSTEM
+    """Replaces the first message."""
     instance_template: str = _INSTANCE
+    """Replaces the second message. It must hold `{{instruction}}`, and should say how to run a command and to submit.
+
+    `{{machine}}` is the sandbox's `uname -srvm`. All other braces are text.
+    """
     agents_md: bool = True
-    """Whether the second ends with the workdir's AGENTS.md."""
+    """Whether the task ends with the first 32 KiB of the workdir's `AGENTS.md`."""
     tool_calls: bool = True
-    """Without them, the model is sent no tool and writes each command in a code block."""
+    """False is for models without tool calls. Each reply must then hold one `bash` code block. Not with MCP servers."""
     briefing: str = ""
     """What a harness adds to the second, such as a list of skills. It is no option."""
 

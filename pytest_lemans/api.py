@@ -19,7 +19,7 @@ StrPath = str | os.PathLike[str]
 
 
 class RunOptions(TypedDict, total=False):
-    """The flags of `lemans run`. One that can be repeated takes one value or several."""
+    """The flags of `lemans run`, with `_` for `-`. One that can be repeated takes one value or several."""
 
     concurrency: int
     task: str | Iterable[str]
@@ -87,7 +87,7 @@ def run(bench: StrPath | Bench, **options: Unpack[RunOptions]) -> list[Result]:
 
 
 def read_results(runs_dir: StrPath = "runs", *, all_versions: bool = False) -> list[Result]:
-    """The stored trials that `lemans report` counts: of each task and row, those of the newest version.
+    """The stored trials that `lemans report` counts: for each task, agent and model, those of the newest version.
 
     `all_versions` adds the older ones, and those that a restart has replaced. Raises `ConfigError` for a result that
     cannot be read.

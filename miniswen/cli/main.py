@@ -10,18 +10,24 @@ from collections.abc import Sequence
 
 from miniswen import __version__
 
+_DESCRIPTION = """Have a model do a task with one tool, bash. It exits 0 if the model submitted, and 1 otherwise.
 
-def parse(words: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="miniswen", description="Have a model do a task with one tool, bash.")
+Without --jail or --docker, the model's commands run with all your rights. They get no variable that is named like a
+secret, but can read your files. The jail needs Linux and bubblewrap; use it as an ordinary user, since root's commands
+can still read root's files."""
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="miniswen", description=_DESCRIPTION)
     add = parser.add_argument
     add("-m", "--model", default=os.environ.get("MINISWEN_MODEL"), help="PROVIDER/ID[#EFFORT] (or $MINISWEN_MODEL)")
     add("-p", "--prompt", help="the task, or a file that holds it")
-    add("--continue-from", metavar="PATH", help="go on with the run in this results file")
+    add("--continue-from", metavar="PATH", help="go on from this results file; its steps, time and cost count")
     add("--max-steps", type=_count, default=0, metavar="N", help="stop after this many replies")
     add("--max-time", type=_amount, default=0, metavar="SECONDS", help="stop after this long")
     add("--max-cost", type=_amount, metavar="DOLLARS", help="stop once this much is spent (0 is off)")
-    add("--exec-timeout", type=_amount, default=30, metavar="SECONDS", help="for one command (default: 30)")
-    add("--max-output-tokens", type=_count, default=0, metavar="N", help="for one reply")
+    add("--exec-timeout", type=_amount, default=30, metavar="SECONDS", help="time for one command (default: 30)")
+    add("--max-output-tokens", type=_count, default=0, metavar="N", help="the most tokens of one reply")
     add("--prices", type=_prices, metavar="IN,OUT[,CACHED]", help="dollars per million tokens (0 is allowed)")
     add("--no-tool-calls", action="store_true", help="for a model without tools: it writes commands in code blocks")
     add("--no-agents-md", action="store_true", help="do not show the model the workdir's AGENTS.md")
@@ -35,9 +41,14 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--show-output", action="store_true", help="print what commands print")
     add("--no-reasoning", action="store_true", help="leave out the model's reasoning")
     add("-vv", dest="verbose", action="store_true", help="also print prompts, output and each reply's cost")
-    add("--refresh-registry", action="store_true", help="download and store prices, then exit")
+    add("--refresh-registry", action="store_true", help="download prices to ~/.cache/miniswen/prices.json, then exit")
     add("--no-refresh-registry", action="store_true", help="do not download prices at the start")
-    add("-v", "--version", action="version", version=f"miniswen {__version__}")
+    add("-v", "--version", action="version", help="print the version", version=f"miniswen {__version__}")
+    return parser
+
+
+def parse(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = make_parser()
     arguments = parser.parse_args(words)
     if arguments.refresh_registry:
         return arguments

@@ -241,7 +241,29 @@ _OVERFLOWS = ("prompt_too_long", "blocking_limit", "rapid_refill_breaker")
 
 
 class ClaudeCodeAgent(CommandAgent):
-    known_options = ("append_system_prompt", "args", "env", "install")
+    """Anthropic's Claude Code, on any provider's model.
+
+    It uses a `claude` that `install`, the image or `setup` brings. Otherwise it uses the one of the extra
+    `claude-code`, which needs the host's system, CPU and libc in the image. Permission prompts, web tools and
+    non-essential traffic are off. `#effort` is `low`, `medium`, `high`, `xhigh` or `max`. Its events are stored as
+    `claude.jsonl`.
+
+    With `agent.expose_credentials`:
+
+    - The login is `CLAUDE_CODE_OAUTH_TOKEN` (from `claude setup-token`), else `ANTHROPIC_API_KEY`.
+    - The agent's network must reach `api.anthropic.com`, or the host of `ANTHROPIC_BASE_URL`.
+    - `cost_limit` becomes `--max-budget-usd`, and `step_limit` becomes `--max-turns`.
+    - The cost is the program's own figure. It states that only at its end, so a timeout or a crash is an
+      `accounting_error`.
+    """
+
+    known_options = {
+        "append_system_prompt": "Text to add to its system prompt.",
+        "args": 'Further arguments, one word each, such as `["--tools", "Bash,Read,Edit"]`. Not those that '
+        "the harness sets.",
+        "env": "Further variables, such as `MAX_THINKING_TOKENS`. Not those that the harness sets.",
+        "install": "As for `command`. It pins a version.",
+    }
     takes_login = takes_mcp_servers = takes_skills = True
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:

@@ -283,8 +283,30 @@ ln -s {OUTPUT_DIRECTORY}/sessions "$CODEX_HOME"
 
 
 class CodexAgent(CommandAgent):
+    """OpenAI's Codex, on any provider's model. It is tested with 0.169.0.
+
+    It uses a `codex` that `install`, the image or `setup` brings. Otherwise it uses the one of the extra `codex`, which
+    needs the host's system and CPU in the image. Approvals, its own sandbox, web search, telemetry and update checks
+    are off. `#effort` becomes `model_reasoning_effort`, and `exec_timeout` applies only to MCP tools. From the
+    sandbox's `~/.codex` it gets `AGENTS.md`, `config.toml` and `skills`. Its events are stored as `codex.jsonl`.
+
+    With `agent.expose_credentials`:
+
+    - The login is the file that `LEMANS_CODEX_AUTH_FILE` names, else `auth.json` in `CODEX_HOME` or `~/.codex`, without
+      its refresh token. It must last 10 more hours.
+    - The agent's network must reach `chatgpt.com` and `auth.openai.com`, or the hosts of `openai_base_url` and
+      `chatgpt_base_url` in `config`.
+    - `cost_limit` is refused. `step_limit` and `max_output_tokens` are not applied.
+    - The cost is an estimate: its own token counts, at `agent.prices` or else litellm's base prices.
+    """
+
     recoverable = True
-    known_options = ("config", "install")
+    known_options = {
+        "config": "Settings of its `config.toml`, nested or dotted, such as `developer_instructions`. Unless "
+        "set here, these are false: `allow_login_shell`, `features.fast_mode`, `features.apps`, "
+        "`features.plugins` and `features.image_generation`.",
+        "install": "As for `command`. It pins a version.",
+    }
     takes_login = takes_mcp_servers = takes_skills = True
     transports = ("stdio", "streamable-http")
 

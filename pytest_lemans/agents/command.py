@@ -5,7 +5,7 @@ import math
 import re
 import shlex
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -81,7 +81,19 @@ class CommandAgent(Agent):
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
-    known_options: ClassVar[tuple[str, ...]] = ("command", "install", "version", "env", "files")
+    """The options that a bench need not give."""
+    known_options: ClassVar[Collection[str]] = {
+        "command": "Bash that runs the agent: in the workdir, with no terminal and no input. Its output is "
+        "stored as `command.log`.",
+        "install": "Bash that installs the program, as root, under the setup's network and `build_timeout`. pip, "
+        "uv, pipx, npm, cargo and go are pointed at `$INSTALL_DIR`; put any other program in "
+        "`$INSTALL_DIR/bin`. On `local` and `docker` it runs once for a run and an image, unless it "
+        "writes elsewhere, as `apt-get` does. A failure is an `environment_error`.",
+        "version": "The `$VERSION` of `install`.",
+        "env": "Further variables, by name. In their text, `$MODEL` and the command's other variables are filled in.",
+        "files": "Files for `$AGENT_DIR`, by name. Their text is filled in likewise.",
+    }
+    """The keys that `agent.options` may have. The built-in agents say what each means."""
     takes_login: ClassVar[bool] = False
     """Whether it can work with `agent.expose_credentials`, and so without the gateway."""
     transports: ClassVar[tuple[str, ...]] = ("stdio", "sse", "streamable-http")
@@ -146,7 +158,19 @@ class CommandAgent(Agent):
             sandbox.exec(f"mkdir -pm 755 {SKILLS_DIRECTORY}", cwd="/")
 
     def variables(self, context: AgentContext, url: str | None) -> dict[str, str]:
-        """What the command is told. `url` is the gateway's, if there is a model."""
+        """What the command is told. `url` is the gateway's, if there is a model.
+
+        - `INSTRUCTION`: the task, unless it is over 130,000 bytes. The command must then name the file, or is invalid.
+        - `INSTRUCTION_FILE`: a file that holds the task.
+        - `MODEL`: a name for the model that litellm and plain clients accept.
+        - `MODEL_ID`: the model's name without its provider.
+        - `AGENT_DIR`: a folder of its own, outside the work and new for each step.
+        - `INSTALL_DIR`: where `install` put the program. The command finds those programs first, and the model's
+          commands find them last.
+        - `MCP_CONFIG`: a JSON file with the standard `mcpServers`. A task that has servers is skipped unless `command`,
+          `env` or `files` names this variable.
+        - `SKILLS_DIR`: a folder of skills. Likewise for a task that has skills.
+        """
         variables = {"INSTRUCTION_FILE": INSTRUCTION_FILE, "AGENT_DIR": STATE_DIRECTORY}
         variables["INSTALL_DIR"] = INSTALL_DIRECTORY
         variables |= {"MCP_CONFIG": MCP_CONFIG} if self.takes_mcp_servers else {}
@@ -219,7 +243,7 @@ def _mcp_config(servers: Mapping[str, McpServer]) -> bytes:
 # The options.
 
 
-def _options_of(settings: AgentSettings, defaults: Mapping[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
+def _options_of(settings: AgentSettings, defaults: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     given = settings.options
     if unknown := sorted(map(str, given.keys() - known)):
         raise ConfigError(
@@ -362,6 +386,14 @@ def _ended_once_refused(context: AgentContext) -> Iterator[None]:
 
 
 def judged(ran: ProgramRun, grant: Grant | None, name: str, last_words: str) -> AgentResponse:
+    """Whose fault the ending is.
+
+    The trial is invalid if the command ends before the model has answered once, ends on a call of its own that could
+    not be served, or fails on a first reply that asks it to act. Any other ending is graded. A command that keeps
+    retrying after a limit is killed.
+
+    A script in a run with no model is graded if it exits 0 or runs out of time, and is otherwise invalid.
+    """
     how = f"{name} ran out of time" if ran.timed_out else f"{name} ended with status {ran.exit_code}"
 
     def shown(*reasons: str) -> str:

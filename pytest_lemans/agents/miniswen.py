@@ -43,6 +43,17 @@ _OUTCOMES: dict[str, OutcomeName] = {
 
 
 class MiniswenAgent(Agent):
+    """Gives a model one tool, `bash`, and loops on the host until it submits.
+
+    Each command gets a new shell in the workdir. Of 10,000 characters of output or more, the model sees the first and
+    last 5,000. It submits with `echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT`. It takes up to 127 MCP tools, named
+    `mcp__SERVER__TOOL`.
+
+    The work is graded when its status is `submitted`, `format_error` (three bad replies in a row), `content_filter` or
+    `context_overflow` (the history is never shortened), or at a limit. It stores `agent.history.jsonl` as it goes, and
+    `agent.result.json` at its end.
+    """
+
     uses_model = True
     recoverable = True
     keeps_history = True
@@ -231,6 +242,12 @@ _CUT_OFF = Output(137, "[The program that runs your commands was killed, so this
 
 
 class MiniswenInstalledAgent(MiniswenAgent):
+    """miniswen's loop inside the sandbox, on the image's Python. It installs nothing.
+
+    The host's loop takes over if the image has no Python 3.9 or newer, or the loop is killed or cut off. The result's
+    `agent_notes.ran_on` says where it ran.
+    """
+
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         if model is None:
             raise ConfigError(

@@ -40,6 +40,12 @@ class _ToldOfSkills(CommandAgent):
 
 
 class AiderAgent(CommandAgent):
+    """Aider, from `aider-chat` on PyPI, for Python 3.10 to 3.12.
+
+    It edits, runs no commands, and follows up at most three times. It sees the files that git knows, so a workdir
+    without a repository gets one while it runs.
+    """
+
     defaults = _from_pypi(
         "aider-chat",
         "0.86.2",
@@ -71,6 +77,8 @@ sys.exit(main.main([
 
 
 class MiniSweAgent(_ToldOfSkills):
+    """mini-swe-agent, from PyPI, for Python 3.10 to 3.13. It follows `exec_timeout`."""
+
     defaults = _from_pypi(
         "mini-swe-agent",
         "2.4.6",
@@ -91,6 +99,8 @@ app([
 
 
 class OpenHandsAgent(_ToldOfSkills):
+    """OpenHands, from `openhands` on PyPI, for Python 3.12. It downloads no skills."""
+
     defaults = _from_pypi(
         "openhands",
         "1.16.0",
@@ -122,6 +132,8 @@ entrypoint.main()
 
 
 class VibeAgent(CommandAgent):
+    """Mistral's Vibe, from `mistral-vibe` on PyPI, for Python 3.12 and 3.13. Its web tools are off."""
+
     defaults = _from_pypi(
         "mistral-vibe",
         "3.0.2",

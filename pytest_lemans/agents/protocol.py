@@ -18,7 +18,9 @@ class AgentContext:
     """One step of one trial."""
 
     task: Task
+    """The task, with the settings of this step."""
     step: Step
+    """Its `instruction` is what the agent is to do."""
     sandbox: Sandbox
     """Every command is cut off at the step's time limit; after it, `exec` returns a timeout at once.
 
@@ -26,12 +28,13 @@ class AgentContext:
     waits for the provider.
     """
     session_id: str
+    """Names the conversation, for a trajectory."""
     elapsed: Callable[[], float]
     """Seconds that count against `agent.timeout`: waits for the provider's rate limits and retries do not."""
     journal: Callable[[Mapping[str, Any]], None]
     """Appends one JSON record to disk at once, so that a killed trial keeps its history."""
     grant: Grant | None = None
-    """Access to the trial's model, for an agent that `uses_model`."""
+    """For an agent that `uses_model`: the gateway's unix `socket`, and a `token` for it."""
     cost_limit: float | None = None
     """What the earlier steps left of the trial's cost limit. The spend of a recovered `history` counts against it."""
     history: str | None = None
@@ -40,15 +43,20 @@ class AgentContext:
 
 @dataclass(frozen=True)
 class AgentResponse:
+    """How a step ended."""
+
     outcome: OutcomeName = "completed"
     """An outcome that is not scored makes the trial invalid; the files below are stored all the same."""
     detail: str | None = None
+    """The cause in words."""
     usage: Usage | None = None
-    """Only for spend that did not pass the gateway, which meters its own."""
+    """Only for spend that did not pass the gateway, which meters its own. Without `cost_usd`, the trial is invalid."""
     trajectory: Mapping[str, Any] | None = None
-    """In ATIF."""
+    """In ATIF. Without it, one is made from the calls through the gateway."""
     raw_result: str | None = None
+    """Stored as `agent.result.json`. A `recoverable` agent gets it back as `history`."""
     artifacts: Mapping[str, bytes] = field(default_factory=dict)
+    """Files to store with the trial, by name."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """A few short facts for the result, such as the program's version."""
     stops_run: bool = False
@@ -56,10 +64,10 @@ class AgentResponse:
 
 
 class Agent(Protocol):
-    """Built once for each trial. Subclass it to inherit the defaults."""
+    """Built once for each trial. Subclass it to inherit the defaults. Several run at once in one process."""
 
     uses_model: ClassVar[bool] = False
-    """Whether it needs a model."""
+    """Whether it needs a model. It then gets `context.grant`, and the gateway meters its calls."""
     recoverable: ClassVar[bool] = False
     """Whether it can continue from `AgentContext.history`."""
     keeps_history: ClassVar[bool] = False
@@ -81,16 +89,18 @@ class Agent(Protocol):
 
     @property
     def takes_skills(self) -> bool:
-        """Whether it uses the skills in SKILLS_DIRECTORY. If not, a task that has some is skipped."""
+        """Whether it uses the skills in `/var/lib/lemans/skills`. If not, a task that has some is skipped."""
         return False
 
     def check(self, task: Task) -> None:
-        """Raise `ConfigError` if this agent cannot attempt `task`."""
+        """Called for each task before the run. A `ConfigError` stops the run, and an `UnsupportedError` skips
+        the task.
+        """
         return
 
     def install(self, task: Task, sandbox: Sandbox) -> None:
-        """Prepare the sandbox, under the setup phase's network."""
+        """Prepare the sandbox, as root and under the setup phase's network."""
         return
 
     def run(self, context: AgentContext) -> AgentResponse:
-        """Work on one step."""
+        """Work on one step. Commands run as the task's agent user. A `SandboxError` makes the trial invalid."""

@@ -14,6 +14,8 @@ from pytest_lemans.text import tail
 
 
 class NopAgent(Agent):
+    """Does nothing. A sound task scores 0."""
+
     takes_mcp_servers = takes_skills = True
 
     def run(self, context: AgentContext) -> AgentResponse:
@@ -31,6 +33,8 @@ _COMMANDS = {
 
 
 class OracleAgent(Agent):
+    """Runs the task's own solution. A sound task scores 1."""
+
     takes_mcp_servers = takes_skills = True
 
     def check(self, task: Task) -> None:

@@ -148,7 +148,7 @@ class BackendTest:
         if "42" not in answer.split():
             raise SandboxError(
                 "The sandbox started, but a command's output did not come back. "
-                "Run the conformance suite of docs/backends.md on this backend."
+                "Run the conformance suite of docs/extensions.md on this backend."
             )
         in_image = capabilities(self.kind).runs_image
         # A borrowed image need not be fit for trials.

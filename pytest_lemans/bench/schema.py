@@ -109,23 +109,29 @@ class NetworkSection(Section):
     guarded = True
     never_null = ("mode",)
 
-    mode: NetworkMode = Field(default="public", description="What the sandbox may reach.")
+    mode: NetworkMode = Field(
+        default="public",
+        description="What the sandbox may reach: only its own loopback, the listed `hosts`, or the internet. It takes "
+        "no `~`.",
+    )
     hosts: AllowedHosts = Field(
         default=(),
-        description="Domains, `*.suffix`, IP addresses or CIDR ranges. Required with `allowlist`. With "
-        "`public`, the private ones that may be reached too.",
+        description="Names (not their subdomains), `*.suffix` (every name below it), IP addresses or CIDR ranges, on "
+        "any TCP port. Required with `allowlist`. With `public`, the private ones that may be reached "
+        "too.",
     )
 
 
 class AgentNetworkSection(NetworkSection):
-    mode: NetworkMode = Field(default="none", description="What the sandbox may reach.")
+    mode: NetworkMode = Field(default="none", description="What the sandbox may reach. It takes no `~`.")
 
 
 class PhaseSection(Section):
     guarded = True
 
     network: AgentNetworkSection = Field(
-        default=AgentNetworkSection(), description="The network while the agent works."
+        default=AgentNetworkSection(),
+        description="The network while the agent works. It does not follow `environment.network`.",
     )
 
 
@@ -145,17 +151,25 @@ class ResourcesSection(Section):
 
     cpus: Count = Field(default=2, description="Processor cores.")
     memory: Size = Field(default=2048, description="Memory, such as 2GB. A bare number is megabytes.")
-    storage: Size = Field(default=5120, description="Disk space, such as 5GB. A bare number is megabytes.")
+    storage: Size = Field(
+        default=5120,
+        description="Disk space that the agent or a grading may add, such as 5GB. A bare number is megabytes.",
+    )
 
 
 class EnvironmentSection(Section):
     backend: Name | None = Field(
-        default=None, description="Where sandboxes run. The default depends on whether the task has an image."
+        default=None,
+        description="Where sandboxes run. Default: `local` for a task without an image; else `docker`, or `daytona` "
+        "if DAYTONA_API_KEY or DAYTONA_TOKEN is set.",
     )
-    image: Name | None = Field(default=None, description="A registry reference.")
+    image: Name | None = Field(
+        default=None, description="A registry reference. It is pulled only if the engine lacks it."
+    )
     dockerfile: HostPath | None = Field(
         default=None,
-        description="A Dockerfile, whose folder is the build context. Beats `image`. Default: environment/Dockerfile.",
+        description="A Dockerfile, whose folder is the build context and counts in the digests. Beats `image`. "
+        "Default: environment/Dockerfile, if it exists and `image` is unset.",
     )
     profiles: Annotated[dict[Name, ProfileSection], BeforeValidator(_without_nulls)] = Field(
         default={},
@@ -163,20 +177,28 @@ class EnvironmentSection(Section):
         "`image` and `dockerfile`.",
     )
     platform: Platform | None = Field(
-        default=None, description="The system and CPU of the image, such as linux/amd64. Default: the engine's own."
+        default=None,
+        description="The system and CPU of the image, such as linux/arm64. Default: the engine's own. Daytona has "
+        "only linux/amd64.",
     )
     source: HostPath | None = Field(
-        default=None, description="A .tar.gz that is unpacked in the workdir, before environment.patch is applied."
+        default=None,
+        description="A .tar.gz that is unpacked in the workdir, before environment.patch is applied. Tasks can share "
+        "one.",
     )
-    workdir: AbsolutePath = Field(default="/app", description="The folder that the agent works in.")
+    workdir: AbsolutePath = Field(
+        default="/app",
+        description="The folder that the agent works in. On `local` it cannot be or hold a folder of the system or of "
+        "the harness.",
+    )
     resources: ResourcesSection = Field(default=ResourcesSection(), description="The size of one sandbox.")
     build_timeout: Duration = Field(
         default=600, description="Time for the image build, and for each setup command on its own."
     )
     sandbox_ttl: Duration | None = Field(
         default=None,
-        description="How long a sandbox may live. Default: the sum of the timeouts plus ten "
-        "minutes, and at least an hour.",
+        description="How long a sandbox may live, even if the harness dies. `local` does not enforce it. Default: the "
+        "sum of the timeouts plus ten minutes, and at least an hour.",
     )
     network: NetworkSection = Field(default=NetworkSection(), description="The network during setup.")
     setup: Texts = Field(
@@ -224,11 +246,23 @@ class McpServerSection(Section):
     transport: Literal["stdio", "sse", "streamable-http"] | None = Field(
         default=None, description="Default: stdio with a `command`, and else streamable-http."
     )
-    command: Name | None = Field(default=None, description="A program of the sandbox.")
+    command: Name | None = Field(
+        default=None, description="A program of the sandbox. It runs as the agent's user, anew for each step."
+    )
     args: Texts = Field(default=(), description="Its arguments.")
-    env: dict[Name, Text] = Field(default={}, description="Its further variables. ${NAME} is one of the host's.")
-    url: Name | None = Field(default=None, description="An address, as the sandbox sees it.")
-    headers: dict[Name, Text] = Field(default={}, description="For each request. ${NAME} is a variable of the host.")
+    env: dict[Name, Text] = Field(
+        default={},
+        description="Its further variables. ${NAME} is one of the host's, allowed with --lemans-env. The agent can "
+        "read it.",
+    )
+    url: Name | None = Field(
+        default=None, description="An address, which is reached from the sandbox under the agent's network."
+    )
+    headers: dict[Name, Text] = Field(
+        default={},
+        description="For each request. One that is named like a credential must take its value from a variable of the "
+        "host, as ${NAME}.",
+    )
 
     @property
     def server(self) -> McpServer:
@@ -250,57 +284,91 @@ def _check_roster(roster: dict[str, Any]) -> dict[str, Any]:
 class VariantSection(Section):
     """The keys under `agent` that a variant may change."""
 
-    name: Name | None = Field(default=None, description="The agent to run. Required.")
+    name: Name | None = Field(
+        default=None, description="The agent to run. Required in an `agent` section; the default holds without one."
+    )
     model: Names = Field(
-        default=(), description="A model, or a list that runs every task once per model. A name may end in #effort."
+        default=(),
+        description="A model, or a list that runs every task once per model. A name may end in #effort. The default "
+        "holds only without an `agent` section. `oracle` and `nop` need none.",
     )
-    timeout: Duration = Field(default=1800, description="Time for the agent, per step.")
-    step_limit: Count = Field(default=100, description="Model turns per step. 0 turns the limit off.")
+    timeout: Duration = Field(
+        default=1800,
+        description="Time for the agent, per step, without time lost to the provider's retries. 0 turns the limit off.",
+    )
+    step_limit: Count = Field(
+        default=100,
+        description="Model replies per step, malformed ones and those to subagents included. 0 turns the limit off.",
+    )
     cost_limit: Dollars | None = Field(
-        default=None, description="US dollars that one trial may spend. 0 turns the limit off."
+        default=None,
+        description="US dollars that one trial may spend, over all its steps. It is checked before each call, so the "
+        "last call can pass it. 0 turns the limit off.",
     )
-    exec_timeout: Duration = Field(default=300, description="Time for one command of the agent.")
+    exec_timeout: Duration = Field(
+        default=300, description="Time for one command of the agent, which then gets exit code 124 and goes on."
+    )
     max_output_tokens: Count = Field(
-        default=0, description="Output tokens per model call. 0 leaves it to the provider."
+        default=0,
+        description="Output tokens per model call, and at most the model's own maximum. 0 leaves it to the provider.",
     )
     prices: Annotated[dict[Name, PricesSection], BeforeValidator(_without_nulls)] = Field(
-        default={}, description="Prices by model name. An entry without #effort covers every effort."
+        default={},
+        description="Prices by model name. An entry without #effort covers every effort. Tokens written to the cache "
+        "cost 1.25 times the input price, or twice for an hour's cache.",
     )
     environment: PhaseSection = Field(default=PhaseSection(), description="The sandbox while the agent works.")
     options: Annotated[Metadata, BeforeValidator(_without_nulls)] = Field(
-        default={}, description="Settings for the agent itself, such as miniswen's prompts."
+        default={},
+        description="Settings for the agent itself, such as miniswen's prompts. A variant or a child file replaces "
+        "them one top-level key at a time.",
     )
     files: Annotated[
         tuple[Annotated[SetupFile, PlainValidator(_parse_agent_file)], ...],
         BeforeValidator(values.as_list, json_schema_input_type=InnerPathText | list[InnerPathText | tuple[str, str]]),
     ] = Field(
         default=(),
-        description="Files or folders for the agent: each a relative path, or a pair [local, remote]. "
-        "A remote path is absolute, starts with ~/, or lies in the workdir.",
+        description="Files or folders for the agent: each a relative path, or a pair [local, remote]. A remote path "
+        "is absolute, starts with ~/, or lies in the workdir. They arrive after `setup`, and are not part "
+        "of agent.patch.",
     )
     remove: RestoredPaths = Field(
-        default=(), description="Files or folders below the workdir that are taken away before the agent starts."
+        default=(),
+        description="Files or folders below the workdir that are taken away before the agent starts. The grader lacks "
+        "them too, unless `restore` names them. `git show` can still read them from a history that the "
+        "task brings.",
     )
     mcp_servers: Annotated[
         dict[Name, McpServerSection | None], BeforeValidator(_null_removes_all), AfterValidator(_check_roster)
-    ] = Field(default={}, description="MCP servers by name. `~` removes one, or all, a task's own included.")
+    ] = Field(
+        default={},
+        description="MCP servers by name. They need the extra `mcp`. "
+        "An entry replaces one of the same name whole. `~` removes one, or all, a "
+        'task\'s own included; `"*": ~` keeps only the entries beside it. A server has 120 s to list its '
+        "tools, or the trial is invalid.",
+    )
     skills: Annotated[
         dict[Name, HostPath | None], BeforeValidator(_null_removes_all), AfterValidator(_check_roster)
     ] = Field(
         default={},
-        description="Folders that hold a SKILL.md, by name. `~` removes one, or all, a task's own included.",
+        description="Folders that hold a SKILL.md, by name. They are copied to /var/lib/lemans/skills. `~` removes "
+        "one, or all, a task's own included; the solution and the grader then lack it too.",
     )
     expose_credentials: bool = Field(
-        default=False, description="Put a subscription login into the sandbox, where the agent can read it."
+        default=False,
+        description="Put a subscription login into the sandbox, in place of the gateway. The agent can read it and "
+        "call any model with it, and such calls are not counted.",
     )
 
 
 class AgentSection(VariantSection):
     concurrency: Annotated[
         dict[Name, Annotated[Count, BeforeValidator(_parse_concurrency)]], BeforeValidator(_without_nulls)
-    ] = Field(default={}, description="The most trials of each model to run at once.")
+    ] = Field(default={}, description="The most trials of each model to run at once. A variant cannot set it.")
     variants: Annotated[dict[Name, VariantSection], BeforeValidator(_nulls_as_empty)] = Field(
-        default={}, description="Named changes to these settings. Every task runs once for each."
+        default={},
+        description="Named changes to these settings, which take the keys of `agent`. Every task runs once for each. "
+        "A task's bench.yml can change one but not add one; in a bench that inherits, `~` removes one.",
     )
 
 
@@ -316,11 +384,16 @@ class VerifierSection(Section):
         "verification_test.py or .rb, and test.sh.",
     )
     restore: RestoredPaths = Field(
-        default=(), description="Paths below the workdir that are put back as setup left them, before grading."
+        default=(),
+        description="Paths below the workdir that are put back as setup left them, before grading. No patterns.",
     )
-    logs_dir: AbsolutePath = Field(default="/logs/verifier", description="The folder that graders know as $LOGS.")
+    logs_dir: AbsolutePath = Field(
+        default="/logs/verifier", description="The folder that graders know as $LOGS. It must not hold the workdir."
+    )
     verification: HostPath | None = Field(
-        default=None, description="A folder of grading files that all tasks share. Default: verification."
+        default=None,
+        description="A folder of grading files that all tasks share. A task's own file of the same name wins. "
+        "Default: verification.",
     )
     isolation: Isolation = Field(
         default="sealed",
@@ -334,12 +407,34 @@ class VerifierSection(Section):
 
 
 class BenchFile(Section):
+    """Every key is optional, and `~` means the default. A relative path starts at the folder of the file that declares
+    it. Flags apply on top of every file.
+
+    A duration is `250ms`, `45s`, `10m`, `1.5h`, `2d`, `1h30m` or a number of seconds. A size is `512MB`, `2G`, `2GiB`,
+    `1TB` or a number of megabytes; a GB is 1024 MB.
+
+    An unknown key is an error when it resembles a known one, is a known one in the wrong place, or concerns a network,
+    a price or a limit. Any other is ignored with a warning. A top-level key that starts with `x-` is ignored.
+
+    Files are YAML 1.1, of at most 4 MB, 64 levels and 100,000 keys and values. `cost_limit`, `network` and `isolation`
+    may not be left blank. To leave an inherited allowlist, also write `hosts: ~`; to swap a Dockerfile for an image,
+    also write `dockerfile: ~`.
+    """
+
     version: Any = Field(default=None, description="Not checked.")
     inherit_from: HostPath | None = Field(
-        default=None, description="A bench file, or its folder, whose settings this file starts from."
+        default=None,
+        description="A bench file, or its folder, whose settings this file starts from. Mappings merge by key; lists "
+        "and single values replace. A child's own environment/Dockerfile and verification/ beat inherited "
+        "ones.",
     )
     tasks: HostPath | None = Field(default=None, description="The folder of tasks. Not inherited. Default: tasks.")
-    setup: SetupBlock = Field(default=SetupSection(), description="Runs before the agent.")
+    setup: SetupBlock = Field(
+        default=SetupSection(),
+        description="Runs before the agent: a command, a list of them, or a mapping. Files are uploaded, "
+        "environment.patch is applied, then the bench's commands run, then the task's. A bare list "
+        "replaces a parent's files too.",
+    )
     environment: EnvironmentSection = Field(default=EnvironmentSection(), description="The sandbox.")
     agent: AgentSection = Field(
         default=AgentSection(name="miniswen", model=["openrouter/z-ai/glm-5.2"]),
@@ -361,14 +456,26 @@ class TaskLabels(Section):
     description: Text = Field(default="", description="A summary for people. The agent does not see it.")
     difficulty: Text = Field(default="easy", description="Any word.")
     tags: Texts = Field(default=(), description="Labels to select by. Copied to results.")
-    metadata: Metadata = Field(default={}, description="Anything else. Copied to results.")
+    metadata: Metadata = Field(default={}, description="Any mapping. Copied to results as JSON, with dates as text.")
 
 
 class Frontmatter(TaskLabels):
+    """YAML between two `---` lines at the top of `instruction.md`. A `task.yml` beside it may hold the first five keys,
+    and the frontmatter wins.
+
+    `overrides` and other keys under `verifier` are errors: put such settings in the task's own `bench.yml`.
+    """
+
     environment: Name | None = Field(
-        default=None, description="The name of an entry in the bench's `environment.profiles`."
+        default=None,
+        description="The name of an entry in the bench's `environment.profiles`. An error beside the task's own "
+        "Dockerfile.",
     )
-    multistep: bool = Field(default=False, description="Split the text into steps at `---` lines.")
+    multistep: bool = Field(
+        default=False,
+        description="Split the text into steps at `---` lines, even inside a code block. The text above the first "
+        "goes before each step's own.",
+    )
     setup: SetupBlock = Field(default=SetupSection(), description="Runs before the agent, after the bench's.")
     restore: RestoredPaths | None = Field(
         default=None, description="Replaces the bench's `verifier.restore`. An empty list turns restoring off."

@@ -281,23 +281,38 @@ class Step:
 
 @dataclass(frozen=True)
 class Task:
+    """One task, with every setting decided. Durations are seconds and sizes are megabytes."""
+
     name: str
+    """As in ids, filters and results."""
     directory: Path
+    """Its folder."""
     instruction_file: Path
+    """The file that its pytest items belong to."""
     steps: tuple[Step, ...]
+    """Its conversations, each with an `instruction`, `tests` and a `solution`. A plain task has one."""
     environment: EnvironmentSettings
+    """The sandbox: `backend`, `image`, `workdir`, `resources`, `network` and so on."""
     agent: AgentSettings
+    """The agent: `name`, `options`, `timeout`, `step_limit`, `cost_limit`, `mcp_servers` and so on."""
     verifier: VerifierSettings
+    """Grading: `command`, `timeout`, `isolation` and so on."""
     task_digest: str
+    """Of every file in its folder."""
     files_digest: str
     """What `task_digest` would be without the task's own bench file, which counts through the settings."""
     profile_digest: str
+    """Of the bench's files."""
     description: str = ""
+    """A summary for people."""
     difficulty: str = "easy"
+    """Any word."""
     tags: tuple[str, ...] = ()
+    """Labels to select by."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """Plain JSON values."""
     variants: Mapping[str, AgentSettings] = field(default_factory=dict)
+    """The agent's settings in each variant."""
     variant: str | None = None
     """The one of `variants` that `agent` is."""
     scoring: Scoring = "gates"
@@ -323,6 +338,7 @@ class Task:
 
     @property
     def multistep(self) -> bool:
+        """Whether it has several steps."""
         return len(self.steps) > 1
 
 
@@ -345,13 +361,18 @@ class Overrides:
 
 @dataclass(frozen=True)
 class Bench:
+    """A bench's tasks and models."""
+
     directory: Path
+    """Its folder."""
     tasks: tuple[Task, ...]
+    """Its tasks."""
     models: tuple[str, ...]
     """Empty when neither the bench nor a flag names one, which only an agent without a model allows."""
     source_directories: tuple[Path, ...] = ()
     """Every folder that holds this bench's files, parents included. No sandbox may see them."""
     warnings: tuple[str, ...] = ()
+    """What looked wrong while it was read, and did not stop it."""
     variants: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The models of each variant. Every task has settings for each."""
     notices: tuple[tuple[Path, str, str], ...] = ()

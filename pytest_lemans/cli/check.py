@@ -50,8 +50,12 @@ def declare_shell(parser: argparse.ArgumentParser) -> None:
     )
     add_bench_flag(parser)
     parser.add_argument("--runs-dir", type=Path, default=DEFAULT_RUNS, metavar="DIR", help="where trials are (./runs)")
-    parser.add_argument("--backend", metavar="NAME", help="local or docker (the task's, or where the trial ran)")
-    parser.add_argument("--isolation", choices=("sealed", "fresh", "shared"), help="where `grade` grades (likewise)")
+    parser.add_argument(
+        "--backend", metavar="NAME", help="run on local or docker (default: the task's, or where the trial ran)"
+    )
+    parser.add_argument(
+        "--isolation", choices=("sealed", "fresh", "shared"), help="where `grade` grades (default: likewise)"
+    )
     parser.add_argument(
         "--host-path",
         action="append",

@@ -46,7 +46,7 @@ def runs_directories(options: argparse.Namespace) -> list[Path]:
 
 def add_all_versions(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--all-versions", action="store_true", help="also show trials of older files or settings, as rows of their own"
+        "--all-versions", action="store_true", help="also show trials of older files or settings, apart from the newest"
     )
 
 

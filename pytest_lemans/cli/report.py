@@ -13,7 +13,19 @@ from pytest_lemans.commandline import print_verdict
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import listed
 
-_REPORT_EXAMPLES = """\
+_REPORT_EPILOG = """\
+It exits 1 when no trial matches. A trial that is in several folders counts once.
+
+In a table, - is a missing value, ? an unknown cost and $0.5+? a cost that is known in part.
+pass@3 counts the tasks that one of three attempts solved.
+
+With -A, `score` is solved / scored. `credit`, `cost`, `steps` and `tokens` are averaged within each
+task and then over tasks, and `time` is the median of the tasks' means. Different agents, variants
+and versions are never pooled.
+
+The JSON has `format`, `rows` (the CSV's fields), `summary` (as in summary.json), `warnings` and
+`unreadable`.
+
 examples:
   lemans report runs -A                       a line for each task and model
   lemans report -A model -S score-^cost       best first, and the cheaper of equals
@@ -21,7 +33,7 @@ examples:
 
 
 def declare_report(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = _REPORT_EXAMPLES
+    parser.epilog = _REPORT_EPILOG
     add_runs_directories(parser)
     add_filters(parser)
     add_all_versions(parser)
@@ -30,7 +42,7 @@ def declare_report(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=("table", "csv", "json", "markdown", "swebench"),
         default="table",
-        help="swebench is a predictions file (default: table)",
+        help="how to print it; swebench is a predictions file (default: table)",
     )
     parser.add_argument(
         "-A",
@@ -38,7 +50,7 @@ def declare_report(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         const="task-model",
         metavar="SPEC",
-        help="group by any of task, agent, model and variant, joined by - (alone: task-model)",
+        help="group by any of task, agent, model and variant, joined by - (alone: task-model); put RUNS_DIR first",
     )
     parser.add_argument(
         "-S", "--sort", metavar="SPEC", help="columns joined by -; numbers go high to low, names A to Z; ^ reverses one"
@@ -121,10 +133,13 @@ def declare_leaderboard(parser: argparse.ArgumentParser) -> None:
     add_runs_directories(parser)
     add_filters(parser)
     add_all_versions(parser)
-    parser.add_argument("--by", choices=("model", "task"), default="model", help="what a row is (default: model)")
+    parser.add_argument("--by", choices=("model", "task"), default="model", help="what to rank (default: model)")
     parser.add_argument("-k", type=int, help="the k of pass@k and pass^k (default: the usual number of attempts)")
     parser.add_argument(
-        "--format", choices=("table", "csv", "json", "markdown"), default="table", help="(default: table)"
+        "--format",
+        choices=("table", "csv", "json", "markdown"),
+        default="table",
+        help="how to print it (default: table)",
     )
 
 
@@ -184,7 +199,9 @@ def declare_compare(parser: argparse.ArgumentParser) -> None:
     )
     add_filters(parser)
     add_all_versions(parser)
-    parser.add_argument("--format", choices=("table", "json", "markdown"), default="table", help="(default: table)")
+    parser.add_argument(
+        "--format", choices=("table", "json", "markdown"), default="table", help="how to print it (default: table)"
+    )
     parser.add_argument(
         "--fail-on-regression",
         action="store_true",
@@ -247,7 +264,9 @@ def declare_audit(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _AUDIT_EPILOG
     add_runs_directories(parser)
     add_filters(parser)
-    parser.add_argument("--format", choices=("table", "json", "markdown"), default="table", help="(default: table)")
+    parser.add_argument(
+        "--format", choices=("table", "json", "markdown"), default="table", help="how to print it (default: table)"
+    )
     parser.add_argument(
         "--fail-on",
         choices=("any", "solved"),

@@ -78,7 +78,12 @@ def declare_regrade(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         f"{parser.description}\n\nWith --run, each stored patch is graded in a new sandbox.\n"
         "Without it nothing runs: each trial's checks.json is relabelled, and its old grade is kept.\n"
-        "A reward that was 0 for any other reason than a check's label stays 0."
+        "A reward that was 0 for any other reason than a check's label stays 0. Each trial that is skipped\n"
+        "is named, with the reason. Only after --run does a resume count the trial for today's tests.\n\n"
+        "A failure that checks.json does not record is invisible beside one that it does. If one command\n"
+        "runs other tests too, read verifier.log of the trials that --dry-run would raise.\n\n"
+        "A --mapping names every stored check under `checks`: `fail` if it is required, `fail (allowed)` if\n"
+        "it is optional. It may add `grading` (`base_credit`, `points`) and `features`."
     )
     parser.epilog = (
         "examples:\n  lemans regrade --task cart --dry-run\n  lemans regrade runs --task cart --mapping labels.json\n"
@@ -94,8 +99,10 @@ def declare_regrade(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dry-run", action="store_true", help="show what would flip, and change nothing")
     running = parser.add_argument_group("with --run")
-    running.add_argument("-c", "--concurrency", type=int, default=4, metavar="N", help="sandboxes at a time (4)")
-    running.add_argument("--backend", metavar="NAME", help="where they run (where each trial ran)")
+    running.add_argument(
+        "-c", "--concurrency", type=int, default=4, metavar="N", help="with --run: sandboxes at a time (4)"
+    )
+    running.add_argument("--backend", metavar="NAME", help="where to grade (default: where each trial ran)")
     running.add_argument("--host-path", action="append", metavar="DIR", help="a host folder for `local`; repeatable")
     running.add_argument("--env", action="append", metavar="NAME", help="a host variable for ${NAME}; repeatable")
     running.add_argument("--no-proof", action="store_true", default=None, help="do not prove each task first")

@@ -64,7 +64,7 @@ def declare_restart(parser: argparse.ArgumentParser) -> None:
         dest="mode",
         action="store_const",
         const="recover",
-        help="Go on with the interrupted step's conversation and partial work.",
+        help="Go on with the interrupted step's conversation and partial work. For miniswen and codex.",
     )
     modes.add_argument(
         "--reverify",
@@ -79,6 +79,8 @@ def declare_restart(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Without --recover or --reverify, a multistep trial keeps the steps that it had left behind\n"
         "and runs the rest afresh. The stored trial is never changed.\n\n"
+        "Earlier work comes back as its patches, without git-ignored files, changes outside the workdir or\n"
+        "processes. Its spend counts against the new trial's cost_limit, and once in a report's total.\n\n"
         "examples:\n"
         "  lemans restart fix-cart__Qw3rT7a --recover\n"
         "  lemans restart runs/my-model/fix-cart__* --reverify"
@@ -171,7 +173,8 @@ def declare_cleanup(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         f"{parser.description}\n\n"
         "It takes only those that you started on this machine, from a process that has ended.\n"
-        "A live run's sandboxes, other people's, images and stored results are never touched."
+        "A live run's sandboxes, other people's, images and stored results are never touched.\n"
+        "It knows a machine by its host name and machine id, so do not run it on a clone of a busy one."
     )
     parser.add_argument("--backend", metavar="NAME", help="only this backend (default: all that can be reached)")
     parser.add_argument("--dry-run", action="store_true", help="list them, and remove nothing")

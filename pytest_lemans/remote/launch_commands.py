@@ -26,14 +26,38 @@ def declare_launch(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--bench", type=folder, default=".", metavar="DIR", help="The bench's folder. Default: the current one.")
     add("--runs-dir", type=folder, default="runs", metavar="DIR", help="Where trials are stored here. Default: runs.")
-    add("--env", action="append", default=[], metavar="NAME", help="Forward this variable too. Repeatable.")
+    add(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="Forward this variable too. Tasks cannot read it. Repeatable.",
+    )
     add("--task-env", action="append", default=[], metavar="NAME", help="Forward it, and let tasks read ${NAME}.")
-    add("--max-cost", type=dollars, metavar="USD", help="The budget, which is split among the orchestrators.")
+    add(
+        "--max-cost",
+        type=dollars,
+        metavar="USD",
+        help="The budget. It is split evenly, and an orchestrator cannot use what another has left.",
+    )
     add("--run-in-band", "--runInBand", action="store_true", help="Share one orchestrator (for each attempt).")
-    add("--sync", action="store_true", help="Use one orchestrator, show its log, and bring its trials here.")
-    add("--keep", action="store_true", help="Leave the sandbox running after the run.")
-    add("--timeout", type=_seconds, default="6h", metavar="TIME", help="Each orchestrator's time. Default: 6h.")
-    add("--launch-interval", type=_seconds, default="3", metavar="TIME", help="Between launches. Default: 3s.")
+    add(
+        "--sync",
+        action="store_true",
+        help="Use one orchestrator, show its log, and bring its trials here. Exits as its run did, or 124 "
+        "after a timeout.",
+    )
+    add("--keep", action="store_true", help="Leave the sandbox running, until an hour after --timeout.")
+    add(
+        "--timeout",
+        type=_seconds,
+        default="6h",
+        metavar="TIME",
+        help="Each orchestrator's time, after which it stores what it has. Default: 6h.",
+    )
+    add(
+        "--launch-interval", type=_seconds, default="3", metavar="TIME", help="The pause between launches. Default: 3s."
+    )
     add_require(parser, "extensions")
 
 
@@ -107,12 +131,24 @@ def provision_command(options: argparse.Namespace) -> int:
 
 
 def declare_run(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "--args cannot hold --bench, --env, --runs-dir, --require or --shard.\n\n"
+        "These variables are forwarded unasked: Daytona's, those that your models' providers read, the keys\n"
+        "and addresses of the common providers, CLAUDE_CODE_OAUTH_TOKEN and the provider order. For Vertex,\n"
+        "the file of credentials goes along. A gcloud login or an AWS profile does not, and is refused."
+    )
     add = parser.add_argument
     add("--task", action="append", default=[], metavar="NAME", help="Run only this task. Repeatable.")
     add("--model", action="append", default=[], metavar="MODEL", help="Use this model. Repeatable.")
     add("--attempts", type=int, default=1, metavar="K", help="Trials for each task and model. Default: 1.")
     add("--args", default="", metavar="TEXT", help='More flags for `lemans run`, as in --args="--retries 2".')
-    add("--retry-runs", type=folder, metavar="DIR", help="Run each task with an invalid trial in DIR again.")
+    add(
+        "--retry-runs",
+        type=folder,
+        metavar="DIR",
+        help="Try each task and model with an invalid trial in DIR once more. A note in DIR/.retried keeps "
+        "that from happening twice.",
+    )
     add("-C", "--concurrency", type=positive, default=1, metavar="N", help="Launches at a time. Default: 1.")
     declare_launch(parser)
 

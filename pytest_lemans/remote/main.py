@@ -28,6 +28,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def declare(parser: argparse.ArgumentParser) -> None:
     for command in add_commands(parser, COMMANDS):
         shape = command.add_argument_group("the orchestrators' shape, which picks the snapshot")
-        shape.add_argument("--cpus", type=positive, default=2, metavar="N", help="Default: 2.")
-        shape.add_argument("--memory", type=positive, default=4, metavar="GIB", help="Default: 4.")
-        shape.add_argument("--disk", type=positive, default=10, metavar="GIB", help="Default: 10.")
+        shape.add_argument("--cpus", type=positive, default=2, metavar="N", help="An orchestrator's cores. Default: 2.")
+        shape.add_argument("--memory", type=positive, default=4, metavar="GIB", help="Its memory. Default: 4.")
+        shape.add_argument("--disk", type=positive, default=10, metavar="GIB", help="Its disk. Default: 10.")

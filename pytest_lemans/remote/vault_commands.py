@@ -171,7 +171,7 @@ _LONGEST = _MEGABYTES * 1000**2
 
 
 def declare_logs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_id", metavar="RUN_ID")
+    parser.add_argument("run_id", metavar="RUN_ID", help="a run, as `status` lists it")
     parser.add_argument("--tail", type=positive, metavar="N", help="only the last N lines")
 
 
@@ -231,7 +231,7 @@ def declare_pull_runs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--match", default="", metavar="SUBSTR", help="only runs whose id contains this")
     parser.add_argument("--all", action="store_true", help="also the runs that were pulled before")
     parser.add_argument("--dry-run", action="store_true", help="show the runs and their sizes; pull nothing")
-    parser.add_argument("--runs-dir", type=Path, default=Path("runs"), metavar="DIR", help="Default: ./runs.")
+    parser.add_argument("--runs-dir", type=Path, default=Path("runs"), metavar="DIR", help="where to put them (./runs)")
 
 
 def pull_runs_command(options: argparse.Namespace) -> int:
@@ -470,7 +470,7 @@ def snapshots_command(options: argparse.Namespace) -> int:
 
 
 def declare_deprovision(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--name", metavar="SNAPSHOT", help="Default: the current one.")
+    parser.add_argument("--name", metavar="SNAPSHOT", help="the snapshot (default: the current one)")
     add_force(parser)
 
 

@@ -134,6 +134,22 @@ class RunFiles:
         return self.skipped + sum(self.unsupported.values())
 
     def _summary(self) -> dict[str, Any]:
+        """The figures of `Tally`, and these.
+
+        - `format`, `run_id`, `finished_at`: 2, the run, and its end.
+        - `skipped`: trials that were not run. They are not in `trials`.
+        - `groups`: the counts, rates and costs for each `agent`, `model` and `variant`.
+        - `trial_ids`: the trials in the report.
+        - `superseded_trial_ids`: invalid tries that were replaced. They are in the cost, and not in `report.csv`.
+        - `budget_cut`: if the budget ended the run, what was spent and why the rest did not run.
+        - `broken`: the `task`, `reason` and number of `trials` of each task that failed its proof, if any.
+        - `unsupported`: the same for the tasks among `skipped` that cannot run here, if any.
+        - `flagged`: the `trial` and `rules` of each solved trial with an audit finding, if any.
+        - `unaudited`: the number of solved trials that were not audited, if any.
+        - `ab`: after `lemans ab`, its verdict and figures.
+        - `shard`: for one shard of a run, what `lemans gate` needs to put them together.
+        - `shard_runs`: after `lemans gate`, the runs of the shards, if together they were a whole run.
+        """
         tallies = tally_by_entrant(self.rows, self.superseded)
         where_any = {
             "budget_cut": self.budget_cut,

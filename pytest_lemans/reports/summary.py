@@ -93,7 +93,18 @@ class Tally:
         return self.trials - self.scored
 
     def figures(self) -> dict[str, Any]:
-        """As JSON gives them."""
+        """As JSON gives them.
+
+        - `trials`, `scored`, `invalid`, `solved`: counts of the trials that ran.
+        - `solve_rate`: solved / scored, from 0 to 1. Null for 0 / 0.
+        - `solve_rate_with_invalid`: solved / trials.
+        - `credit`: averaged within each task, then over tasks.
+        - `cost_usd`: all spend, that of invalid and replaced trials included. Null when any is unknown.
+        - `known_cost_usd`: the part of it that is known.
+        - `unknown_calls`, `unknown_costs`: the number of calls of unknown cost, and of the trials that made them.
+        - `replaced_invalid`: invalid tries that a retry or a resume replaced. They are not in `invalid`.
+        - `older_trials`: in a report, trials that were left out for a newer version.
+        """
         return {
             "trials": self.trials,
             "scored": self.scored,

@@ -16,25 +16,32 @@ _RARE_KEYS = ("known_cost_usd", "unknown_calls", "guessed_cost_usd", "in_flight"
 
 
 class Spend(Record):
+    """One line a model call. It is written when the call begins, and replaced before the agent gets the reply."""
+
     stores_nulls = True
 
     step: int
+    """The task's step, from 1."""
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    """When the line was written."""
     turns: int = 1
     """0 for a call that failed. More than one only where an agent reports its own spend, all at once."""
     input_tokens: int = 0
-    """Cached tokens included."""
+    """Tokens sent, cached ones included."""
     output_tokens: int = 0
+    """Tokens received."""
     cached_tokens: int = 0
+    """Those of the input that were read from the provider's cache."""
     cost_usd: float | None = None
-    """None means unknown, never free."""
+    """Null means unknown, never free. Limits count such a call as the trial's dearest."""
     cost_source: CostSource | None = None
+    """Where the price came from, as in `result.json`."""
     known_cost_usd: float | None = None
-    """Only where `cost_usd` is None: what the part that is known came to."""
+    """Only without `cost_usd`: what the part that is known came to."""
     unknown_calls: int | None = None
     """Only on a line that stands for several calls."""
     guessed_cost_usd: float | None = None
-    """Only where `cost_usd` is None: what the size of the request suggests. It is for limits, never for a total."""
+    """Only without `cost_usd`: what the size of the request suggests. It is for limits, never for a total."""
     in_flight: bool | None = None
     """The call has begun. Its end replaces this line, so in a trial that is over, it was never heard from."""
 

@@ -43,14 +43,17 @@ class Fate(NamedTuple):
 
 @dataclass(frozen=True)
 class ExecResult:
+    """What a command did."""
+
     exit_code: int
     """128 + N after signal N, and 124 after a timeout."""
     output: str
     """Both streams, merged, with invalid UTF-8 replaced.
 
-    Beyond OUTPUT_LIMIT bytes it holds the first and last half of that, around a line that marks the cut.
+    Beyond 200,000 bytes it holds the first and last half of that, around a line that marks the cut.
     """
     duration: float
+    """In seconds."""
     timed_out: bool = False
     """Tells a real timeout from a command that exits with 124 by itself."""
 
@@ -69,13 +72,18 @@ ImageVariables = Mapping[str | None, Mapping[str, str]]
 
 @dataclass(frozen=True)
 class SandboxSpec:
+    """What a backend is asked to start."""
+
     environment: EnvironmentSettings
     """The image, workdir, resources, lifetime and the network policy to start under."""
     labels: Mapping[str, str] = field(default_factory=dict)
+    """Its task, trial, run and owner, by which leftovers are found."""
     policies: tuple[Network, ...] = ()
     """Every policy that the sandbox may later be switched to."""
     writable: tuple[str, ...] = ()
-    """Folders that must be writable besides the workdir and HARNESS_DIRECTORIES."""
+    """Folders that must be writable besides the workdir, `/tests`, `/solution`, `/logs`, `/lemans` and
+    `/var/lib/lemans`.
+    """
     users: tuple[str, ...] = ()
     """Every user that commands may be run as, besides the backend's own."""
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
@@ -91,7 +99,7 @@ class SandboxSpec:
     progress: Callable[[str], None] = lambda line: None
     """Shows the user one line about something slow, such as a build."""
     shared: SharedFolder | None = None
-    """Given only to a backend that `shares_folders`."""
+    """A folder in which an agent is installed once for a run. Given only to a backend that `shares_folders`."""
     host_variables: tuple[str, ...] = ()
     """The names that a Compose file may read from the host's environment."""
     trusts_compose: bool = False
@@ -103,7 +111,9 @@ class Leftover:
     """Something that a backend made for a sandbox, and that still exists."""
 
     name: str
+    """For people."""
     labels: Mapping[str, str]
+    """Those of its spec."""
     remove: Callable[[], None]
     """Does nothing if it has gone meanwhile. Raises `SandboxError` if it stays."""
 
@@ -137,7 +147,13 @@ class Machine(NamedTuple):
 
 
 class Sandbox(Protocol):
-    """One running sandbox. `stop` may be called from another thread, and ends a call in progress."""
+    """One running sandbox, with its own PID namespace. `stop` may come from another thread, and ends a call in
+    progress.
+
+    For sealed grading it may add `save_changes(archive, limit=…)`, which writes all that differs from the image as a
+    tar file named from `/` and returns the paths that are gone, and `load_changes(archive)`, which unpacks one with its
+    owners. Without them, its own `find` and `tar` are used.
+    """
 
     @property
     def image_id(self) -> str | None:
@@ -204,7 +220,7 @@ class Service(Protocol):
 
 
 class Backend(Protocol):
-    """Makes sandboxes. It is built without arguments, and building it touches nothing."""
+    """Makes sandboxes, from several threads at once. It is built without arguments, and building it touches nothing."""
 
     def check(self, spec: SandboxSpec) -> None:
         """Raise `ConfigError`, naming the fix, if this machine or backend cannot honour `spec`.
@@ -224,31 +240,34 @@ class Backend(Protocol):
 
 
 def capabilities(backend: Backend | type[Backend] | None) -> Capabilities:
-    """None is a backend that is not known."""
+    """What the backend can do. One that states nothing, or is not known, runs an image and expires."""
     stated = getattr(backend, "capabilities", None)
     return stated if isinstance(stated, Capabilities) else Capabilities()
 
 
 def held_images(backend: Backend) -> dict[str, int]:
-    """The images that it can start without a download, with their sizes in bytes."""
+    """The images that it can start without a download, with their sizes in bytes, for `lemans doctor` to try."""
     ask = getattr(backend, "held_images", None)
     return dict(ask()) if ask else {}
 
 
 def fingerprint(backend: Backend, spec: SandboxSpec) -> str:
-    """Changes when what a sandbox of `spec` would run on changes. It starts no sandbox, but may build an image."""
+    """Changes when what a sandbox of `spec` would run on changes. A task's proof is kept under it.
+
+    It starts no sandbox, but may build an image.
+    """
     ask = getattr(backend, "fingerprint", None)
     return str(ask(spec)) if ask else ""
 
 
 def granted(backend: Backend, spec: SandboxSpec) -> Granted:
-    """What a sandbox really gets of each resource that `spec` asks for. It starts no sandbox."""
+    """What a sandbox really gets of each resource that `spec` asks for, or `not enforced`. It starts no sandbox."""
     ask = getattr(backend, "granted", None)
     return dict(ask(spec)) if ask else {}
 
 
 def machine_of(backend: Backend) -> Machine | None:
-    """None where each sandbox has resources of its own. Its trials then wait for nothing."""
+    """The `cores` and `memory` that its sandboxes share, for which trials then queue. None if they share nothing."""
     ask = getattr(backend, "machine", None)
     return ask() if ask else None
 
@@ -266,30 +285,31 @@ def prolong(sandbox: Sandbox, seconds: float) -> None:
 
 
 def network_of(sandbox: Sandbox) -> object | None:
-    """What its backend needs to start another sandbox on its network. None where that cannot be done."""
+    """What `start` needs, as `spec.network_of`, to put a sealed grader on its network. None if that cannot be done."""
     ask = getattr(sandbox, "network", None)
     return ask() if ask else None
 
 
 def service_of(sandbox: Sandbox, name: str) -> Service:
-    """For a backend that `runs_compose`."""
+    """A Compose service beside the sandbox, for a backend that `runs_compose`."""
     service: Service = sandbox.service(name)  # type: ignore[attr-defined]
     return service
 
 
 def failed_services(sandbox: Sandbox) -> dict[str, FailedService]:
-    """Those that had come up and are down now, by name. Empty after `stop`."""
+    """The Compose services that had come up and are down now, by name. Empty after `stop`."""
     ask = getattr(sandbox, "failed_services", None)
     return dict(ask()) if ask else {}
 
 
 def live_folders(sandbox: Sandbox) -> tuple[str, ...]:
-    """Those that it has in common with the sandbox whose network it is on, so that nothing is to be copied there."""
+    """The folders that it shares with the sandbox whose network it is on, so that nothing is copied there."""
     ask = getattr(sandbox, "live_folders", None)
     return tuple(ask()) if ask else ()
 
 
 def image_variables(sandbox: Sandbox) -> ImageVariables:
+    """What the image's entry point and start-up files set, by user."""
     return getattr(sandbox, "image_variables", {})
 
 
@@ -306,6 +326,9 @@ def limit_storage(sandbox: Sandbox) -> None:
 
 
 def fate_of(sandbox: Sandbox) -> Fate | None:
-    """As seen from outside. It never raises, and works after `stop`. With None, no failure counts against an agent."""
+    """Its `state` as seen from outside (`running`, `wrecked`, `killed` or `failed`), and the `cause`.
+
+    It never raises, and works after `stop`. Without it, no failure of a sandbox counts against an agent.
+    """
     ask = getattr(sandbox, "fate", None)
     return ask() if ask else None

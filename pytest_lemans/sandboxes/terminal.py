@@ -48,5 +48,7 @@ class Terminal(Protocol):
 
 @runtime_checkable
 class TerminalBackend(Protocol):
+    """What a backend adds to offer `lemans shell`."""
+
     def open_terminal(self, sandbox: Sandbox, spec: TerminalSpec) -> Terminal:
         """Start a command in one of this backend's sandboxes, which gets no descriptor of the user's terminal."""

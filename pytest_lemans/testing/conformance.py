@@ -29,7 +29,10 @@ from pytest_lemans.sandboxes.protocol import HARNESS_DIRECTORIES, OUTPUT_LIMIT, 
 
 @dataclass(frozen=True)
 class BackendUnderTest:
+    """What the fixture `backend_under_test` gives `BackendConformance`."""
+
     backend: Backend
+    """One without users passes by raising `UnsupportedError` from `check` for a spec that has some."""
     kill: Callable[[Sandbox], None]
     """Destroys a running sandbox behind the backend's back, as an outage would."""
     image: Image | None = None

@@ -15,19 +15,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _declare_program(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = None
     parser.set_defaults(run=run)
     declare(parser)
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "For scripts, the server answers GET /api/runs (the JSON of `lemans report`), /api/runs/ID,\n"
+        "/api/runs/ID/artifacts/PATH and /api/flags (the audit's findings). ?theme=dark sets the theme."
+    )
     add = parser.add_argument
     add("--runs-dir", type=Path, default=Path("runs"), metavar="DIR", help="the results to show (default: ./runs)")
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    add("--host", default="127.0.0.1", help="the address to listen on; there is no login (default: %(default)s)")
     add("--port", type=int, default=8089, help="the port to listen on, or 0 for any free one (default: %(default)s)")
-    add("--export", type=Path, metavar="DIR", help="write the pages as static files, and start no server")
-    add("--all-versions", action="store_true", help="also show trials of older files or settings, as rows of their own")
-    add("--scores-only", action="store_true", help="with --export: leave out whatever gives a task away")
+    add(
+        "--export",
+        type=Path,
+        metavar="DIR",
+        help="write the pages as static files, in place of an earlier export; start no server",
+    )
+    add(
+        "--all-versions", action="store_true", help="also show trials of older files or settings, apart from the newest"
+    )
+    add(
+        "--scores-only",
+        action="store_true",
+        help="with --export: keep only names, grades, outcomes, times, tokens and cost",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

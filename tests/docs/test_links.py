@@ -33,7 +33,17 @@ def test_named_source_files_exist(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert BY_PATH.keys() - {file for file, _ in README.links} == {README.path.resolve()}
+    reached = [README.path.resolve()]
+    for path in reached:
+        reached += {file for file, _ in BY_PATH[path].links if file in BY_PATH} - set(reached)
+    assert BY_PATH.keys() - set(reached) == set()
+
+
+def test_the_manual_stays_short():
+    written = [README.path, *ROOT.glob("docs/*.md"), *ROOT.glob("docs/guides/*.md")]
+    words = {path.relative_to(ROOT).as_posix(): len(path.read_text().split()) for path in written}
+    assert {name: count for name, count in words.items() if "guides/" in name and count >= 700} == {}
+    assert sum(words.values()) <= 15_000, words
 
 
 def test_pages_that_the_product_names_exist():

@@ -143,20 +143,31 @@ class Table(BaseModel):
 
 class Author(Table):
     name: str
+    """The author's name."""
     email: str | None = None
+    """The author's address."""
 
 
 class Package(Table):
     name: TaskName
+    """As `org/name`. Without this table, the task has its folder's name."""
     version: Annotated[str, Field(min_length=1)] | None = None
+    """Not used."""
     description: str = ""
+    """A summary for people."""
     authors: tuple[Author, ...] = ()
+    """Not used."""
     keywords: tuple[str, ...] = ()
+    """Tags to select by, besides `metadata.tags`."""
 
 
 class Networked(Table):
     network_mode: Literal["public", "no-network", "allowlist"] | None = None
+    """What the sandbox may reach. An agent or a verifier without one has its environment's, which is public
+    by default.
+    """
     allowed_hosts: tuple[Host, ...] | None = None
+    """The hosts of an allowlist. An empty one is no network."""
 
     @model_validator(mode="after")
     def _hosts_need_an_allowlist(self) -> Self:
@@ -176,25 +187,39 @@ class Networked(Table):
 
 class HealthcheckTable(Table):
     command: Text
+    """A shell command that must succeed."""
     interval_sec: Amount = 5
+    """The pause between tries."""
     timeout_sec: Timeout = 30
+    """Time for one try."""
     start_period_sec: Amount = 0
+    """For so long, failures do not count."""
     start_interval_sec: Amount = 5
+    """The pause between tries during that period."""
     retries: Count = 3
+    """The failures in a row that end the wait."""
 
 
 class Tpu(Table):
     type: str
+    """Not used."""
     topology: str
+    """Not used."""
 
 
 class McpServerTable(Table):
     name: Text
+    """The name by which the agent and `bench.yml` know it."""
     transport: Literal["sse", "streamable-http", "http", "stdio"] = "sse"
+    """How it is spoken to. `http` means `streamable-http`."""
     url: Text | None = None
+    """Its HTTP address, as the sandbox sees it."""
     command: Text | None = None
+    """For `stdio`: a program of the sandbox."""
     args: tuple[Text, ...] = ()
+    """That program's arguments."""
     headers: dict[str, Text] = {}
+    """For each request. `${NAME}` is a variable of the host."""
 
     @property
     def server(self) -> McpServer:
@@ -209,22 +234,43 @@ class McpServerTable(Table):
 
 class EnvironmentTable(Networked):
     build_timeout_sec: Timeout = 600
+    """Time for the image's build, and for Compose services to come up."""
     docker_image: Text | None = None
+    """A registry reference. Beats `environment/Dockerfile`. Without a Dockerfile, `environment/` is copied into the
+    workdir.
+    """
     os: Annotated[Literal["linux", "windows"], AnyCase] = "linux"
+    """A task for Windows is skipped."""
     cpus: Amount | None = None
+    """Processor cores. No limit if unset, but 2 on Daytona."""
     memory_mb: Count | None = None
+    """Memory. No limit if unset, but 4 GiB on Daytona."""
     storage_mb: Count | None = None
+    """Disk space. No limit if unset, but 10 GiB on Daytona."""
     gpus: Count | None = None
+    """A task that needs one is skipped."""
     gpu_types: tuple[str, ...] | None = None
+    """Not used."""
     tpu: Tpu | None = None
+    """A task that needs one is skipped."""
     env: Env = {}
+    """Variables for every command, which the agent can read. `${NAME}` and `${NAME:-default}` read the host only with
+    `--lemans-env NAME`. Without a default, a name that is not allowed skips the task, and an unset one is an error.
+    """
     workdir: Text | None = None
+    """An absolute path. Default: the image's, and `/app` on `local`."""
     skills_dir: Text | None = None
+    """A folder of the sandbox that holds skills. An agent that takes none skips the task."""
     healthcheck: HealthcheckTable | None = None
+    """Must pass before the agent starts."""
     mcp_servers: tuple[McpServerTable, ...] = ()
+    """An agent that cannot take them skips the task."""
     memory: OldSize = None
+    """The older spelling of `memory_mb`, with a unit, such as `"2G"`."""
     storage: OldSize = None
+    """The older spelling of `storage_mb`, with a unit."""
     allow_internet: bool | None = None
+    """The older spelling of `network_mode`."""
 
     @model_validator(mode="after")
     def _spellings_agree(self) -> Self:
@@ -240,23 +286,47 @@ class EnvironmentTable(Networked):
 
 class AgentTable(Networked):
     timeout_sec: Timeout | None = None
+    """Time for the agent. Default: `agent.timeout` if `bench.yml` sets it, else 24 hours."""
     user: User | None = None
+    """A name or a number. Default: the image's. One that the image lacks makes the trial invalid; `local` skips the
+    task.
+    """
 
 
 class CollectTable(Table):
     command: Text
+    """A shell command."""
     service: str = MAIN_SERVICE
+    """The Compose service in which it runs."""
     timeout_sec: Timeout = 60
+    """Time for the command."""
     user: User | None = None
+    """Default: the image's."""
 
 
 class VerifierTable(Networked):
+    """`/tests/test.sh` writes `/logs/verifier/reward.json`, else `reward.txt`, and that is the whole verdict.
+
+    - One number, or an object with the key `reward`, gives that number. Any other object gives the mean of its values.
+    - A reward below 0 is 0. One above 1 makes the trial invalid.
+    - No file, an empty one, text, NaN, nested values, over 256 KB or a timeout give no verdict.
+    """
+
     timeout_sec: Timeout = 600
+    """Time for `test.sh`. A step does not inherit the task's."""
     env: Env = {}
+    """Further variables for the grader, written as in `environment.env`."""
     user: User | None = None
+    """Default: the image's."""
     environment_mode: Literal["shared", "separate"] | None = None
+    """A `shared` verifier is sealed here, unless `bench.yml` says otherwise. A `separate` one gets a new sandbox, and
+    of the agent's work only the artifacts. Its image is its `docker_image`, else `tests/Dockerfile`, else the agent's;
+    the first two must hold `/tests/test.sh`.
+    """
     environment: EnvironmentTable | None = None
+    """The sandbox of a separate verifier. It inherits no network, so it is public unless it says otherwise."""
     collect: tuple[CollectTable, ...] = ()
+    """Commands that run in the agent's sandbox before the artifacts are taken. A failure is a warning."""
 
     @model_validator(mode="after")
     def _shared_has_no_environment(self) -> Self:
@@ -273,13 +343,18 @@ class VerifierTable(Networked):
 
 class SolutionTable(Table):
     env: Env = {}
+    """Variables for `solve.sh`, written as in `environment.env`."""
 
 
 class ArtifactTable(Table):
     source: Source
+    """A file or folder: an absolute path, or one in the workdir. A missing one, or a link, is a warning."""
     destination: Destination | None = None
+    """Its name under the trial's `artifacts/`. Default: its own path."""
     exclude: tuple[Text, ...] = ()
+    """Patterns to leave out, as tar takes them."""
     service: str = MAIN_SERVICE
+    """The Compose service that has it."""
 
     @model_validator(mode="after")
     def _only_main_has_a_workdir(self) -> Self:
@@ -296,27 +371,61 @@ Artifacts = tuple[Annotated[ArtifactTable, BeforeValidator(_bare_source)], ...]
 
 
 class StepTable(Table):
+    """Before the agent's turn, a step's files land in the workdir, and its `setup.sh` and health check run. If those
+    fail at the first step, the trial is invalid. At a later one the agent may be the cause, so that step counts as 0
+    and ends the trial. The agent's processes live on from step to step.
+    """
+
     name: StepName
+    """Its folder under `steps/`."""
     agent: AgentTable = Field(default_factory=AgentTable)
+    """What differs for the agent in this step."""
     verifier: VerifierTable = Field(default_factory=VerifierTable)
+    """What differs for the grader in this step."""
     min_reward: MinRewards = {}
+    """A number, or one for each key of the reward file. The trial ends at a step that gets less, or lacks the key. The
+    steps after it do not lower the score.
+    """
     healthcheck: HealthcheckTable | None = None
+    """Must pass before the agent's turn."""
     artifacts: Artifacts = ()
+    """Further artifacts, stored under `artifacts/step-N/`."""
 
 
 class TaskToml(Table):
+    """The format of Harbor 0.26, and its older spellings. Times are seconds.
+
+    Unlike in Harbor, these are errors: a misspelt or misplaced key, a size without a unit, a timeout of 0 or less and a
+    relative `workdir`. Any other unknown key is ignored with a warning.
+    """
+
     schema_version: object = None
+    """Not checked."""
     version: object = None
+    """Not checked."""
     source: str | None = None
+    """Not used."""
     task: Package | None = None
+    """The task's name and labels."""
     metadata: Metadata = {}
+    """Any table. Copied to results. Its `tags` are tags to select by."""
     agent: AgentTable = Field(default_factory=AgentTable)
+    """The agent's turn."""
     verifier: VerifierTable = Field(default_factory=VerifierTable)
+    """Grading."""
     environment: EnvironmentTable = Field(default_factory=EnvironmentTable)
+    """The sandbox."""
     solution: SolutionTable = Field(default_factory=SolutionTable)
+    """The task's own solution, which the oracle runs. It is graded whatever its exit status."""
     artifacts: Artifacts = ()
+    """Files to store with the trial, besides `/logs/artifacts`: each a path, or a table. At most 1,000 files a step, 64
+    MB each and 256 MB in all are stored. A separate verifier gets them whole, at the same paths, up to the task's
+    storage (10 GB if unset).
+    """
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
+    """`mean` averages the steps that were graded, and `final` takes the last of them."""
     steps: tuple[StepTable, ...] = ()
+    """Several conversations in one sandbox."""
 
     @model_validator(mode="after")
     def _steps_differ(self) -> Self:
