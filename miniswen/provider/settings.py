@@ -124,6 +124,13 @@ def provider_order() -> list[str]:
 
 
 def require_login(name: str, provider: str) -> None:
+    if provider.startswith("vertex_ai"):
+        try:
+            importlib.import_module("google.auth")
+        except ImportError:
+            raise UnusableModel(
+                f"model {name} needs the `vertex` extra to log in. Run: pip install 'pytest-lemans[vertex]'"
+            ) from None
     if _first(_OTHER_LOGINS.get(provider, "")):
         missing = [f"{provider.upper()}_API_BASE"] if provider.startswith("azure") and not base_url(provider) else []
     else:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 PREFIX = "lemans-remote-"
 DISTRIBUTION = "pytest-lemans"
-_AGENT_EXTRAS = ("claude-code", "codex")
+_EXTRAS_OF_TRIALS = ("claude-code", "codex", "mcp", "vertex")
 
 
 def snapshot_name(options: argparse.Namespace) -> str:
@@ -59,7 +59,7 @@ def dockerfile() -> str:
 
 
 def _pins() -> list[str]:
-    """Everything that the harness needs, directly or not, and its agents' extras where they are installed."""
+    """Everything that the harness needs, directly or not, and the extras that trials use where they are installed."""
     from importlib import metadata
 
     from packaging.requirements import Requirement
@@ -67,7 +67,7 @@ def _pins() -> list[str]:
 
     versions: dict[str, str] = {}
     seen = set()
-    wanted = [(DISTRIBUTION, extra) for extra in ("", *_AGENT_EXTRAS)]
+    wanted = [(DISTRIBUTION, extra) for extra in ("", *_EXTRAS_OF_TRIALS)]
     while wanted:
         name, extra = each = wanted.pop()
         if each in seen:

@@ -1,5 +1,6 @@
 """Starts a task's environment."""
 
+import importlib
 import posixpath
 import re
 import shlex
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
+from pytest_lemans.agents.command import CommandAgent
+from pytest_lemans.agents.miniswen import MiniswenAgent
 from pytest_lemans.agents.protocol import SKILLS_DIRECTORY
 from pytest_lemans.agents.reference import OracleAgent
 from pytest_lemans.bench.task import (
@@ -442,7 +445,8 @@ def preflight(request: TrialRequest) -> None:
         tables += [step.solution_variables for step in task.steps]
     require(tables, request.run)
 
-    if not request.restart or request.restart.needs_agent(task):
+    has_a_turn = not request.restart or request.restart.needs_agent(task)
+    if has_a_turn:
         agent = request.agent(task.agent, request.model)
         needs = ("mcp_servers", task.agent.mcp_servers, "$MCP_CONFIG"), ("skills", task.agent.has_skills, "$SKILLS_DIR")
         for key, given, variable in needs:
@@ -457,6 +461,21 @@ def preflight(request: TrialRequest) -> None:
             agent.check(settings)
     for environment in (None, *graders_own):
         check_backend(request, environment)
+    # Last, since a task that is skipped needs no extra.
+    if issubclass(request.agent, CommandAgent | MiniswenAgent) and has_a_turn:
+        _require_mcp_client(task)
+
+
+def _require_mcp_client(task: Task) -> None:
+    if not any(task.during(step).agent.mcp_servers for step in task.steps):
+        return
+    try:
+        # An older SDK that something else has installed fails here too.
+        importlib.import_module("pytest_lemans.agents.mcp_client")
+    except ImportError as error:
+        raise ConfigError(
+            f"the task {task.name} has MCP servers, which need the `mcp` extra. Run: pip install 'pytest-lemans[mcp]'"
+        ) from error
 
 
 def check_backend(request: TrialRequest, environment: EnvironmentSettings | None = None) -> None:

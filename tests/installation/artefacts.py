@@ -16,6 +16,8 @@ PACKAGES = ("pytest_lemans", "miniswen")
 PYTEST = ("pytest", "pytest-xdist")
 # With these, the checkout's code or the caller's options could stand in for what was installed.
 _LEADING_ELSEWHERE = ("PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV", "PYTEST_ADDOPTS", "PYTEST_PLUGINS")
+# The sdist can be built and tested, and leaves out only what serves a git checkout.
+_NOT_IN_THE_SDIST = (".ci/", ".pre-commit-config.yaml")
 
 
 class Failed(Exception):
@@ -54,6 +56,8 @@ def build(artefact, folder):
         packed = {name.partition("/")[2] for name in archive.getnames()}
     if junk := packed - sources(artefact) - {"PKG-INFO"}:
         raise Failed(f"the sdist holds files that are not the project's: {', '.join(sorted(junk))}")
+    if missing := {name for name in sources(artefact) - packed if not name.startswith(_NOT_IN_THE_SDIST)}:
+        raise Failed(f"the sdist lacks these files: {', '.join(sorted(missing))}")
     return sdist if artefact == "sdist" else next(folder.glob("*.whl"))
 
 

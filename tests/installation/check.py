@@ -32,6 +32,13 @@ class User:
     def run(self, program, *arguments):
         return run(self._programs / program, *arguments, cwd=self.folder, environment=self._variables)
 
+    def refusal(self, *arguments):
+        try:
+            self.run("lemans", *arguments)
+        except Failed as error:
+            return str(error)
+        raise Failed(f"lemans {' '.join(arguments)} did not fail")
+
     def python(self, code):
         return self.run("python", "-c", code).strip()
 
@@ -80,6 +87,13 @@ def use(user):
         user.run("lemans", "view", "--export=site")
         pages = [page.read_text() for page in user.folder.glob("site/**/*.html")]
         expect("a page shows the agent's command", any("greeting.py" in page for page in pages), True)
+    with step("a missing extra is named before any trial"):
+        said = user.refusal("run", "--model=vertex_ai/gemini-2.5-pro")
+        expect(said, "pip install 'pytest-lemans[vertex]'" in said, True)
+        bench.write_text(bench.read_text().replace("\nagent:\n", "\nagent:\n  mcp_servers: {desk: {command: cat}}\n"))
+        said = user.refusal("run", f"--model={model}")
+        expect(said, "pip install 'pytest-lemans[mcp]'" in said, True)
+        expect("the number of trials", len(user.results()), 2)
 
 
 def check(options, folder):

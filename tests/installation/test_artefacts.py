@@ -13,7 +13,7 @@ from tests.installation.artefacts import PACKAGES, ROOT, Failed, compare_package
 
 DECLARED = {canonicalize_name(each.name): each for each in map(Requirement, project()["dependencies"])}
 PINNED_BY_THEIR_PARENTS = {"pydantic-core", "daytona-api-client", "daytona-toolbox-api-client"}
-USED_WITHOUT_AN_IMPORT_STATEMENT = {"google-auth", "litellm", "pytest-xdist"}
+USED_WITHOUT_AN_IMPORT_STATEMENT = {"litellm", "pytest-xdist"}
 
 
 def imported_modules():
@@ -35,7 +35,8 @@ def test_what_is_imported_is_declared_and_what_is_declared_is_used():
 
     imported = distributions(set(imported_modules()) - sys.stdlib_module_names - {*PACKAGES, "lemans_inside"})
     sent_to_images = distributions({name.split("/")[2].removesuffix(".py") for name in pytest_packages()})
-    in_an_extra = {Requirement(each).name for each in project()["optional-dependencies"]["swebench"]}
+    extras = project()["optional-dependencies"]
+    in_an_extra = {Requirement(each).name for name in ("mcp", "swebench") for each in extras[name]}
     assert imported - PINNED_BY_THEIR_PARENTS - DECLARED.keys() - in_an_extra == set()
     assert DECLARED.keys() - imported - sent_to_images - USED_WITHOUT_AN_IMPORT_STATEMENT == set()
 
