@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import shutil
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -40,6 +42,11 @@ def execute(
         parser = _Parser(prog=program, description=description, epilog=epilog, allow_abbrev=False)
         parser.add_argument("-v", "--version", action="version", version=__version__)
         declare(parser)
+        # The shell sets this when it asks for completions, which are printed in place of running the command.
+        if "_ARGCOMPLETE" in os.environ:
+            import argcomplete
+
+            argcomplete.autocomplete(parser, always_complete_options=False)
         options = parser.parse_args([*words[1:], "--help"] if words[:1] == ["help"] else words)
         if "run" not in options:
             parser.print_help()
@@ -74,8 +81,30 @@ def _with_args_joined(arguments: Iterable[str]) -> list[str]:
     return [f"--args={next(rest, '')}" if argument == "--args" else argument for argument in rest]
 
 
-def add_commands(parser: argparse.ArgumentParser, commands: Mapping[str, Command]) -> list[argparse.ArgumentParser]:
-    parsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+def add_groups(
+    parser: argparse.ArgumentParser, groups: Mapping[str, Mapping[str, Command]]
+) -> list[argparse.ArgumentParser]:
+    """As `add_commands`, with a heading in the help for each group. The parser's own flags must be there already."""
+    commands = {name: command for group in groups.values() for name, command in group.items()}
+    usage = parser.format_usage().removeprefix("usage: ").strip()
+    added = add_commands(parser, commands, listed=False)
+    parser.usage, parser.formatter_class = f"{usage} COMMAND ...", argparse.RawDescriptionHelpFormatter
+    column, width = max(map(len, commands)) + 4, max(shutil.get_terminal_size().columns - 4, 40)
+    for title, group in groups.items():
+        lines = [
+            textwrap.fill(
+                str(run.__doc__), width, initial_indent=f"  {name}".ljust(column), subsequent_indent=" " * column
+            )
+            for name, (_, run) in group.items()
+        ]
+        parser.add_argument_group(title, "\n".join(lines))
+    return added
+
+
+def add_commands(
+    parser: argparse.ArgumentParser, commands: Mapping[str, Command], *, listed: bool = True
+) -> list[argparse.ArgumentParser]:
+    parsers = parser.add_subparsers(title="commands", metavar="COMMAND", help=None if listed else argparse.SUPPRESS)
     added = []
     for name, (declare, run) in commands.items():
         command = parsers.add_parser(

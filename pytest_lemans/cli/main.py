@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pytest_lemans import __version__
 from pytest_lemans.cli import ab, check, create, mine, report, revise, run
-from pytest_lemans.commandline import Command, add_commands, add_require, execute
+from pytest_lemans.commandline import Command, add_groups, add_require, execute
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote import main as remote
 from pytest_lemans.results.unfinished import mark_unfinished
@@ -29,32 +29,66 @@ def _version_command(options: argparse.Namespace) -> int:
     return 0
 
 
+def _declare_completion(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell that is to complete")
+    parser.epilog = (
+        "Add its line to the shell's start-up file:\n"
+        '  ~/.bashrc                   eval "$(lemans completion bash)"\n'
+        '  ~/.zshrc, after compinit    eval "$(lemans completion zsh)"\n'
+        "  ~/.config/fish/config.fish  lemans completion fish | source"
+    )
+
+
+def _completion_command(options: argparse.Namespace) -> int:
+    """Print the script that lets a shell complete commands and flags."""
+    from argcomplete.shell_integration import shellcode
+
+    print(shellcode(["lemans", "lemans-remote", "lemans-viewer"], shell=options.shell))
+    return 0
+
+
 # In the order of `lemans --help`.
-COMMANDS: dict[str, Command] = {
-    "init": (create.declare_init, create.init_command),
-    "new": (create.declare_new, create.new_command),
-    "mine": (mine.declare_mine, mine.mine_command),
-    "import": (create.declare_import, create.import_command),
-    "tasks": (create.declare_tasks, create.tasks_command),
-    "shell": (check.declare_shell, check.shell_command),
-    "check": (check.declare_check, check.check_command),
-    "doctor": (check.declare_doctor, check.doctor_command),
-    "run": (run.declare_run, run.run_command),
-    "ab": (ab.declare_ab, ab.ab_command),
-    "restart": (run.declare_restart, run.restart_command),
-    "report": (report.declare_report, report.report_command),
-    "leaderboard": (report.declare_leaderboard, report.leaderboard_command),
-    "compare": (report.declare_compare, report.compare_command),
-    "gate": (run.declare_gate, run.gate_command),
-    "audit": (report.declare_audit, report.audit_command),
-    "view": (viewer.declare, viewer.run),
-    "clobber": (revise.declare_clobber, revise.clobber_command),
-    "regrade": (revise.declare_regrade, revise.regrade_command),
-    "invalidate": (revise.declare_invalidate, revise.invalidate_command),
-    "cleanup": (run.declare_cleanup, run.cleanup_command),
-    "remote": (remote.declare, _remote_command),
-    "version": (_declare_version, _version_command),
+GROUPS: dict[str, dict[str, Command]] = {
+    "make a bench": {
+        "init": (create.declare_init, create.init_command),
+        "new": (create.declare_new, create.new_command),
+        "mine": (mine.declare_mine, mine.mine_command),
+        "import": (create.declare_import, create.import_command),
+        "tasks": (create.declare_tasks, create.tasks_command),
+    },
+    "check it before you pay": {
+        "check": (check.declare_check, check.check_command),
+        "shell": (check.declare_shell, check.shell_command),
+        "doctor": (check.declare_doctor, check.doctor_command),
+    },
+    "run agents": {
+        "run": (run.declare_run, run.run_command),
+        "restart": (run.declare_restart, run.restart_command),
+        "remote": (remote.declare, _remote_command),
+    },
+    "read the results": {
+        "report": (report.declare_report, report.report_command),
+        "leaderboard": (report.declare_leaderboard, report.leaderboard_command),
+        "view": (viewer.declare, viewer.run),
+        "audit": (report.declare_audit, report.audit_command),
+    },
+    "judge a change": {
+        "ab": (ab.declare_ab, ab.ab_command),
+        "compare": (report.declare_compare, report.compare_command),
+        "gate": (run.declare_gate, run.gate_command),
+    },
+    "correct and tidy up": {
+        "regrade": (revise.declare_regrade, revise.regrade_command),
+        "invalidate": (revise.declare_invalidate, revise.invalidate_command),
+        "clobber": (revise.declare_clobber, revise.clobber_command),
+        "cleanup": (run.declare_cleanup, run.cleanup_command),
+    },
+    "this program": {
+        "completion": (_declare_completion, _completion_command),
+        "version": (_declare_version, _version_command),
+    },
 }
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -80,5 +114,10 @@ def _announce(words: Sequence[str]) -> None:
 
 def _declare(parser: argparse.ArgumentParser) -> None:
     add_require(parser, "require")
-    for command in add_commands(parser, COMMANDS):
+    parser.epilog = (
+        "`lemans COMMAND --help` explains each command.\n"
+        'For tab completion, add to ~/.bashrc:  eval "$(lemans completion bash)"\n'
+        "`lemans completion --help` has the lines for zsh and fish."
+    )
+    for command in add_groups(parser, GROUPS):
         add_require(command, "required_later")

@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -49,10 +51,37 @@ def test_help_imports_no_library():
     script = "import sys; from pytest_lemans.cli.main import main; main([]); print(*sys.modules, file=sys.stderr)"
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr.split()
     assert "pytest_lemans.cli.run" in imported
-    assert not {"pytest", "pydantic", "yaml", "docker", "litellm", "rich", "scipy"} & set(imported)
+    assert not {"pytest", "pydantic", "yaml", "docker", "litellm", "rich", "scipy", "argcomplete"} & set(imported)
 
 
 def test_help_is_a_command_too(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["help", "run"])
     assert "usage: lemans run" in capsys.readouterr().out
+
+
+def test_the_help_puts_each_command_under_its_heading(capsys):
+    assert main([]) == 0
+    sections = dict(section.split(":\n", 1) for section in capsys.readouterr().out.split("\n\n") if ":\n " in section)
+    assert "  leaderboard " in sections["read the results"]
+    assert "  leaderboard " not in sections["run agents"]
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("lemans lea", "leaderboard"), ("lemans run --resu", "--resume"), ("lemans-remote pull", "pull-runs")],
+)
+def test_bash_completes_commands_and_flags_and_runs_nothing(line, offered, tmp_path):
+    script = """
+    eval "$(lemans completion bash)"
+    COMP_LINE=$1 COMP_POINT=${#1} COMP_TYPE=9
+    read -r _ function _ < <(complete -p "${1%% *}" | grep -o -- '-F .*')
+    "$function" "${1%% *}"
+    echo "${COMPREPLY[@]}"
+    """
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["bash", "-c", script, "bash", line], env=variables, cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout.split() == [offered], done.stderr
+    assert list(tmp_path.iterdir()) == []
