@@ -47,11 +47,13 @@ class MiniswenAgent(Agent):
 
     Each command gets a new shell in the workdir. Of 10,000 characters of output or more, the model sees the first and
     last 5,000. It submits with `echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT`. It takes up to 127 MCP tools, named
-    `mcp__SERVER__TOOL`.
+    `mcp__SERVER__TOOL`. No temperature is sent. Claude gets `cache_control` marks, and OpenRouter a `prompt_cache_key`,
+    which is stored as `cache_id`.
 
-    The work is graded when its status is `submitted`, `format_error` (three bad replies in a row), `content_filter` or
-    `context_overflow` (the history is never shortened), or at a limit. It stores `agent.history.jsonl` as it goes, and
-    `agent.result.json` at its end.
+    The work is graded when its status is `submitted`, `format_error` (three bad replies in a row), `content_filter`,
+    `context_overflow` (the history is never shortened), `step_limit`, `time_limit` or `cost_limit`. It stores
+    `agent.history.jsonl` as it goes, and `agent.result.json` at its end. The trajectory has its prompts under
+    `agent_config`.
     """
 
     uses_model = True

@@ -34,7 +34,8 @@ _OTHER_OPTIONS = [name for name, *_ in DECLARED if name not in _PASSED_OTHERWISE
 def declare_run(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         f"{parser.description}\n\nIt runs one trial for each task, model and attempt, in a random order.\n"
-        "It exits 0 whatever the rewards; 1 for an error, an invalid trial or a broken task; 130 when interrupted."
+        "It exits 0 whatever the rewards; 1 for an error, an invalid trial or a broken task; 130 when interrupted.\n"
+        "It ignores pytest's ini keys, addopts and PYTEST_ADDOPTS."
     )
     parser.epilog = (
         "examples:\n"

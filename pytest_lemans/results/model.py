@@ -99,8 +99,9 @@ class CostSource(Record):
     stores_nulls = True
 
     name: str | None = None
-    """The first that applies of `provider_reported` (the reply states it), `agent_prices`, `local_provider` (free) and
-    `model_registry` (litellm's list). With a subscription login, `claude_code` or `codex_estimate`.
+    """The first that applies of `provider_reported` (the reply states it), `agent_prices`, `local_provider` (0, for
+    `ollama/`, `ollama_chat/`, `lm_studio/` and `llamafile/`) and `model_registry` (litellm's list). With a subscription
+    login, `claude_code` or `codex_estimate`.
     """
     model: str | None = None
     """The model that was called."""
@@ -301,8 +302,8 @@ class Result(Record):
     hashes of setup files and shared tests. No host paths, attempts, concurrency or `sandbox_ttl`.
     """
     agent_notes: dict[str, str] | None = None
-    """What the agent says of itself, such as its program's version. The gateway adds `asked_for_model` if it named
-    another model than the trial's, and `ignored_fields` for settings that were not passed on.
+    """What the agent says of itself, such as its program's version. `agent_notes.asked_for_model` names any other model
+    that it asked for, and `agent_notes.ignored_fields` the settings that the gateway left out.
     """
     provider_wait: float | None = None
     """Seconds lost to the provider's rate limits and failures, which `agent.timeout` does not count."""
