@@ -4,6 +4,7 @@ site_description: Benchmark coding agents with pytest.
 site_dir: dist/site
 hooks: [bin/site_pages.py]
 watch: [README.md]
+extra_css: [docs/site.css]
 
 theme:
   name: material
