@@ -88,7 +88,7 @@ def test_read_results_gives_what_a_report_counts_and_hides_no_loss(tmp_path):
 
 def test_every_public_name_exists_and_run_takes_every_flag():
     assert [getattr(pytest_lemans, name).__name__ for name in pytest_lemans.__all__] == pytest_lemans.__all__
-    assert set(RunOptions.__annotations__) ^ {name for name, *_ in DECLARED} == {"bench", "concurrency"}
+    assert set(RunOptions.__annotations__) ^ {name for name, *_ in DECLARED} == {"bench"}
     for module, name in (("agents.protocol", "Agent"), ("errors", "ConfigError"), ("sandboxes.protocol", "Sandbox")):
         assert getattr(importlib.import_module(f"pytest_lemans.{module}"), name) is getattr(pytest_lemans, name)
 
