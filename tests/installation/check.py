@@ -88,7 +88,7 @@ def use(user):
         pages = [page.read_text() for page in user.folder.glob("site/**/*.html")]
         expect("a page shows the agent's command", any("greeting.py" in page for page in pages), True)
     with step("a missing extra is named before any trial"):
-        said = user.refusal("run", "--model=vertex_ai/gemini-2.5-pro")
+        said = user.refusal("run", f"--model={model}", "--model=vertex_ai/gemini-2.5-pro")
         expect(said, "pip install 'pytest-lemans[vertex]'" in said, True)
         bench.write_text(bench.read_text().replace("\nagent:\n", "\nagent:\n  mcp_servers: {desk: {command: cat}}\n"))
         said = user.refusal("run", f"--model={model}")
