@@ -23,9 +23,11 @@ class Block:
 
     @property
     def kind(self):
+        """Which tests take it. None for a block that no test would."""
         if self.file in ("script.py", "frame.py"):
             return "script"
-        """Which tests take it. None for a block that no test would."""
+        if self.file and self.place.startswith("docs/guides/"):
+            return "file of a guide"
         if self.language == "yaml" and re.search(r"(?m)^jobs:", self.text):
             return "workflow"
         if self.language == "python" and "def pytest_lemans_" in self.text:
@@ -96,7 +98,8 @@ def _in_reading_order():
 
 
 PAGES = _in_reading_order()
-BLOCKS = [block for page in PAGES for block in page.blocks]
+SHARDS = Block("docs/shards.yml", "yaml", "", (ROOT / "docs/shards.yml").read_text())
+BLOCKS = [SHARDS, *(block for page in PAGES for block in page.blocks)]
 
 
 def blocks(kind):

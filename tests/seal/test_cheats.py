@@ -1,4 +1,4 @@
-"""Cheats, sealed and in place. A reward above 0 is a hole that docs/trust.md admits, pinned to stay true."""
+"""Cheats, sealed and in place. A reward above 0 is a hole that docs/grading.md admits, pinned to stay true."""
 
 import pytest
 

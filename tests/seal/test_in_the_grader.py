@@ -1,4 +1,4 @@
-"""The agent's code that the grader runs, with default settings. A reward of 1 is a hole that docs/trust.md admits."""
+"""The agent's code that the grader runs, with default settings. A reward of 1 is a hole that docs/grading.md admits."""
 
 import json
 import shlex

@@ -15,8 +15,7 @@ from pytest_lemans.cli.main import main
 from pytest_lemans.session.plan import Shard
 from tests.session.project import BENCH, assert_refused
 
-MANUAL = (Path(__file__).parents[2] / "docs/ci.md").read_text()
-JOBS = yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL, re.DOTALL)[1])["jobs"]
+JOBS = yaml.safe_load((Path(__file__).parents[2] / "docs/shards.yml").read_text())["jobs"]
 
 
 def arguments_of(job, program):

@@ -1,0 +1,79 @@
+"""Each guide, followed from top to bottom in an empty home folder, prints what it shows."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.docs.manual import ROOT, Page
+from tests.support.benches import GREETING
+from tests.support.docker import test_image
+from tests.support.streams import message, messages_script
+
+MODEL = "anthropic/claude-haiku-4-5"
+GREET = """sed -i 's/return .*/return f"Hello, {name}!"/' greeting.py"""
+LAPS = """cat >> laps.py <<'END'
+cars = [car for car, _ in laps]
+counts = "\\n".join(f"{car}: {cars.count(car)}" for car in sorted(set(cars)))
+print(counts if "--count" in sys.argv else min(laps, key=lambda lap: lap[1])[0])
+END"""
+
+
+def guide(name):
+    return Page(ROOT / f"docs/guides/{name}.md")
+
+
+def script_miniswen(commands):
+    """A model that looks around, runs the command of the first phrase that its task holds, and submits."""
+
+    def bash(command):
+        return message(calls=[("bash", {"command": command})])
+
+    def work(request):
+        task = json.dumps(request["messages"][0])
+        return bash(next((command for phrase, command in commands.items() if phrase in task), "true"))
+
+    messages_script(bash("ls"), work, bash("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"), model=MODEL)
+
+
+def cart(code, *assertions):
+    tests = "".join(f"  def test_{name}\n    assert_equal {rest}\n  end\n" for name, rest in assertions)
+    test = f'require "minitest/autorun"\nrequire "cart"\nclass CartTest < Minitest::Test\n{tests}end\n'
+    return {"Rakefile": "", "lib/cart.rb": f"def total(prices)\n  {code}\nend\n", "test/cart_test.rb": test}
+
+
+@pytest.mark.skipif(not shutil.which("ruby"), reason="needs Ruby")
+def test_mine_your_repository(reader, monkeypatch):
+    # With an engine, it would ask a registry for Ruby's image.
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{reader.home}/none")
+    tests = [("sum", "3, total([1, 2])"), ("empty", "0, total([])"), ("refund", "0, total([1, -2])")]
+    reader.commit("shop", "Start", cart("prices.reduce(:+)", *tests[:1]))
+    reader.commit("shop", "The total of an empty cart is 0", cart("prices.sum", *tests[:2]))
+    reader.commit("shop", "Describe the shop", {"README.md": "A shop.\n"})
+    reader.commit("shop", "A refund never takes the total below 0", cart("[prices.sum, 0].max", *tests))
+    script_miniswen({"empty cart": "sed -i 's/reduce(:+)/sum/' lib/cart.rb"})
+    reader.follow(guide("mine"))
+
+
+def test_bring_your_agent(reader):
+    messages_script(message(GREET), message("DONE"), model=MODEL)
+    reader.follow(guide("agent"))
+
+
+def test_run_a_published_bench(reader):
+    settings = f'[environment]\ndocker_image = "{test_image("full")}"\n'
+    grader = "if grep -qx hello greeting.txt; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n"
+    task = {**GREETING, "task.toml": settings, "tests/test.sh": grader}
+    files = {f"tasks/greeting/{name}": text for name, text in task.items()}
+    reader.commit("acme/tasks", "Publish", files)
+    reader.type("git -C acme/tasks tag v1.0")
+    reader.type(f"git config --global url.{reader.home.as_uri()}/.insteadOf https://example.org/")
+    script_miniswen({"greeting.txt": "echo hello > greeting.txt"})
+    reader.follow(guide("published"))
+
+
+def test_gate_a_pull_request(reader):
+    reader.commit("project", "Start", {"README.md": "An agent.\n"})
+    reader.type("cd project")
+    script_miniswen({"greeting.py": GREET, "--count": "true", "laps.py": LAPS})
+    reader.follow(guide("gate"))
