@@ -61,7 +61,9 @@ def header(run: Run) -> list[str]:
         lines.append(
             f"lemans: shard {shard.number}/{shard.count}, with {len(plan.cells)} of {counted(len(grid), 'trial')}"
         )
-    if plan.options.resume:
+    if design and plan.reused:
+        lines.append(f"lemans: resuming, with {counted(len(plan.reused), 'trial')} already scored")
+    elif plan.options.resume and not design:
         lines.append(f"lemans: resuming, with {len(plan.reused)} of {counted(len(plan.cells), 'trial')} already scored")
     if line := not_reused(run.resumption):
         lines.append(f"lemans: {line}")

@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 from pytest_lemans.cli.main import main as lemans
@@ -15,6 +16,7 @@ GIT_SETTINGS = "[user]\nname = A\nemail = a@example.com\n[init]\ndefaultBranch =
 UNSTABLE = {
     r"__\w{7}\b": "__ID",
     r"\b(\d+m )?\d+(\.\d+)?s\b": "TIME",
+    r"\d+ at a time": "N at a time",
     r"[ \t]+": " ",
 }
 
@@ -40,13 +42,24 @@ class Reader:
     def type(self, line):
         """Returns what the line printed. It must exit 0, or as its comment says."""
         self._capfd.readouterr()
-        with self._monkeypatch.context() as patch:
-            patch.setattr(sys, "stderr", sys.stdout)
+        with self._one_stream():
             status = self._run(line)
-        printed = "".join(self._capfd.readouterr())
+        printed = self._capfd.readouterr().out
         stated = re.search(r"# exits (\d+)", line)
         assert status == (int(stated[1]) if stated else 0), f"{line}\n{printed}"
         return printed
+
+    @contextmanager
+    def _one_stream(self):
+        """As on a terminal, errors and output keep their order."""
+        errors = os.dup(2)
+        os.dup2(1, 2)
+        try:
+            with redirect_stderr(sys.stdout):
+                yield
+        finally:
+            os.dup2(errors, 2)
+            os.close(errors)
 
     def _run(self, line):
         match [os.path.expandvars(word) for word in shlex.split(line, comments=True)]:
@@ -76,19 +89,17 @@ class Reader:
             if block.file:
                 Path(block.file).write_text(block.text)
             elif block.kind == "output" and printed is not None:
-                if os.environ.get("SHOW"): open(os.environ["SHOW"], "a").write(f"=== {block.place}\n{printed}"); printed = None; continue
                 assert_shows(block, printed)
             printed = "".join(map(self.type, block.lines)) if block.kind == "shell" else None
 
 
 def assert_shows(block, printed):
-    """Each line that is shown was printed, in that order. A line of `...` marks a gap."""
-    remaining = iter(_stable(printed))
-    for line in _stable(block.text):
-        assert line == "..." or line in remaining, f"{block.place} shows\n{line}\nbut the output is\n{printed}"
+    """A line of `...` stands for any lines."""
+    shown = "".join(r"(.*\n)*?" if line == "...\n" else re.escape(line) for line in _stable(block.text))
+    assert re.fullmatch(shown, "".join(_stable(printed))), f"{block.place} does not show this:\n{printed}"
 
 
 def _stable(text):
     for pattern, replacement in UNSTABLE.items():
         text = re.sub(pattern, replacement, text)
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    return [f"{line.strip()}\n" for line in text.splitlines() if line.strip()]

@@ -12,11 +12,6 @@ from tests.support.streams import message, messages_script
 
 MODEL = "anthropic/claude-haiku-4-5"
 GREET = """sed -i 's/return .*/return f"Hello, {name}!"/' greeting.py"""
-LAPS = """cat >> laps.py <<'END'
-cars = [car for car, _ in laps]
-counts = "\\n".join(f"{car}: {cars.count(car)}" for car in sorted(set(cars)))
-print(counts if "--count" in sys.argv else min(laps, key=lambda lap: lap[1])[0])
-END"""
 
 
 def guide(name):
@@ -46,11 +41,10 @@ def cart(code, *assertions):
 def test_mine_your_repository(reader, monkeypatch):
     # With an engine, it would ask a registry for Ruby's image.
     monkeypatch.setenv("DOCKER_HOST", f"unix://{reader.home}/none")
-    tests = [("sum", "3, total([1, 2])"), ("empty", "0, total([])"), ("refund", "0, total([1, -2])")]
+    tests = [("sum", "3, total([1, 2])"), ("empty", "0, total([])")]
     reader.commit("shop", "Start", cart("prices.reduce(:+)", *tests[:1]))
-    reader.commit("shop", "The total of an empty cart is 0", cart("prices.sum", *tests[:2]))
+    reader.commit("shop", "The total of an empty cart is 0", cart("prices.sum", *tests))
     reader.commit("shop", "Describe the shop", {"README.md": "A shop.\n"})
-    reader.commit("shop", "A refund never takes the total below 0", cart("[prices.sum, 0].max", *tests))
     script_miniswen({"empty cart": "sed -i 's/reduce(:+)/sum/' lib/cart.rb"})
     reader.follow(guide("mine"))
 
@@ -75,5 +69,5 @@ def test_run_a_published_bench(reader):
 def test_gate_a_pull_request(reader):
     reader.commit("project", "Start", {"README.md": "An agent.\n"})
     reader.type("cd project")
-    script_miniswen({"greeting.py": GREET, "--count": "true", "laps.py": LAPS})
+    script_miniswen({"greeting.py": GREET})
     reader.follow(guide("gate"))
