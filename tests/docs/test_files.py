@@ -20,8 +20,7 @@ FILES_THAT_EXAMPLES_NAME = {
 }
 # Work that passes every grader's required checks. Its hint is wrong, to show an optional check failing.
 CART = {
-    "cart.py": "def total(prices, coupon=None):\n return sum(prices)\n"
-    "def has_hint(prices): return False\n",
+    "cart.py": "def total(prices, coupon=None):\n return sum(prices)\ndef has_hint(prices): return False\n",
     "report.py": "print('3 items')\n",
     "lib/cart.rb": "module Cart\n def self.total(prices, coupon: nil) = prices.sum\n def self.hint(_) = ''\nend\n",
     "sum.sh": "awk '{ sum += $1 } END { print sum }'\n",
