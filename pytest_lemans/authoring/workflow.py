@@ -49,11 +49,9 @@ env:
   ATTEMPTS: "3" # of each task, stored for the default branch
 
 jobs:
+  # Never skip this job: GitHub counts that as passed. Forks and Dependabot get no secrets, so for them it fails if the
+  # agent has changed, and passes if not.
   ab:
-    # Forks and Dependabot get no secrets.
-    if: >-
-      github.event_name == 'push' ||
-      (github.event.pull_request.head.repo.full_name == github.repository && github.actor != 'dependabot[bot]')
     runs-on: ubuntu-24.04
     permissions:
       contents: read
@@ -107,9 +105,10 @@ jobs:
             echo "lemans reached no verdict on the latest commit. The job's log says why." > "$page"
           fi
           cat "$page" >> "$GITHUB_STEP_SUMMARY"
-          gh pr comment "$NUMBER" --body-file "$page" --edit-last --create-if-none
+          [[ $READ_ONLY == true ]] || gh pr comment "$NUMBER" --body-file "$page" --edit-last --create-if-none
         env:
           OUTCOME: ${{ steps.ab.outcome }}
+          READ_ONLY: ${{ github.event.pull_request.head.repo.full_name != github.repository }}
           NUMBER: ${{ github.event.pull_request.number }}
           GH_REPO: ${{ github.repository }}
           GH_TOKEN: ${{ github.token }}

@@ -39,7 +39,7 @@ def test_a_new_bench_gets_a_workflow_that_keeps_its_key_to_itself(repository, ca
     assert (repository / workflow["env"]["BENCH"] / "bench.yml").is_file()
     # YAML reads `on` as true.
     assert workflow[True] == {"pull_request": None, "push": {"branches": ["trunk"]}}
-    assert "head.repo.full_name == github.repository" in workflow["jobs"]["ab"]["if"]
+    assert "if" not in workflow["jobs"]["ab"], "GitHub counts a skipped job as passed"
     assert steps["actions/checkout@v4"]["with"]["persist-credentials"] is False
     assert [step.get("id") for step in steps.values() if "secrets." in str(step)] == ["ab", "store"]
     assert not [step for step in steps.values() if "${{" in step.get("run", "")]
@@ -76,6 +76,20 @@ def test_actionlint_finds_nothing(repository, backend):
     assert main(["init", "--backend", backend, "--ci", "github"]) == 0
     linted = subprocess.run(["actionlint", WORKFLOW], capture_output=True, text=True, check=False)
     assert (linted.returncode, linted.stdout) == (0, "")
+
+
+def test_a_pull_request_that_gets_no_key_fails_only_if_it_changes_the_agent(repository, monkeypatch, capsys):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "")
+    assert main(["init", "bench", "--backend", "local"]) == 0
+    git("add", ".")
+    git("commit", "-qm", "base")
+    compare, settings = ["ab", "--base", "HEAD", "--bench", "bench"], repository / "bench/bench.yml"
+    assert main(compare) == 0
+
+    settings.write_text(settings.read_text().replace("step_limit: 40", "step_limit: 1"))
+
+    assert main(compare) == 2
+    assert "ANTHROPIC_API_KEY" in capsys.readouterr().err
 
 
 def test_its_commands_store_trials_and_post_only_this_commits_verdict(repository, pytester):
