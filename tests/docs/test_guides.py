@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from tests.docs.manual import ROOT, Page
-from tests.support.benches import GREETING
-from tests.support.docker import test_image
+from tests.support.benches import GREETING, write_bench
 from tests.support.streams import message, messages_script
 
 MODEL = "anthropic/claude-haiku-4-5"
@@ -55,11 +54,11 @@ def test_bring_your_agent(reader):
 
 
 def test_run_a_published_bench(reader):
-    settings = f'[environment]\ndocker_image = "{test_image("full")}"\n'
     grader = "if grep -qx hello greeting.txt; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n"
-    task = {**GREETING, "task.toml": settings, "tests/test.sh": grader}
+    task = {**GREETING, "task.toml": "", "tests/test.sh": grader}
     files = {f"tasks/greeting/{name}": text for name, text in task.items()}
-    reader.commit("acme/tasks", "Publish", files)
+    # Docker would print the same, and take five times as long.
+    reader.commit("acme/tasks", "Publish", files | {"tasks/bench.yml": "tasks: .\nenvironment: {backend: local}\n"})
     reader.type("git -C acme/tasks tag v1.0")
     reader.type(f"git config --global url.{reader.home.as_uri()}/.insteadOf https://example.org/")
     script_miniswen({"greeting.txt": "echo hello > greeting.txt"})
@@ -68,6 +67,9 @@ def test_run_a_published_bench(reader):
 
 def test_gate_a_pull_request(reader):
     reader.commit("project", "Start", {"README.md": "An agent.\n"})
+    # The example tasks' pytest grader would treble the time of its twenty trials.
+    agent = {"name": "miniswen", "model": MODEL, "step_limit": 40}
+    write_bench(reader.home / "project/bench", {"hello-world": GREETING}, agent=agent)
     reader.type("cd project")
-    script_miniswen({"greeting.py": GREET})
+    script_miniswen({"greeting.txt": "echo hello > greeting.txt"})
     reader.follow(guide("gate"))

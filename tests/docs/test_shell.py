@@ -1,6 +1,7 @@
 """The shell examples outside the guides, typed in reading order. The first make the bench that the rest use."""
 
 import re
+import shutil
 
 from tests.docs.manual import ROOT, blocks
 from tests.support.benches import GREETING, stored_results, write_files
@@ -15,8 +16,6 @@ NOT_RUN = {
     r"^lemans view *(#|$)": "serves until it is interrupted",
 }
 ELSEWHERE = ("docs/guides/", "docs/reference/", "docs/performance.md", "CONTRIBUTING.md")
-# Each later command would run the two starter tasks again. tests/cli/test_init.py proves them.
-DROP_STARTER_TASKS = "rm -r tasks/hello-world tasks/example-task"
 TEST_OF_THE_FIX = "from cart import total\n\ndef test_total():\n    assert total([1, 2]) == 3\n"
 LINES = [line for block in blocks("shell") if not block.place.startswith(ELSEWHERE) for line in block.lines]
 
@@ -37,8 +36,10 @@ def test_the_examples_run_in_order(reader):
     for line in LINES:
         if not any(re.search(excuse, line) for excuse in NOT_RUN):
             reader.type(line)
-        if line.startswith("lemans new fix-cart"):
-            reader.type(DROP_STARTER_TASKS)
+        if line.startswith("lemans new fix-total"):
+            # Each later command would grade four tasks with pytest. The tests of `init` and `new` prove those.
+            shutil.rmtree("tasks")
+            write_files("tasks/fix-cart", GREETING)
 
     bench = reader.home / "my-bench"
     assert all(model.requests for model in models)
