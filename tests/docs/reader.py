@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from contextlib import contextmanager, redirect_stderr
+from glob import glob
 from pathlib import Path
 
 from pytest_lemans.cli.main import main as lemans
@@ -69,8 +70,8 @@ class Reader:
                 name, _, value = setting.partition("=")
                 # `...` stands for the reader's own key, and the scripted provider's is set.
                 self._monkeypatch.setenv(name, os.environ[name] if value == "..." else value)
-            case ["lemans", *arguments] if not re.search(r"[|&;<>*]", line):
-                return lemans(arguments)
+            case ["lemans", *arguments] if not re.search(r"[|&;<>]", line):
+                return lemans([name for word in arguments for name in (glob(word) if "*" in word else [word])])
             case _:
                 return subprocess.run(["bash", "-o", "pipefail", "-c", line], stdin=subprocess.DEVNULL).returncode
         return 0

@@ -1,6 +1,5 @@
 """Each guide, followed from top to bottom in an empty home folder, prints what it shows."""
 
-import json
 import shutil
 
 import pytest
@@ -17,17 +16,10 @@ def guide(name):
     return Page(ROOT / f"docs/guides/{name}.md")
 
 
-def script_miniswen(commands):
-    """A model that looks around, runs the command of the first phrase that its task holds, and submits."""
-
-    def bash(command):
-        return message(calls=[("bash", {"command": command})])
-
-    def work(request):
-        task = json.dumps(request["messages"][0])
-        return bash(next((command for phrase, command in commands.items() if phrase in task), "true"))
-
-    messages_script(bash("ls"), work, bash("echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"), model=MODEL)
+def script_miniswen(command):
+    """A model that looks around, runs the command, and submits."""
+    commands = ("ls", command, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+    messages_script(*(message(calls=[("bash", {"command": each})]) for each in commands), model=MODEL)
 
 
 def cart(code, *assertions):
@@ -44,7 +36,7 @@ def test_mine_your_repository(reader, monkeypatch):
     reader.commit("shop", "Start", cart("prices.reduce(:+)", *tests[:1]))
     reader.commit("shop", "The total of an empty cart is 0", cart("prices.sum", *tests))
     reader.commit("shop", "Describe the shop", {"README.md": "A shop.\n"})
-    script_miniswen({"empty cart": "sed -i 's/reduce(:+)/sum/' lib/cart.rb"})
+    script_miniswen("sed -i 's/reduce(:+)/sum/' lib/cart.rb")
     reader.follow(guide("mine"))
 
 
@@ -61,7 +53,7 @@ def test_run_a_published_bench(reader):
     reader.commit("acme/tasks", "Publish", files | {"tasks/bench.yml": "tasks: .\nenvironment: {backend: local}\n"})
     reader.type("git -C acme/tasks tag v1.0")
     reader.type(f"git config --global url.{reader.home.as_uri()}/.insteadOf https://example.org/")
-    script_miniswen({"greeting.txt": "echo hello > greeting.txt"})
+    script_miniswen("echo hello > greeting.txt")
     reader.follow(guide("published"))
 
 
@@ -71,5 +63,5 @@ def test_gate_a_pull_request(reader):
     agent = {"name": "miniswen", "model": MODEL, "step_limit": 40}
     write_bench(reader.home / "project/bench", {"hello-world": GREETING}, agent=agent)
     reader.type("cd project")
-    script_miniswen({"greeting.txt": "echo hello > greeting.txt"})
+    script_miniswen("echo hello > greeting.txt")
     reader.follow(guide("gate"))

@@ -36,8 +36,8 @@ def test_the_examples_run_in_order(reader):
     for line in LINES:
         if not any(re.search(excuse, line) for excuse in NOT_RUN):
             reader.type(line)
-        if line.startswith("lemans new fix-total"):
-            # Each later command would grade four tasks with pytest. The tests of `init` and `new` prove those.
+        if line.startswith("lemans new"):
+            # Each later command would grade these tasks with pytest. The tests of `init` and `new` prove those.
             shutil.rmtree("tasks")
             write_files("tasks/fix-cart", GREETING)
 
