@@ -7,10 +7,11 @@ import json
 import math
 import random
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -182,6 +183,8 @@ class Machine:
         self._clients = clients
         self._api = clients.sandboxes
         self._toolbox_url = record.toolbox_proxy_url
+        self._toolbox_clients: tuple[Any, Any] | None = None
+        self._connecting = threading.Lock()
         self.id: str = record.id
         self.snapshot: str | None = record.snapshot
         self.created_at: str | None = record.created_at
@@ -365,27 +368,27 @@ class Machine:
             raise SandboxError(f"Daytona gave no exit code for a command in sandbox {self.id}")
         return code, reply.result or ""
 
-    @cached_property
-    def _toolbox(self) -> Any:
-        from daytona_toolbox_api_client import ApiClient, Configuration
-
-        url = self._toolbox_url or self._request(self._api.get_toolbox_proxy_url)().url
-        client: Any = ApiClient(Configuration(host=f"{url.rstrip('/')}/{self.id}", retries=0))
-        client.default_headers.update(self._clients.api.default_headers)
-        return client
-
-    @cached_property
+    @property
     def _process(self) -> Any:
-        from daytona_toolbox_api_client import ProcessApi
+        return self._toolbox()[0]
 
-        return ProcessApi(self._toolbox)
-
-    @cached_property
+    @property
     def _files(self) -> Any:
-        from daytona._sync.filesystem import FileSystem
-        from daytona_toolbox_api_client import FileSystemApi
+        return self._toolbox()[1]
 
-        return FileSystem(FileSystemApi(self._toolbox), http_client=self._clients.http)
+    def _toolbox(self) -> tuple[Any, Any]:
+        """Not a `cached_property`: on Python 3.11 every sandbox would wait for this one's request."""
+        with self._connecting:
+            if not self._toolbox_clients:
+                from daytona._sync.filesystem import FileSystem
+                from daytona_toolbox_api_client import ApiClient, Configuration, FileSystemApi, ProcessApi
+
+                url = self._toolbox_url or self._request(self._api.get_toolbox_proxy_url)().url
+                client: Any = ApiClient(Configuration(host=f"{url.rstrip('/')}/{self.id}", retries=0))
+                client.default_headers.update(self._clients.api.default_headers)
+                files = FileSystem(FileSystemApi(client), http_client=self._clients.http)
+                self._toolbox_clients = ProcessApi(client), files
+            return self._toolbox_clients
 
 
 def _open(path: Path, mode: str) -> IO[bytes]:

@@ -20,7 +20,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal, TypeVar
 
@@ -43,7 +42,7 @@ from pytest_lemans.sandboxes.docker.container import (
     remove_volume,
     start_container,
 )
-from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, connect, engine_errors, inspect_image
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, connect, engine_errors
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork, Peers, create_private_network, remove_network
 from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
@@ -136,10 +135,9 @@ class ComposeSandbox(DockerSandbox):
     def _mortal_containers(self) -> list[str]:
         return [*super()._mortal_containers(), *(self._stack.holders() if self._stack else ())]
 
-    @cached_property
-    def _image_config(self) -> Mapping[str, Any]:
+    def _read_image_config(self) -> Mapping[str, Any]:
         """As if the image itself said what the file says."""
-        config, written = dict((inspect_image(self.image_id) or {}).get("Config") or {}), self._written
+        config, written = dict(super()._read_image_config()), self._written
         for key, name in (("user", "User"), ("working_dir", "WorkingDir"), ("entrypoint", "Entrypoint")):
             if key in written:
                 config[name] = written[key]

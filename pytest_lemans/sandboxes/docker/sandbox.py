@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import IO, Any
 
 from docker import APIClient
@@ -153,6 +152,7 @@ class DockerSandbox(BaseSandbox):
         self.image_id = image_for(spec)
         # Named here, so that it can be removed even if the answer to its creation is lost.
         self._name = f"lemans-{secrets.token_hex(6)}"
+        self._image_config = self._read_image_config()
         self._default_directory = self._image_config.get("WorkingDir") or "/"
         super().__init__(environment.workdir or self._default_directory)
         self._shell = ContainerShell(self._api, self._name)
@@ -293,8 +293,7 @@ class DockerSandbox(BaseSandbox):
                     self._network.remove()
             self._lease.release()
 
-    @cached_property
-    def _image_config(self) -> Mapping[str, Any]:
+    def _read_image_config(self) -> Mapping[str, Any]:
         if not (image := inspect_image(self.image_id)):
             raise SandboxError(f"The image {self.image_id} was removed from the engine.")
         return image.get("Config") or {}
