@@ -32,7 +32,7 @@ class DockerBackend:
         return ComposeSandbox(spec) if spec.environment.compose else DockerSandbox(spec)
 
     def fingerprint(self, spec: SandboxSpec) -> str:
-        from pytest_lemans.sandboxes.docker.compose import images_of
+        from pytest_lemans.sandboxes.docker.compose_stack import images_of
         from pytest_lemans.sandboxes.docker.container import describe_engine
         from pytest_lemans.sandboxes.docker.images import image_for
 

@@ -28,9 +28,9 @@ from pytest_lemans.sandboxes.common import (
     bash_script,
     granted_storage,
 )
+from pytest_lemans.sandboxes.docker.bridges import remove_network
 from pytest_lemans.sandboxes.docker.engine import connect, engine_errors
 from pytest_lemans.sandboxes.docker.images import INPUTS_LABEL
-from pytest_lemans.sandboxes.docker.network import remove_network
 from pytest_lemans.sandboxes.leftovers import BACKEND, TRIAL
 from pytest_lemans.sandboxes.protocol import (
     INSTALL_DIRECTORY,

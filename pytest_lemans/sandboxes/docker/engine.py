@@ -21,6 +21,7 @@ from pytest_lemans.text import one_line
 FRAME_HEADER = struct.Struct("!BxxxI")
 """The engine sends both outputs of a command over one socket, in frames. Each starts with its stream and size."""
 STDOUT = 1
+API_OF_ENGINE_25 = "1.44"
 
 _SETTINGS = ("DOCKER_HOST", "DOCKER_CONTEXT", "DOCKER_CONFIG")
 # The errors of `requests` are OSErrors. Those below it come through as they are while a response is streamed.

@@ -14,11 +14,9 @@ from docker import APIClient
 from docker.utils import version_gte
 
 from pytest_lemans.errors import SandboxError
-from pytest_lemans.sandboxes.docker.engine import engine_errors
+from pytest_lemans.sandboxes.docker.engine import API_OF_ENGINE_25, engine_errors
 
 _GROUPS = Path("/sys/fs/cgroup")
-# Older engines answer only when their collector comes round, once a second.
-_API_OF_ENGINE_25 = "1.44"
 
 
 class CpuMeter:
@@ -50,7 +48,8 @@ class CpuMeter:
                     return lambda: int(old.read_text()) / 1e9
                 if not controllers and (new := _GROUPS / f".{group}/cpu.stat").exists():
                     return lambda: int(new.read_text().partition("usage_usec")[2].split()[0]) / 1e6
-        return self._ask if version_gte(self._api.api_version, _API_OF_ENGINE_25) else lambda: None
+        # Older engines answer only when their collector comes round, once a second.
+        return self._ask if version_gte(self._api.api_version, API_OF_ENGINE_25) else lambda: None
 
     def _ask(self) -> float:
         figures = self._api.stats(self._container, stream=False, one_shot=True)

@@ -22,8 +22,9 @@ from pytest_lemans.results.files import abandoned_folders
 from pytest_lemans.sandboxes.archive import MEGABYTE
 from pytest_lemans.sandboxes.common import asked_for, granted_storage
 from pytest_lemans.sandboxes.dockerfile import refuse_startup
+from pytest_lemans.sandboxes.local.bubblewrap import explain_failure, find_bwrap
 from pytest_lemans.sandboxes.local.built import Builds, prepared
-from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, Layouts, explain_failure, find_bwrap, package_directories
+from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, Layouts, package_directories
 from pytest_lemans.sandboxes.local.sandbox import LABELS_FILE, PREFIX, LocalSandbox, remove_tree
 from pytest_lemans.sandboxes.protocol import (
     NOT_ENFORCED,

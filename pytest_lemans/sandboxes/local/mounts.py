@@ -5,12 +5,11 @@ import importlib.util
 import marshal
 import os
 import pwd
-import shutil
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -90,10 +89,6 @@ def _private_paths() -> list[Path]:
     ]
 
 
-def _find_tool(name: str) -> str | None:
-    return shutil.which(name, path=os.pathsep.join(SYSTEM_PATH))
-
-
 def base_environment(host_paths: Iterable[Path], *, built: bool = False) -> dict[str, str]:
     """No folder on PATH is writable, so the harness's own commands cannot be replaced."""
     toolchains = [path / "bin" if (path / "bin").is_dir() else path for path in map(Path.resolve, host_paths)]
@@ -125,7 +120,7 @@ def _made_up_files() -> Mapping[Path, str | bytes]:
 
 
 @functools.cache
-def _written_files() -> dict[Path, str]:
+def written_files() -> dict[Path, str]:
     """Where each made-up file can be opened. They have no name, and last as long as this process."""
     sources = {}
     for path, text in _made_up_files().items():
@@ -165,6 +160,7 @@ def package_directories() -> tuple[Path, ...]:
 # Decides what lies at each path of a sandbox. Host folders keep their own paths.
 
 ROOT = Path("/")
+_ETC = Path("/etc")
 
 _WORKDIR_WITHOUT_IMAGE = "/app"
 _ALWAYS_WRITABLE = (HOME, *map(Path, ("/tmp", "/var/tmp", "/opt", *HARNESS_DIRECTORIES)))
@@ -375,135 +371,6 @@ def _is_shown_non_folder(path: Path, mounts: dict[Path, Mount]) -> bool:
 
 def _overlap(path: Path, others: Iterable[Path]) -> Path | None:
     return next((other for other in others if path.is_relative_to(other) or other.is_relative_to(path)), None)
-
-
-# Turns a layout into a bubblewrap command line, using no flag newer than bubblewrap 0.6.
-
-_UNPRIVILEGED_ID = 65530
-"""The real uid and gid of root's sandboxes. Distributions leave it unassigned, and containers still map it."""
-
-_ETC = Path("/etc")
-_STAGE = "/tmp/sandbox"
-_INSTALL_COMMANDS = {
-    "apt-get": "sudo apt-get install",
-    "dnf": "sudo dnf install",
-    "pacman": "sudo pacman -S",
-    "zypper": "sudo zypper install",
-    "apk": "sudo apk add",
-}
-_CONFINEMENT = (
-    *("--unshare-all", "--unshare-user", "--uid", str(UID), "--gid", str(UID), "--hostname", USER),
-    *("--cap-drop", "ALL", "--new-session", "--as-pid-1", "--clearenv", "--chdir", "/"),
-)
-_DEVICES = ("--proc", "/proc", "--dev", "/dev", "--tmpfs", "/dev/shm", "--remount-ro", "/dev")
-
-
-def find_bwrap() -> str:
-    return os.path.abspath(_require(shutil.which("bwrap"), "bubblewrap (bwrap)", "bubblewrap"))
-
-
-@contextmanager
-def server_command(
-    layout: Layout, scratch: Path, control: int, network: tuple[str, str] | None = None
-) -> Iterator[tuple[list[str], list[int]]]:
-    """Fill `scratch`. Yield the command that runs the server on the socket `control`, and the descriptors it needs.
-
-    `network` has the paths of a network namespace to run in, and of the user namespace that owns it.
-    """
-    _make_writable_folders(layout, scratch / "writable", _UNPRIVILEGED_ID if os.geteuid() == 0 else -1)
-    with ExitStack() as stack:
-        files = {}
-        for path, source in ({path: path for path in layout.small_files} | _written_files()).items():
-            files[path] = os.open(source, os.O_RDONLY)
-            stack.callback(os.close, files[path])
-        command = _command(layout, scratch, files, control, [*_CONFINEMENT, *(["--share-net"] if network else [])])
-        yield [*(_entering(*network) if network else ()), *command], [control, *files.values()]
-
-
-def explain_failure(message: str) -> str:
-    """Add the fix to what a sandbox said when it failed to start."""
-    if "Unknown option" in message:
-        return f"{message}\nThe local backend needs bubblewrap 0.6 or newer. Upgrade it."
-    if not any(sign in message for sign in ("namespace", "uid map", "RTM_NEW", "mount proc", "/ slave", "pivot_root")):
-        return message
-    return (
-        f"{message}\nbubblewrap may not create namespaces on this machine.\n"
-        "On Ubuntu 24.04 and later, AppArmor forbids it. Allow it with:\n"
-        "  sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0\n"
-        "Elsewhere, the sysctls user.max_user_namespaces and kernel.unprivileged_userns_clone must not be 0, "
-        "and a container must run with --privileged."
-    )
-
-
-def _command(
-    layout: Layout, scratch: Path, files: Mapping[Path, int], control: int, confinement: list[str]
-) -> list[str]:
-    bwrap = find_bwrap()
-    bash = _require(_find_tool("bash"), "bash", "bash")
-    server = ["--", str(RUNTIME / "bin/python"), "-I", "-S", str(SERVER), str(control), bash]
-    if os.geteuid() != 0:
-        return [bwrap, *confinement, *_mount_arguments(layout, scratch, files, ""), *_DEVICES, *server]
-    # Root without capabilities still owns /etc/shadow and the kernel's settings, so the real uid must change. That
-    # uid cannot reach a Python in root's home, so a first bubblewrap assembles the files while it is still root.
-    setpriv = _require(_find_tool("setpriv"), "setpriv when run as root", "util-linux")
-    return [
-        *(bwrap, *_launcher_mounts(bwrap), "--tmpfs", _STAGE),
-        *_mount_arguments(layout, scratch, files, _STAGE),
-        *("--", setpriv, f"--reuid={_UNPRIVILEGED_ID}", f"--regid={_UNPRIVILEGED_ID}", "--clear-groups"),
-        *(bwrap, *confinement, "--bind", _STAGE, "/", *_DEVICES, *server),
-    ]
-
-
-def _entering(network: str, owner: str) -> list[str]:
-    """An ordinary user may enter a network only from the user namespace that owns it."""
-    nsenter = _require(_find_tool("nsenter"), "nsenter", "util-linux")
-    return [nsenter, f"--net={network}", *([f"--user={owner}", "--preserve-credentials"] if os.geteuid() else []), "--"]
-
-
-def _launcher_mounts(bwrap: str) -> list[str]:
-    """Just enough to start the second bubblewrap. Binding all of / fails when some mount, a container's, goes away."""
-    arguments = ["--perms", "0755", "--dir", "/etc", "--perms", "0755", "--dir", "/tmp"]
-    arguments += ["--bind", "/proc", "/proc", "--dev", "/dev"]
-    for path in ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/ld.so.cache", "/nix/store"):
-        arguments += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
-    if not bwrap.startswith(("/usr/", "/bin/", "/nix/store/")):
-        # One from conda has its libraries beside it.
-        prefix = Path(bwrap).parent.parent
-        for parent in reversed(Path(bwrap).parents[1:-1]):
-            arguments += ["--perms", "0755", "--dir", str(parent)]
-        for folder in {Path(bwrap).parent, prefix / "lib"} - {Path("/lib")}:
-            arguments += ["--ro-bind-try", str(folder), str(folder)]
-    return arguments
-
-
-def _require(found: str | None, what: str, package: str) -> str:
-    if found:
-        return found
-    install = next((line for tool, line in _INSTALL_COMMANDS.items() if _find_tool(tool)), _INSTALL_COMMANDS["apt-get"])
-    raise ConfigError(f"The local backend needs {what}, which is not installed. Install it with: {install} {package}")
-
-
-def _make_writable_folders(layout: Layout, base: Path, owner: int) -> None:
-    for path in layout.all_folders:
-        folder = f"{base}{path}"
-        os.mkdir(folder)
-        os.chmod(folder, 0o755)
-        os.chown(folder, owner, owner)
-    for shared in layout.shared.values():
-        if shared.writable:
-            shared.path.mkdir()
-            os.chown(shared.path, owner, owner)
-
-
-def _mount_arguments(layout: Layout, scratch: Path, files: Mapping[Path, int], stage: str) -> list[str]:
-    arguments: list[str] = []
-    for step, path in layout.steps:
-        if step == ("--bind",):
-            arguments += [*step, f"{scratch}/writable{path}"]
-        else:
-            arguments += [*step, str(files[path])] if step[-1] == "--file" else step
-        arguments.append(f"{stage}{path}")
-    return arguments
 
 
 def _steps(layout: Layout) -> list[tuple[tuple[str, ...], Path]]:

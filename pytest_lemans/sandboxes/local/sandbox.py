@@ -32,8 +32,9 @@ from pytest_lemans.sandboxes.common import (
     unknown_user,
 )
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy, proxy_variables
+from pytest_lemans.sandboxes.local.bubblewrap import server_command
 from pytest_lemans.sandboxes.local.commands import Connection, LocalTerminal
-from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, USER, Layouts, base_environment, server_command
+from pytest_lemans.sandboxes.local.mounts import SYSTEM_PATH, USER, Layouts, base_environment
 from pytest_lemans.sandboxes.protocol import (
     DEFAULT_TIMEOUT,
     DiskFull,

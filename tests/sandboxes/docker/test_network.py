@@ -18,8 +18,9 @@ from docker.types import IPAMConfig, IPAMPool
 
 from pytest_lemans.bench.task import EnvironmentSettings, Image, Network
 from pytest_lemans.errors import ConfigError, SandboxError
+from pytest_lemans.sandboxes.docker.bridges import MTU, SHARED_NETWORK, routed_servers, shared_network
 from pytest_lemans.sandboxes.docker.engine import connect
-from pytest_lemans.sandboxes.docker.network import MTU, SHARED_NETWORK, ContainerNetwork, routed_servers, shared_network
+from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.egress import rules
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from tests.support.docker import test_image

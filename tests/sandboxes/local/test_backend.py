@@ -7,7 +7,8 @@ import pytest
 
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.local.backend import LocalBackend
-from pytest_lemans.sandboxes.local.mounts import plan_layout, python_paths, server_command
+from pytest_lemans.sandboxes.local.bubblewrap import server_command
+from pytest_lemans.sandboxes.local.mounts import plan_layout, python_paths
 from tests.support.sandboxes import local_spec, output_of
 
 

@@ -6,7 +6,7 @@ import subprocess
 from pytest_lemans.bench.task import EnvironmentSettings, Resources
 from pytest_lemans.remote.layout import BENCH, VAULT
 from pytest_lemans.sandboxes.egress.proxy import EgressProxy
-from pytest_lemans.sandboxes.local.mounts import server_command
+from pytest_lemans.sandboxes.local.bubblewrap import server_command
 from pytest_lemans.sandboxes.local.sandbox import LocalSandbox
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 
