@@ -149,8 +149,6 @@ def _number(node: ast.expr | None) -> float | None:
 
 # The checks that a task's tests declare.
 
-__all__ = ["Declared", "declared_checks"]
-
 _SUFFIXES = {MINITEST_FILE: (".rb",), PYTEST_FILE: (".py", ".ini", ".toml", ".cfg")}
 
 

@@ -14,14 +14,23 @@ from dataclasses import dataclass, field, replace
 from typing import IO
 
 from pytest_lemans.errors import TransferError
-from pytest_lemans.sandboxes.archive import MEGABYTE, Entries, entries_of, fetch, member_name, open_untrusted, spool
+from pytest_lemans.sandboxes.archive import (
+    MEGABYTE,
+    Entries,
+    entries_of,
+    fetch,
+    is_plain_file,
+    member_name,
+    open_untrusted,
+    spool,
+)
 from pytest_lemans.sandboxes.common import bash_script, empty_directories, run_checked
 from pytest_lemans.sandboxes.protocol import Sandbox
 from pytest_lemans.text import one_line
 
 _TRANSIT = "/var/lib/lemans/changes"
 _TIMEOUT = 600
-_LONGEST_LIST = 128 * MEGABYTE
+LONGEST_LIST = 128 * MEGABYTE
 
 
 @dataclass(frozen=True)
@@ -127,11 +136,11 @@ def load(sandbox: Sandbox, remove: Collection[str], files: Iterable[tuple[str, t
 def _save_from_inside(sandbox: Sandbox, archive: IO[bytes], limit: int) -> list[str]:
     _run(sandbox, "packing the sandbox's changes", "pack_changes", limit // 1024 + 1, fresh=True)
     gone = b""
-    with fetch(sandbox, _TRANSIT, limit=limit + _LONGEST_LIST) as packed:
+    with fetch(sandbox, _TRANSIT, limit=limit + LONGEST_LIST) as packed:
         for member in packed:
-            content = packed.extractfile(member) if member.isreg() and not member.issparse() else None
+            content = packed.extractfile(member) if is_plain_file(member) else None
             if content and member_name(member) == "gone":
-                gone = content.read(_LONGEST_LIST)
+                gone = content.read(LONGEST_LIST)
             elif content and member_name(member) == "changes.tar":
                 shutil.copyfileobj(content, archive)
     return os.fsdecode(gone).split("\0")

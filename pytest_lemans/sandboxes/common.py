@@ -156,6 +156,7 @@ def remove_directories(*directories: str) -> str:
 # Bash for the backends that run commands in containers. It marks their processes, so that a timeout finds them all.
 
 FIRST_MARK = 1_900_000_001
+REFUSE_NUL = "echo bash: a command cannot hold a NUL byte; exit 126"
 
 # Otherwise one command that removes or locks the workdir would fail every later one, the one that mends it included.
 _ENTER_WORKDIR = """{{ cd -- {0} 2>/dev/null || {{
@@ -184,7 +185,7 @@ def invocation(command: str, mark: int, env: Mapping[str, str], enter: str) -> s
     """Bash that sets lemans_mark and lemans_command, and defines lemans_prepare. `enter` comes from `entering`."""
     if any("\0" in text for text in (command, enter, *env, *env.values())):
         # Bash would drop the byte, and the rest may mean something else.
-        command, env, enter = "echo bash: a command cannot hold a NUL byte; exit 126", {}, ":"
+        command, env, enter = REFUSE_NUL, {}, ":"
     steps = [enter, *(f"export -- {shlex.quote(f'{name}={value}')}" for name, value in env.items())]
     return f"lemans_prepare() {{ {' && '.join(steps)}; }}\nlemans_mark={mark} lemans_command={shlex.quote(command)}"
 

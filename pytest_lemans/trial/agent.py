@@ -1,6 +1,5 @@
 """The agent's turn."""
 
-import contextlib
 import json
 import math
 import socket
@@ -61,7 +60,7 @@ class AgentClock:
         if self._grant and (nearly_up or now - self._asked > _FRESH_FOR):
             self._asked = now
             # A gateway that has gone shows in the agent's next call.
-            with contextlib.suppress(GatewayError):
+            with suppress(GatewayError):
                 self._waited = max(self._waited, self._grant.waited())
         return self._now() - self._started - self._waited
 

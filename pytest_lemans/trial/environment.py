@@ -1,4 +1,4 @@
-"""Starts a task's environment."""
+"""A trial's sandboxes up to the task's starting state, and the checks before any is started."""
 
 import importlib
 import posixpath

@@ -51,9 +51,9 @@ class Command:
     user: str | None = None
 
 
-def commands_in(trajectory: Mapping[str, Any] | None, timeout: float, workdir: str) -> list[Command]:
+def commands_in(trajectory: Mapping[str, Any], timeout: float, workdir: str) -> list[Command]:
     """Those of an agent that runs inside the sandbox, where the harness does not see them pass."""
-    return [Command(text, timeout, None, workdir) for text in commands_run(trajectory or {})]
+    return [Command(text, timeout, None, workdir) for text in commands_run(trajectory)]
 
 
 @dataclass(frozen=True)

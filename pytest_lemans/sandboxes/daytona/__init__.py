@@ -1,1 +1,1 @@
-"""The daytona backend. Only `service/` imports the SDK."""
+"""Sandboxes that Daytona runs. Only `account` and `machine` import its SDK."""

@@ -1,4 +1,4 @@
-"""Daytona's API for an account, and its snapshots."""
+"""Daytona's API for an account: starting and finding sandboxes, and its snapshots and volumes."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from pytest_lemans.results.redaction import read_env_file
 from pytest_lemans.sandboxes.daytona.backend import TIER_ADVICE, TIER_REFUSAL, network_settings
 from pytest_lemans.sandboxes.daytona.machine import (
     CALL_TIMEOUT,
+    FAILED,
     GONE,
     REPLY_GRACE,
     STATE_TIMEOUT,
@@ -39,8 +40,6 @@ from pytest_lemans.sandboxes.daytona.machine import (
 )
 from pytest_lemans.sandboxes.dockerfile import executables_digest, parse_dockerfile
 from pytest_lemans.text import tail
-
-# One Daytona account: starting and finding sandboxes, and its snapshots and volumes.
 
 CAPACITY_TIMEOUT = 3600.0
 _SLOWEST_CAPACITY_POLL = 15.0
@@ -352,9 +351,8 @@ def _log_requests() -> None:
 
 # Daytona starts sandboxes from snapshots: an image and a size, built once for the whole account.
 
-_FAILED = ("error", "build_failed")
 _REMOTE_SOURCE = re.compile(r"[a-z][a-z0-9+.-]*://|git@", re.IGNORECASE)
-_FREE = (*_FAILED, "inactive")
+_FREE = (*FAILED, "inactive")
 _QUOTA = re.compile("snapshot quota", re.IGNORECASE)
 _OF_A_TASK = re.compile("lemans-[0-9a-f]{32}")
 _JUST_USED = timedelta(minutes=1)
@@ -439,7 +437,7 @@ def _ensure(
             awaited = True
         elif snapshot.id == stale or state == "removing":
             continue
-        elif state in _FAILED:
+        elif state in FAILED:
             if awaited:
                 raise SandboxError(_failure(service, snapshot, title))
             stale = snapshot.id

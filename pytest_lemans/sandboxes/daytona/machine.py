@@ -131,9 +131,6 @@ def _reason(error: BaseException) -> str:
         return str(body)
 
 
-# Daytona answers 409 while a sandbox is between two states.
-
-
 def despite_conflicts(call: Callable[[], T]) -> T:
     """Repeats a call of a `Machine`, which itself repeats only after other passing failures."""
 
@@ -173,7 +170,7 @@ def state_of(record: Any) -> str:
 TRANSFER_TIMEOUT = 900
 SMALL_FILE = 1 << 20
 GONE = ("destroying", "destroyed")
-_FAILED = ("error", "build_failed")
+FAILED = ("error", "build_failed")
 
 
 class Machine:
@@ -342,7 +339,7 @@ class Machine:
         for _ in polls(STATE_TIMEOUT):
             if self.state != state:
                 self.refresh()
-            if self.state in (state, *_FAILED, *GONE):
+            if self.state in (state, *FAILED, *GONE):
                 break
         return self.state == state
 

@@ -17,7 +17,8 @@ from docker import APIClient
 from docker.types import Mount
 
 from pytest_lemans.errors import SandboxError, TransferError
-from pytest_lemans.sandboxes.archive import MEGABYTE, is_plain_file, member_name, open_untrusted, too_large
+from pytest_lemans.sandboxes.archive import is_plain_file, member_name, open_untrusted, too_large
+from pytest_lemans.sandboxes.changes import LONGEST_LIST
 from pytest_lemans.sandboxes.common import bash_script, failure_reason
 from pytest_lemans.sandboxes.docker.container import (
     HARNESS_VOLUME,
@@ -37,7 +38,6 @@ _SEEN = "/lemans/seen"
 _MERGED = "/lemans/merged"
 _ADDED, _DELETED = 1, 2
 _TIMEOUT = 600
-_LONGEST_LIST = 128 * MEGABYTE
 
 
 class ContainerChanges:
@@ -115,7 +115,7 @@ class ContainerChanges:
             for member in received:
                 name = member_name(member) or ""
                 if name == "gone" and (content := received.extractfile(member)):
-                    gone = content.read(_LONGEST_LIST)
+                    gone = content.read(LONGEST_LIST)
                 # The overlay's own marks for what is gone are devices, or have such a name.
                 elif name.startswith("upper/") and "/.wh." not in name and not f"{name}/".startswith(covered):
                     writer.add(received, member, lambda name: name.removeprefix("upper/"))

@@ -24,7 +24,7 @@ from pytest_lemans.sandboxes.docker.compose_stack import Stack, startable_projec
 from pytest_lemans.sandboxes.docker.container import (
     Archives,
 )
-from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, engine_errors
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, engine_errors, socket_of
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.docker.sandbox import DockerSandbox
 from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult, FailedService, SandboxSpec
@@ -152,7 +152,7 @@ class RunningService:
                 if self._api.inspect_container(self._container)["State"]["Status"] == "running":
                     return ExecResult(126, str(error.explanation), time.monotonic() - began)
                 return ExecResult(126, "the service has stopped", time.monotonic() - began)
-            connection = getattr(stream, "_sock", stream)
+            connection = socket_of(stream)
             try:
                 while (left := began + timeout - time.monotonic()) > 0:
                     connection.settimeout(left)

@@ -48,6 +48,11 @@ def engine_errors(doing: str) -> Iterator[None]:
         raise SandboxError(f"Docker failed while {doing}: {_describe(error)}") from error
 
 
+def socket_of(stream: Any) -> Any:
+    """For attached streams, the SDK returns a read-only wrapper on a plain connection, and else the socket itself."""
+    return getattr(stream, "_sock", stream)
+
+
 def inspect_image(name: str) -> dict[str, Any] | None:
     api = connect()
     with engine_errors(f"looking for the image {name}"):

@@ -39,7 +39,7 @@ from pytest_lemans.sandboxes.docker.container import (
     run_container,
     size_of,
 )
-from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, connect, engine_errors, inspect_image
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, connect, engine_errors, inspect_image, socket_of
 from pytest_lemans.sandboxes.docker.images import image_for
 from pytest_lemans.sandboxes.docker.network import ContainerNetwork
 from pytest_lemans.sandboxes.docker.shell import CHUNK, KILLED, ContainerShell
@@ -86,8 +86,7 @@ class DockerTerminal:
                 detach_keys=_KEYS_NOBODY_TYPES,
             )["Id"]
             self._stream: Any = api.exec_start(self._id, tty=not self._framed, socket=True)
-            # The SDK returns a read-only wrapper for a plain connection, and the socket itself for any other.
-            self._socket: Any = getattr(self._stream, "_sock", self._stream)
+            self._socket = socket_of(self._stream)
             self._socket.settimeout(None)
         if spec.size:
             self.resize(spec.size)

@@ -27,14 +27,9 @@ from pytest_lemans.sandboxes.common import (
     invocation,
     unknown_user,
 )
-from pytest_lemans.sandboxes.docker.container import (
-    ROOT,
-)
-from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, engine_errors
-from pytest_lemans.sandboxes.protocol import (
-    TIMEOUT_EXIT_CODE,
-    ExecResult,
-)
+from pytest_lemans.sandboxes.docker.container import ROOT
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, engine_errors, socket_of
+from pytest_lemans.sandboxes.protocol import TIMEOUT_EXIT_CODE, ExecResult
 from pytest_lemans.text import printable, tail
 
 CHUNK = 65536
@@ -58,8 +53,7 @@ class Channel:
         command = [*_SHELL, str(len(sent))]
         self.exec_id = api.exec_create(container, command, stdin=True, user=user, workdir="/")["Id"]
         self._stream: Any = api.exec_start(self.exec_id, socket=True)
-        # The SDK returns a read-only wrapper for a plain connection, and the socket itself for any other.
-        self._socket: Any = getattr(self._stream, "_sock", self._stream)
+        self._socket = socket_of(self._stream)
         self.send(sent)
 
     def resume(self, script: str) -> None:

@@ -16,7 +16,7 @@ from docker.types import LogConfig
 
 from pytest_lemans.bench.task import Image
 from pytest_lemans.errors import LemansError, SandboxError
-from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, engine_errors
+from pytest_lemans.sandboxes.docker.engine import FRAME_HEADER, STDOUT, engine_errors, socket_of
 from pytest_lemans.sandboxes.docker.images import ensure_image
 from pytest_lemans.sandboxes.protocol import SandboxSpec
 from pytest_lemans.sandboxes.relay import Relay, receive_exactly, relay_command
@@ -162,7 +162,7 @@ class AttachedStream:
 
     def __init__(self, attached: Any) -> None:
         self._attached = attached
-        self._socket = getattr(attached, "_sock", attached)
+        self._socket = socket_of(attached)
         self._socket.settimeout(None)
         self._output = bytearray()
         self._errors = b""

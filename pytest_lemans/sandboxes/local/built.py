@@ -113,7 +113,6 @@ def _build(spec: SandboxSpec, script: Path, folder: Path) -> None:
         found = (Path(parent, name) for parent, _, names in os.walk(script.parent) for name in names)
         with spool() as archive:
             pack_for_build({str(path.relative_to(script.parent)): path for path in found}, archive)
-            archive.seek(0)
             sandbox.upload(archive, _CONTEXT)
         timeout = environment.build_timeout
         run_checked(sandbox, f"building with {script}", f"bash {BUILD_SCRIPT}", timeout=timeout, cwd=_CONTEXT)

@@ -24,6 +24,7 @@ from pytest_lemans.errors import SandboxError, TransferError
 from pytest_lemans.results.files import COMPLAINT, room_at
 from pytest_lemans.sandboxes.common import (
     FAULT_STATUSES,
+    REFUSE_NUL,
     BaseSandbox,
     CoreLease,
     StorageWatch,
@@ -283,7 +284,7 @@ class LocalSandbox(BaseSandbox):
             raise unknown_user(user)
         if "\0" in command:
             # Bash would run the part before it, which may mean something else.
-            command = "echo bash: a command cannot hold a NUL byte; exit 126"
+            command = REFUSE_NUL
         with self._failing_as("The sandbox failed"):
             return self._run(command, timeout, env or {}, cwd)
 
