@@ -299,8 +299,8 @@ def test_the_relay_goes_when_the_harness_dies(api, box):
     sandbox = box(NONE)
     harness = (
         "import os\n"
-        "from pytest_lemans.sandboxes.docker import engine, network\n"
-        f"kept = network.Sidecar(engine.connect(), {sandbox.image!r}, {sandbox.id!r}, {sandbox.labels!r})\n"
+        "from pytest_lemans.sandboxes.docker import engine, sidecar\n"
+        f"kept = sidecar.Sidecar(engine.connect(), {sandbox.image!r}, {sandbox.id!r}, {sandbox.labels!r})\n"
         "os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", harness]).returncode == 9
