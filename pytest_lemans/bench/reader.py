@@ -376,6 +376,7 @@ class TaskReader:
         except DocumentError as error:
             self.problems.error(directory / LABELS, "", str(error))
             return TaskLabels()
+        document = replace(document, values=self._without_grading_keys(directory / LABELS, document.values))
         return validate(TaskLabels, document, directory / LABELS, self.problems).settings
 
     def _name(self, labels: TaskLabels, directory: Path) -> str:
@@ -403,16 +404,24 @@ class TaskReader:
 
     def _without_bench_keys(self, file: Path, written: dict[Any, Any]) -> dict[Any, Any]:
         """Their author expects them to change the trial, whatever they are called."""
-        refused = ["overrides"] if "overrides" in written else []
-        kept = {key: value for key, value in written.items() if key != "overrides"}
-        if isinstance(verifier := written.get("verifier"), dict):
-            refused += [f"verifier.{key}" for key in verifier if key != "setup"]
-            kept["verifier"] = {"setup": verifier.get("setup")}
-        for key in refused:
-            self.problems.error(
-                file, key, "not allowed in frontmatter; put the setting in a bench.yml beside this file"
-            )
-        return kept
+        if "overrides" in written:
+            self._refuse(file, "overrides")
+        return self._without_grading_keys(file, {key: value for key, value in written.items() if key != "overrides"})
+
+    def _without_grading_keys(self, file: Path, written: dict[Any, Any]) -> dict[Any, Any]:
+        """Of the keys under `verifier`, only `setup` has a place outside a bench file."""
+        verifier = written.get("verifier")
+        if not isinstance(verifier, dict):
+            return written
+        for key in verifier:
+            if key != "setup":
+                self._refuse(file, f"verifier.{key}")
+        kept = {key: value for key, value in written.items() if key != "verifier"}
+        return kept | ({"verifier": {"setup": verifier["setup"]}} if "setup" in verifier else {})
+
+    def _refuse(self, file: Path, key: str) -> None:
+        place = LABELS if file.name == LABELS else "frontmatter"
+        self.problems.error(file, key, f"not allowed in {place}; put the setting in a bench.yml beside this file")
 
 
 def _left_to(labels: TaskLabels, frontmatter: Frontmatter) -> dict[str, Any]:

@@ -170,6 +170,8 @@ SLIPS = [
     (bench("verifier: {restore: tests, Makefile}"), "verifier.Makefile: a comma ends a value inside { }"),
     ({"tasks/t/bench.yml": "multistep: true"}, "write it as `multistep` in the frontmatter of instruction.md"),
     ({"tasks/t/task.yml": "restore: [tests]"}, "write it as `restore` in the frontmatter of instruction.md"),
+    ({"tasks/t/task.yml": "verifier: {isolation: shared}"}, "put the setting in a bench.yml beside this file"),
+    ({"tasks/t/task.yml": "verifier: {setup: [make]}"}, "write it as `verifier` in the frontmatter of instruction.md"),
     (front("restore: tests, Makefile"), "would be one path; write a list, such as [tests, Makefile]"),
     (front("restore: tests Makefile"), "write a list, such as [tests, Makefile]"),
     (front("restore:\n- tests, Makefile"), "write a list, such as [tests, Makefile]"),
