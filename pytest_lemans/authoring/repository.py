@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from pytest_lemans.bench.git import run_git
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import one_line
 
@@ -158,15 +159,10 @@ def opened(directory: Path) -> Iterator[Repository]:
 
 
 def _git(folder: Path, *arguments: str, stdin: bytes = b"", **variables: str) -> subprocess.CompletedProcess[bytes]:
-    # The user's own files stay, for `safe.directory`. Variables such as GIT_DIR would name another repository.
-    kept = {
-        name: value for name, value in os.environ.items() if name == "GIT_CONFIG_GLOBAL" or not name.startswith("GIT_")
-    }
-    environment = {**kept, "GIT_NO_REPLACE_OBJECTS": "1", "GIT_NO_LAZY_FETCH": "1", **variables}
-    try:
-        return subprocess.run(["git", "-C", folder, *arguments], input=stdin, capture_output=True, env=environment)
-    except OSError as error:
-        raise ConfigError(f"cannot run git: {error.strerror}; install it") from None
+    # The user's own files stay, for `safe.directory`. Any other variable could change what is read.
+    unset = {name: None for name in os.environ if name.startswith("GIT_") and name != "GIT_CONFIG_GLOBAL"}
+    own = {"GIT_NO_REPLACE_OBJECTS": "1", "GIT_NO_LAZY_FETCH": "1", **variables}
+    return run_git(folder, *arguments, stdin=stdin, variables={**unset, **own})
 
 
 def _complaint(ran: subprocess.CompletedProcess[bytes]) -> str:

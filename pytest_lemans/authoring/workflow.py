@@ -3,13 +3,12 @@
 import json
 import os
 import re
-import subprocess
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
 
-from pytest_lemans.bench.fetch import REPOSITORY_VARIABLES
+from pytest_lemans.bench.git import run_git
 from pytest_lemans.bench.problems import shown
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import provider_of
@@ -170,9 +169,4 @@ def _quoted(name: str) -> str:
 
 def _git(directory: Path, *arguments: str) -> str:
     """Empty if git has no answer."""
-    variables = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
-    try:
-        asked = subprocess.run(["git", *arguments], cwd=directory, env=variables, capture_output=True, check=False)
-    except OSError as error:
-        raise ConfigError(f"nothing was written, because git cannot be run ({error.strerror}); install it") from None
-    return os.fsdecode(asked.stdout).removesuffix("\n")
+    return os.fsdecode(run_git(directory, *arguments).stdout).removesuffix("\n")

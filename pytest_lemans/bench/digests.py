@@ -13,11 +13,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from pytest_lemans.bench.fetch import REPOSITORY_VARIABLES, commit_of
+from pytest_lemans.bench.fetch import commit_of
+from pytest_lemans.bench.git import run_git
 from pytest_lemans.bench.locate import BENCH_FILES, INSTRUCTION, LABELS, TASK_TOML, fetched_home, leaves_fetched
 from pytest_lemans.bench.problems import LARGEST_FILE, LimitError, Problems, check_size
 from pytest_lemans.bench.task import AgentSettings, Artifact, Collector, EnvironmentSettings, Image, Network, Task
 from pytest_lemans.bench.textfiles import TaskFile, is_grader_or_patch, report_saving_faults
+from pytest_lemans.errors import ConfigError
 from pytest_lemans.results.model import Revision
 
 # Hashes folders by the gem's formula, reading each file once.
@@ -265,18 +267,9 @@ def bench_revision(directory: Path) -> Revision:
 
 
 def _git_status(directory: Path) -> str:
-    # A downloaded bench brings its own git config, whose fsmonitor is a command.
-    git = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false"]
+    arguments = ("--no-optional-locks", "status", "--porcelain=v2", "--branch", "--no-ahead-behind")
     try:
-        status = subprocess.run(
-            [*git, "status", "--porcelain=v2", "--branch", "--no-ahead-behind"],
-            cwd=directory,
-            env={name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_TIMEOUT,
-            check=True,
-        )
-    except (OSError, subprocess.SubprocessError):
+        status = run_git(directory, *arguments, timeout=_TIMEOUT)
+    except (ConfigError, subprocess.TimeoutExpired):
         return ""
-    return status.stdout.decode(errors="replace")
+    return "" if status.returncode else status.stdout.decode(errors="replace")

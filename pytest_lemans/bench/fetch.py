@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit, urlunsplit
 
+from pytest_lemans.bench.git import run_git
 from pytest_lemans.bench.locate import FETCHED, fetched_home, user_cache
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.text import listed, one_line, tail
@@ -24,8 +24,6 @@ _COMMIT_FILE = ".commit"
 _LINKS_FILE = ".outward-links.json"
 _LARGEST_REGISTRY = 256 * 2**20
 _TIMEOUT = 60
-# A git hook sets these for its own repository.
-REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def bench_at(name: str | os.PathLike[str], base: Path | None = None, registry: str | None = None) -> Path:
@@ -125,12 +123,7 @@ class _Repository(NamedTuple):
     def git(self, *arguments: str) -> str:
         # The user's own settings must not change a task's bytes, nor run anything on what arrives.
         settings = ("core.autocrlf=false", "core.eol=lf", f"core.hooksPath={os.devnull}", "protocol.ext.allow=never")
-        command = ["git", *(word for setting in settings for word in ("-c", setting)), *arguments]
-        variables = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
-        try:
-            ran = subprocess.run(command, cwd=self.folder, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
-        except OSError as error:
-            raise ConfigError(f"git is needed to fetch {_shown(self.url)}: {error.strerror}. Install it") from None
+        ran = run_git(self.folder, *(word for setting in settings for word in ("-c", setting)), *arguments)
         if ran.returncode:
             said = tail(_shown(ran.stderr.decode(errors="replace")))
             raise ConfigError(f"{_shown(self.url)} cannot be fetched; check the URL, its @REF and your access:\n{said}")

@@ -22,6 +22,7 @@ import miniswen
 import pytest_lemans
 from pytest_lemans import __version__
 from pytest_lemans.bench.digests import bench_revision
+from pytest_lemans.bench.git import run_git
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.locate import fetched_home, leaves_fetched
 from pytest_lemans.bench.task import Bench, Network, Overrides, Task
@@ -238,11 +239,9 @@ def _walk(path: Path, left_out: set[Path], with_git: bool) -> Iterator[Path]:
 
 def _ignored_by_git(folder: Path, needed: set[Path]) -> list[Path]:
     """Without those that are part of a task: they count in its digest, and its grade may rest on them."""
-    # A downloaded bench brings its own git config, whose fsmonitor is a command.
-    git = ["git", "-c", "core.fsmonitor=false", "ls-files", "-z", "-o", "-i", "--exclude-standard", "--directory"]
     try:
-        listing = subprocess.run(git, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True).stdout
-    except OSError:
+        listing = run_git(folder, "ls-files", "-z", "-o", "-i", "--exclude-standard", "--directory").stdout
+    except ConfigError:
         return []
     paths = (folder / os.fsdecode(name) for name in listing.split(b"\0") if name)
     return [path for path in paths if needed.isdisjoint((path, *path.parents))]

@@ -2,14 +2,13 @@
 
 import hashlib
 import os
-import subprocess
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from pytest_lemans.bench.fetch import REPOSITORY_VARIABLES
+from pytest_lemans.bench.git import run_git
 from pytest_lemans.bench.load import load_bench
 from pytest_lemans.bench.task import Bench, Overrides, Task
 from pytest_lemans.errors import ConfigError
@@ -115,9 +114,7 @@ def _at_base(
 
     def git(*arguments: str) -> str:
         # An index of its own leaves the user's alone.
-        variables = {name: value for name, value in os.environ.items() if name not in REPOSITORY_VARIABLES}
-        variables["GIT_INDEX_FILE"] = f"{folder}.index"
-        ran = subprocess.run(["git", "-C", top, *arguments], env=variables, capture_output=True)
+        ran = run_git(top, *arguments, variables={"GIT_INDEX_FILE": f"{folder}.index"})
         if ran.returncode:
             raise ConfigError(
                 f"--lemans-base {revision}: {one_line(ran.stderr.decode(errors='replace'))}. "

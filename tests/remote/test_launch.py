@@ -225,13 +225,15 @@ def test_a_daytona_key_that_only_a_file_holds_launches_nothing(bench, daytona, m
     assert not daytona.created
 
 
-def test_a_packed_bench_holds_what_its_tasks_need_and_no_more(bench, tmp_path, capsys):
+def test_a_packed_bench_holds_what_its_tasks_need_and_no_more(bench, tmp_path, capsys, monkeypatch):
     child = tmp_path / "child"
     write_files(child, {"bench.yml": "inherit_from: ../My Shop/bench.yml\ntasks: ../My Shop/tasks\n"})
     ignored = {".env": "KEY=1", "tasks/greeting/tests/expected.log": "hello", "tasks/greeting/old/.git/HEAD": ""}
     write_files(bench, {".gitignore": ".env\n*.log\n", **ignored})
     write_files(child, {"runs/old.txt": ""})
     subprocess.run(["git", "init", "-q", bench], check=True)
+    # As under a hook of another repository.
+    monkeypatch.setenv("GIT_DIR", str(tmp_path / "other.git"))
     loaded = load_bench(child)
 
     home = launch.pack_bench(tmp_path / "bench.tar.gz", loaded, loaded.tasks[1:], [], Overrides())
