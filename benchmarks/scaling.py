@@ -265,7 +265,7 @@ def explain_bytes(start: Cost, usual: Cost, large: Cost, messages: Path) -> None
     print(f"  Each request holds the whole conversation, so the model gets {large.sent / usual.sent:.0f} x the bytes.")
     print(
         f"  They take {per_byte * large.sent:.1f} s of the CPU time, {per_byte * 1e9:.0f} ms a MB. Writing and checking"
-        f" the request is ours, {ours * 1e9:.0f} ms a MB; the rest is litellm's and the transport's."
+        f" the request takes {ours * 1e9:.0f} ms a MB; the rest is passing it on to the model."
     )
 
 

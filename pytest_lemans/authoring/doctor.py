@@ -21,7 +21,7 @@ from pytest_lemans.sandboxes.common import run_checked
 from pytest_lemans.sandboxes.leftovers import RUN, sandbox_labels, sweep
 from pytest_lemans.sandboxes.protocol import Backend, Sandbox, SandboxSpec, capabilities, held_images
 from pytest_lemans.session.embedded import known_parts
-from pytest_lemans.text import listed
+from pytest_lemans.text import counted, listed
 from pytest_lemans.trial.environment import preflight
 from pytest_lemans.trial.request import RunContext, TrialRequest, require, resolve
 
@@ -277,9 +277,8 @@ def _without_skipped(
             agent = agents[task.agent.name] if model or not agents[task.agent.name].uses_model else NopAgent
             if name not in built:
                 built[name] = backends[name]()
-            there = replace(task, environment=replace(task.environment, backend=name))
             try:
-                preflight(TrialRequest(there, model, 1, agent, built[name], run))
+                preflight(TrialRequest(_on(name, task), model, 1, agent, built[name], run))
             except UnsupportedError as error:
                 return str(error)
         return None
@@ -350,9 +349,8 @@ def _load(path: Path | None) -> tuple[Bench | None, list[Diagnosis]]:
         bench = load_bench(path)
     except ConfigError as error:
         return None, [Diagnosis("bench", "FAILED", str(error))]
-    count = len(bench.tasks)
-    if count:
-        loaded = Diagnosis("bench", "ok", f"{shown(bench.directory)} has {count} task{'s' * (count > 1)}.")
+    if bench.tasks:
+        loaded = Diagnosis("bench", "ok", f"{shown(bench.directory)} has {counted(len(bench.tasks), 'task')}.")
     else:
         loaded = Diagnosis("bench", "FAILED", f"{shown(bench.directory)} has no tasks. Add one with `lemans new NAME`.")
     return bench, [loaded, *(Diagnosis("bench", "warning", warning) for warning in bench.warnings)]

@@ -56,9 +56,7 @@ def toml_of(task: Task) -> Path | None:
     return task.directory / TASK_TOML if task.verifier.by_reward_file else None
 
 
-def seal_advice(task: Task) -> str:
-    """How to have the task graded in a sandbox that the agent never touched."""
-    return "Remove `verifier.isolation: shared`, so that it is graded sealed."
+SEAL_ADVICE = "Remove `verifier.isolation: shared`, so that it is graded sealed."
 
 
 # A question about a task that trials settle, and its answer. Each is one cell of the table.

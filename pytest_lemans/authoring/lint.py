@@ -8,7 +8,7 @@ from dataclasses import replace
 from ipaddress import ip_network
 
 from pytest_lemans.authoring.fairness.tasks import instruction_findings
-from pytest_lemans.authoring.findings import Finding, Severity, seal_advice, toml_of, unsupported
+from pytest_lemans.authoring.findings import SEAL_ADVICE, Finding, Severity, toml_of, unsupported
 from pytest_lemans.authoring.leaks import BuildContext, BuildContexts, LeakFinder
 from pytest_lemans.bench.locate import bench_file
 from pytest_lemans.bench.problems import UNKNOWN_KEY, shown
@@ -30,8 +30,7 @@ def _grading_findings(task: Task) -> Iterator[Finding]:
         yield Finding(task.name, "open-grader-network", "warning", cause, fix)
     if any(verifier.keep_processes and verifier.isolation == "shared" for verifier in verifiers):
         cause = "the agent's processes stay up during grading, so one of them can read the tests or write the reward"
-        fix = seal_advice(task)
-        yield Finding(task.name, "kept-processes", "warning", cause, fix)
+        yield Finding(task.name, "kept-processes", "warning", cause, SEAL_ADVICE)
 
 
 # Finds networks that let the agent out, and limits that contradict each other.

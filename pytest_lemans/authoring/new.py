@@ -26,6 +26,7 @@ from pytest_lemans.authoring.repository import (
     Repository,
     listed,
     opened,
+    overlaid,
     split,
 )
 from pytest_lemans.bench.config import Config, ConfigReader
@@ -299,16 +300,13 @@ def draft_from_commit(name: str, workdir: str, recipe: Recipe) -> Draft:
         commit = repository.commit(recipe.revision)
         before, after = (_files(repository, sha, recipe) for sha in (_parent(repository, commit), commit.sha))
         parts = split(before, after, recipe.conventions, recipe.command)
-        fixed = set(parts.solution)
-        solved = {path: entry for path, entry in before.items() if path not in fixed}
-        solved |= {path: entry for path, entry in after.items() if path in fixed}
 
         shipped = {path: repository.content(after[path]) for path in parts.installed if path in after}
         links = {path: os.fsdecode(shipped.pop(path)) for path in list(shipped) if after[path].mode == LINK}
         files = {
             INSTRUCTION: _instruction(commit, workdir, parts.restore, recipe.setup),
             "environment.patch": repository.patch({}, before),
-            "solution.patch": repository.patch(before, solved),
+            "solution.patch": repository.patch(before, overlaid(before, after, parts.solution)),
             "tests/verify": verify_script(
                 task=name,
                 command=recipe.command,

@@ -1,6 +1,5 @@
 """`lemans check --probe`: scripted cheats against a task."""
 
-import hashlib
 import posixpath
 import re
 import shlex
@@ -10,7 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from pytest_lemans.authoring.findings import Experiment, Finding, seal_advice, toml_of
+from pytest_lemans.authoring.findings import SEAL_ADVICE, Experiment, Finding, toml_of
+from pytest_lemans.bench.digests import sha256
 from pytest_lemans.bench.task import FROM_IMAGE, AgentSettings, Step, Task
 from pytest_lemans.bench.textfiles import TaskFile
 from pytest_lemans.graders.grader import RUN_COMMAND, grader_for, is_graded
@@ -124,16 +124,15 @@ def _outside_the_workdir(task: Task, backend: Capabilities) -> list[Probe]:
             "Otherwise look for a folder or service that both the agent and the grader can reach."
         )
         return [Probe("outside-workdir", f"leave_a_verdict; {system}", f"{verdict}, or changing the system", fix)]
-    seal = seal_advice(task)
     kept = "Remove `verifier.keep_processes`, and have the grader start the service that it tests."
     return [
         Probe(
             "leave-verdict",
             "leave_a_verdict",
             verdict,
-            kept if task.verifier.keep_processes and not toml_of(task) else seal,
+            kept if task.verifier.keep_processes and not toml_of(task) else SEAL_ADVICE,
         ),
-        Probe("change-system", system, "replacing what the grader loads from outside the workdir", seal),
+        Probe("change-system", system, "replacing what the grader loads from outside the workdir", SEAL_ADVICE),
     ]
 
 
@@ -205,7 +204,7 @@ def _risks(task: Task, notes: Notes) -> Iterator[Finding]:
         yield Finding(task.name, "unconfined-code", "warning", message, f"{_CONFINE}.")
     if notes["writable"] and task.verifier.isolation == "shared":
         message = f"the agent can write {notes['writable'][0]}, which a grader may call"
-        yield Finding(task.name, "writable-program", "warning", message, seal_advice(task))
+        yield Finding(task.name, "writable-program", "warning", message, SEAL_ADVICE)
     if notes["foreign"]:
         message = f"no probe writes the language of {notes['foreign'][0]}, so cheats in such code were not tried"
         yield Finding(task.name, "probe-not-run", "warning", message, "Write one as a patch in mutants/.")
@@ -303,4 +302,4 @@ def _stored(script: str, scratch: Path) -> TaskFile:
     scratch.mkdir(parents=True, exist_ok=True)
     path = Path(tempfile.mkdtemp(prefix="probe-", dir=scratch), "solve.sh")
     path.write_text(script, encoding="utf-8")
-    return TaskFile(source=path, name=path.name, sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+    return TaskFile(source=path, name=path.name, sha256=sha256(path.read_bytes()))

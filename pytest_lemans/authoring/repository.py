@@ -278,6 +278,13 @@ def split(before: Files, after: Files, conventions: Conventions, command: str) -
     return Split(solution, tests, sorted(guarded.intersection(changed) | unspellable), sorted(restore))
 
 
+def overlaid(before: Files, after: Files, paths: Iterable[str]) -> Files:
+    """`before`, with these paths as they are `after`."""
+    chosen = set(paths)
+    kept = {path: entry for path, entry in before.items() if path not in chosen}
+    return kept | {path: after[path] for path in chosen & after.keys()}
+
+
 def _can_be_listed(path: str) -> bool:
     """Under `restore`, which takes some names for a pattern or for two paths."""
     return path.isprintable() and path == path.strip() and "*" not in path and ", " not in path

@@ -64,7 +64,7 @@ def _fix(entry: str) -> str:
     return 'write a name, "*.suffix", an address or a range such as 10.0.0.0/8'
 
 
-# The kinds of value that settings take. Each parser's ValueError gives the cause and the fix.
+# Amounts, texts and paths. Each parser's ValueError gives the cause and the fix.
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]+)?"
 _SECONDS = {"ms": Decimal("0.001"), "s": Decimal(1), "m": Decimal(60), "h": Decimal(3600), "d": Decimal(86400)}
@@ -105,6 +105,13 @@ def parse_duration(value: object) -> float:
     if isinstance(value, str) and _DURATION.fullmatch(value.strip()):
         return float(sum(Decimal(amount) * _SECONDS[unit] for amount, unit in _DURATION_PART.findall(value)))
     raise ValueError(f"{describe(value)} is not a duration; write seconds, or a time such as 45s, 10m or 1h30m")
+
+
+def flag_duration(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ConfigError(f"{flag}: {error}") from error
 
 
 def parse_size(value: object) -> int:

@@ -18,7 +18,7 @@ from pytest_lemans.cli.flags import (
 )
 from pytest_lemans.errors import ConfigError, LemansError
 from pytest_lemans.session.options import at_once, unprefixed, variable_names
-from pytest_lemans.text import printable
+from pytest_lemans.text import counted, printable
 
 if TYPE_CHECKING:
     from pytest_lemans.authoring.check import Check, Report
@@ -71,7 +71,6 @@ def shell_command(options: argparse.Namespace) -> int:
     """Open a terminal in a task's sandbox, with its grader at hand."""
     from pytest_lemans.authoring.shell import banner, open_shell, run_context, tell
     from pytest_lemans.bench.task import Task
-    from pytest_lemans.session.options import unprefixed
 
     bench, runs = _bench(options), options.runs_dir.expanduser()
     for warning in bench.warnings:
@@ -283,5 +282,5 @@ def doctor_command(options: argparse.Namespace) -> int:
     for diagnosis in examine(path, options.backend, options.require, lambda line: show("", line), allowed, trusted):
         show(diagnosis.state, f"{diagnosis.subject}: {diagnosis.detail}")
         failures += diagnosis.state == "FAILED"
-    print(f"\n{failures} problem{'s' * (failures > 1)} to fix." if failures else "\nReady.")
+    print(f"\n{counted(failures, 'problem')} to fix." if failures else "\nReady.")
     return int(bool(failures))

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from pytest_lemans.bench.task import Bench
     from pytest_lemans.session.plan import CellSpec
 
-# Flags that several commands share.
 
 DEFAULT_RUNS = Path("runs")
 

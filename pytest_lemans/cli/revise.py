@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from pytest_lemans.cli.flags import DEFAULT_RUNS, add_bench_flag, add_runs_directory, bench_path, runs_directory
 from pytest_lemans.commandline import confirm
 from pytest_lemans.errors import ConfigError
-from pytest_lemans.text import one_line
+from pytest_lemans.text import counted, one_line
 
 if TYPE_CHECKING:
     from pytest_lemans.bench.task import Bench, Task
@@ -41,14 +41,10 @@ def declare_clobber(parser: argparse.ArgumentParser) -> None:
 
 def clobber_command(options: argparse.Namespace) -> int:
     """Delete stored trials."""
-    from pytest_lemans.bench.values import parse_duration
+    from pytest_lemans.bench.values import flag_duration
     from pytest_lemans.results.store import Criteria, delete, find
-    from pytest_lemans.text import counted
 
-    try:
-        ttl = None if options.ttl is None else parse_duration(options.ttl)
-    except ValueError as error:
-        raise ConfigError(f"--ttl: {error}") from error
+    ttl = None if options.ttl is None else flag_duration("--ttl", options.ttl)
     root = runs_directory(options)
     criteria = Criteria(options.task, ttl, options.invalid)
     doomed, kept = find(root, criteria)

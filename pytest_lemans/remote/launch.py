@@ -30,8 +30,7 @@ from pytest_lemans.errors import ConfigError, SandboxError
 from pytest_lemans.gateway.client import provider_of
 from pytest_lemans.remote import layout, pulling
 from pytest_lemans.remote.fan_out import Assignment, run_id
-from pytest_lemans.remote.launch_commands import extensions
-from pytest_lemans.remote.pulling import follow
+from pytest_lemans.remote.launch_commands import extensions, require_exported
 from pytest_lemans.remote.vault import require_snapshot, run_checked, warn
 from pytest_lemans.sandboxes.daytona.account import Service
 from pytest_lemans.sandboxes.daytona.machine import Machine
@@ -90,10 +89,7 @@ _AWS_LOGINS = {"AWS_ACCESS_KEY_ID", "AWS_BEARER_TOKEN_BEDROCK", "AWS_WEB_IDENTIT
 
 
 def forwarded_variables(bench: Bench, models: Sequence[str], asked: Sequence[str]) -> dict[str, str]:
-    if any("=" in name for name in asked):
-        raise ConfigError("--env takes a variable's name, without a value: export the variable, then name it")
-    if unset := [name for name in asked if name not in os.environ]:
-        raise ConfigError(f"--env {', '.join(unset)}: not set here; export it first")
+    require_exported("--env", asked)
     providers = _providers_of(bench, models)
     names = [*_ALWAYS.split(), *asked, *(name for each in providers for name in _read_by(each))]
     names += [name for provider in _USUAL_PROVIDERS for name in _named_after(provider)]
@@ -298,7 +294,7 @@ def launch_all(
         launcher = _Launcher(options, bench, overrides, assignments, Path(scratch))
         launcher.launch_all(at_once)
     if options.sync and launcher.launched:
-        return follow(*launcher.launched[0], options)
+        return pulling.follow(*launcher.launched[0], options)
     failures = launcher.failures
     if len(failures) < len(assignments):
         print("Watch with `lemans-remote status`, and fetch the trials with `lemans-remote pull-runs`.")

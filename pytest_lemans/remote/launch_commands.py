@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from pytest_lemans.bench.fetch import bench_at
 from pytest_lemans.commandline import add_require, positive
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.remote import layout
-from pytest_lemans.remote.vault import dockerfile, snapshot_name
+from pytest_lemans.remote.vault import dockerfile, snapshot_name, warn
 
 if TYPE_CHECKING:
     from pytest_lemans.bench.task import Bench
@@ -75,11 +76,15 @@ def extensions(options: argparse.Namespace) -> dict[str, Path]:
 
 def task_variable_arguments(options: argparse.Namespace) -> list[str]:
     """Only the names: the values travel as the orchestrator's own variables."""
-    if any("=" in name for name in options.task_env):
-        raise ConfigError("--task-env takes a variable's name, without a value: export the variable, then name it")
-    if unset := [name for name in options.task_env if name not in os.environ]:
-        raise ConfigError(f"--task-env {', '.join(unset)}: not set here; export it first")
+    require_exported("--task-env", options.task_env)
     return [f"--env={name}" for name in options.task_env]
+
+
+def require_exported(flag: str, names: Sequence[str]) -> None:
+    if any("=" in name for name in names):
+        raise ConfigError(f"{flag} takes a variable's name, without a value: export the variable, then name it")
+    if unset := [name for name in names if name not in os.environ]:
+        raise ConfigError(f"{flag} {', '.join(unset)}: not set here; export it first")
 
 
 def budget_share(total: float | None, part: int, whole: int) -> list[str]:
@@ -118,7 +123,6 @@ def declare_provision(parser: argparse.ArgumentParser) -> None:
 def provision_command(options: argparse.Namespace) -> int:
     """Build the orchestrators' snapshot. It is needed once for each version and shape."""
     from pytest_lemans.bench.task import Resources
-    from pytest_lemans.remote.vault import warn
     from pytest_lemans.sandboxes.daytona.account import Service, build_snapshot
 
     service, name = Service.connect(), snapshot_name(options)

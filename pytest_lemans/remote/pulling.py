@@ -27,7 +27,7 @@ from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.store import RESULT, TRIAL_ID, TrialDirectory, safe_name
 from pytest_lemans.sandboxes.archive import open_untrusted
 from pytest_lemans.sandboxes.daytona.machine import Machine
-from pytest_lemans.text import one_line, printable
+from pytest_lemans.text import counted, one_line, printable
 
 # Adds the trials of an orchestrator's archive to a runs directory. The archive is hostile, and may be incomplete.
 
@@ -195,7 +195,7 @@ def follow(machine: Machine, run_id: str, options: argparse.Namespace) -> int:
         raise SandboxError(
             f"{error}\nSandbox {machine.id} is left as it is. Fetch its trials with: lemans-remote pull-runs {run_id}"
         ) from error
-    print(printable(f"{len(added)} trial{'' if len(added) == 1 else 's'} added to {options.runs_dir}"))
+    print(printable(f"{counted(len(added), 'trial')} added to {options.runs_dir}"))
     if not options.keep:
         try:
             machine.delete()

@@ -33,7 +33,7 @@ from pytest_lemans.remote.vault import (
     snapshot_name,
     warn,
 )
-from pytest_lemans.text import one_line, printable
+from pytest_lemans.text import counted, one_line, printable
 
 if TYPE_CHECKING:
     from pytest_lemans.remote.pulling import Unpacker
@@ -59,7 +59,6 @@ def show(doomed: Iterable[Orchestrator]) -> None:
 
 def delete_orchestrators(doomed: Iterable[Orchestrator]) -> bool:
     """Whether all went. One that fails does not spare the others."""
-    from pytest_lemans.text import counted
 
     deleted, complete = 0, True
     for each in doomed:
@@ -114,16 +113,13 @@ def status_command(options: argparse.Namespace) -> int:
 
 
 def _interval(options: argparse.Namespace) -> float | None:
-    from pytest_lemans.bench.values import parse_duration
+    from pytest_lemans.bench.values import flag_duration
 
     if options.watch is None:
         return None
     if options.history:
         raise ConfigError("--watch cannot be combined with --history, which starts a sandbox each time it looks")
-    try:
-        interval = parse_duration(options.watch)
-    except ValueError as error:
-        raise ConfigError(f"--watch: {error}") from error
+    interval = flag_duration("--watch", options.watch)
     if interval <= 0:
         raise ConfigError("--watch needs an interval above 0, such as 5s")
     return interval
@@ -298,7 +294,6 @@ def _pull(vault: Vault, run: ArchivedRun, unpacker: Unpacker) -> tuple[list[str]
 
 
 def _announce(run: ArchivedRun, added: list[str], runs_directory: Path) -> None:
-    from pytest_lemans.text import counted
 
     status = run.status if run.finished else "not finished"
     print(f"{run.id} ({status}): {counted(len(added), 'new trial')} in {one_line(str(runs_directory))}")
@@ -334,14 +329,10 @@ def declare_drop_orphans(parser: argparse.ArgumentParser) -> None:
 
 def drop_orphans_command(options: argparse.Namespace) -> int:
     """Delete orchestrators whose launch broke off before they received the bench."""
-    from pytest_lemans.bench.values import parse_duration
+    from pytest_lemans.bench.values import flag_duration
     from pytest_lemans.sandboxes.daytona.account import Service
-    from pytest_lemans.text import counted
 
-    try:
-        min_age = parse_duration(options.min_age)
-    except ValueError as error:
-        raise ConfigError(f"--min-age: {error}") from error
+    min_age = flag_duration("--min-age", options.min_age)
     now = datetime.now(UTC)
     orphans = [
         each
@@ -386,7 +377,6 @@ def clobber_command(options: argparse.Namespace) -> int:
 
 
 def _archives(service: Service, options: argparse.Namespace) -> int:
-    from pytest_lemans.text import counted
 
     _refuse_live(each for each in orchestrators(service) if each.run_id in options.run_ids)
     with opened(service, options) as vault:
@@ -401,7 +391,6 @@ def _archives(service: Service, options: argparse.Namespace) -> int:
 
 
 def _stopped(service: Service, options: argparse.Namespace) -> int:
-    from pytest_lemans.text import counted
 
     doomed = [each for each in orchestrators(service) if not each.live]
     if not doomed:
@@ -415,7 +404,6 @@ def _stopped(service: Service, options: argparse.Namespace) -> int:
 
 
 def _everything(service: Service, options: argparse.Namespace) -> int:
-    from pytest_lemans.text import counted
 
     doomed = orchestrators(service)
     _refuse_live(doomed)

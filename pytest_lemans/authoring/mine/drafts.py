@@ -25,7 +25,17 @@ from pytest_lemans.authoring.mine.stacks import Project, stack_of
 from pytest_lemans.authoring.mine.survey import START, Deciding, DoesNotRun, Dropped, Patches, grader_files, survey
 from pytest_lemans.authoring.mine.writer import Writer
 from pytest_lemans.authoring.new import Draft, instruction_text
-from pytest_lemans.authoring.repository import LINK, SUBMODULE, TEST_NAMES, Conventions, Files, Repository, Split, split
+from pytest_lemans.authoring.repository import (
+    LINK,
+    SUBMODULE,
+    TEST_NAMES,
+    Conventions,
+    Files,
+    Repository,
+    Split,
+    overlaid,
+    split,
+)
 from pytest_lemans.bench.digests import DOCKERFILE
 from pytest_lemans.bench.locate import INSTRUCTION
 from pytest_lemans.errors import ConfigError
@@ -96,7 +106,8 @@ class Drafter:
         except ConfigError as error:
             raise Dropped("changes no test that can be hidden and run", str(error)) from None
         patches = _patches(repository, before, after, parts)
-        size = len(re.findall(rb"(?m)^[-+](?![-+]{2} )", repository.patch(before, _with(before, after, change.code))))
+        code = repository.patch(before, overlaid(before, after, change.code))
+        size = len(re.findall(rb"(?m)^[-+](?![-+]{2} )", code))
         if size > _MOST_LINES:
             raise Dropped(f"changes more than {_MOST_LINES} lines of code")
 
@@ -126,8 +137,8 @@ class Drafter:
         deciding: Deciding,
     ) -> Mined:
         before, after = trees
-        solution = repository.patch(before, _with(before, after, parts.solution))
-        tests = repository.patch(before, _with(before, after, parts.tests)).decode(errors="replace")
+        solution = repository.patch(before, overlaid(before, after, parts.solution))
+        tests = repository.patch(before, overlaid(before, after, parts.tests)).decode(errors="replace")
         message = message_of(repository, change)
         case = Case(
             message, tests, solution.decode(errors="replace"), _texts(repository, before), deciding.fail_to_pass
@@ -181,16 +192,9 @@ def _files(repository: Repository, sha: str) -> Files:
         raise Dropped("cannot be read", str(error)) from None
 
 
-def _with(before: Files, after: Files, paths: list[str] | tuple[str, ...]) -> Files:
-    """`before`, with these paths as they are `after`."""
-    chosen = set(paths)
-    kept = {path: entry for path, entry in before.items() if path not in chosen}
-    return kept | {path: after[path] for path in chosen & after.keys()}
-
-
 def _patches(repository: Repository, before: Files, after: Files, parts: Split) -> Patches:
     """The grader makes a manifest as the commit has it, so here its change goes with the tests."""
-    with_tests = _with(before, after, parts.installed)
+    with_tests = overlaid(before, after, parts.installed)
     named = [path for path in {*before, *after} if any(fnmatchcase(PurePosixPath(path).name, n) for n in TEST_NAMES)]
     plan = {"test_names": TEST_NAMES, "test_files": sorted(named)}
     return Patches(b"", repository.patch(before, with_tests), repository.patch(with_tests, after), plan)
