@@ -11,6 +11,7 @@ from statistics import fmean
 from pytest_lemans.bench.task import Scoring
 from pytest_lemans.errors import ConfigError, GradingError, LemansError, SandboxError, TransferError
 from pytest_lemans.graders.checks import ScaleError
+from pytest_lemans.graders.downloads import Downloads
 from pytest_lemans.graders.grader import Grade
 from pytest_lemans.results.model import Outcome
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
@@ -18,7 +19,7 @@ from pytest_lemans.sandboxes.common import CommandError
 from pytest_lemans.sandboxes.protocol import Sandbox, failed_services, limit_storage, network_of
 from pytest_lemans.text import listed
 from pytest_lemans.trial.agent import AgentTurns
-from pytest_lemans.trial.environment import Environment, Tests, Trial, packed, prepare_untouched
+from pytest_lemans.trial.environment import Environment, Tests, Trial, packed, prepare_step, prepare_untouched
 from pytest_lemans.trial.grade import DownloadError, Grading, OutageError, downloads_of
 from pytest_lemans.trial.handover import Handover, InPlace, Sealed, Work, collected, handover_of, store_collected
 from pytest_lemans.trial.installation import installation_for
@@ -127,13 +128,33 @@ def _undo_grading(workspace: Workspace, stage: Stage) -> str | None:
 def _begin(workspace: Workspace, stage: Stage) -> str | None:
     """Returns why a later step cannot begin. That may be the agent's doing, so it must not void the trial."""
     with blame("environment_error"):
-        try:
-            workspace.begin(stage)
-        except (CommandError, TransferError) as error:
-            stop = f"step {stage.number} could not begin, so it counts as 0 and ends the trial: {error}"
-            workspace.trial.record.warn(" ".join(stop.split()))
-            return stop
-    return None
+        for is_last in (False, True):
+            try:
+                workspace.begin(stage)
+            except (CommandError, TransferError) as error:
+                failure = error
+            else:
+                return None
+            if _is_outage(failure):
+                raise failure
+            if is_last or not _could_not_fetch(workspace.trial, stage, failure):
+                break
+            # The work may have printed that, or be behind it. If not, the outage shows without it, or is over.
+            with workspace.trial.start() as untouched:
+                try:
+                    prepare_step(untouched.main, workspace.trial, stage.step)
+                except CommandError as error:
+                    if _could_not_fetch(workspace.trial, stage, error):
+                        raise
+    stop = f"step {stage.number} could not begin, so it counts as 0 and ends the trial: {failure}"
+    workspace.trial.record.warn(" ".join(stop.split()))
+    return stop
+
+
+def _could_not_fetch(trial: Trial, stage: Stage, error: LemansError) -> bool:
+    files = trial.files.parcels[stage.step.files].small_files()
+    scripts = [content.decode(errors="replace") for name, content in files.items() if name.endswith(".sh")]
+    return bool(Downloads.of([*stage.step.setup, *scripts]).failure_in(str(error)))
 
 
 @contextmanager

@@ -129,6 +129,24 @@ def test_work_that_breaks_the_next_steps_setup_gets_0_for_that_step(tmp_path, ea
     assert "`test ! -e broken` failed with status 1" in result.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("is_down", "ending"),
+    [
+        ("true", ("environment_error", None, 1)),
+        ("[[ -e worked ]] && mkdir once", ("completed", 1, 2)),
+        ("[[ -e worked ]]", ("completed", 0.5, 1)),
+    ],
+    ids=["for all", "for a moment", "only after the work"],
+)
+def test_a_download_that_fails_in_a_later_steps_setup_is_not_the_agents_failure(tmp_path, is_down, ending):
+    fetch = f"if {is_down}; then echo 'E: Failed to fetch x'; exit 100; fi; : apt-get install x"
+    steps = [step(tmp_path, '{"reward": 1}'), step(tmp_path, '{"reward": 1}', setup=(fetch,))]
+
+    result = run_trial(request_of(tmp_path, steps, stepping("touch worked", ":"))).result
+
+    assert (result.outcome.name, result.reward, len(result.steps)) == ending
+
+
 @pytest.mark.parametrize("whose", ["environment", "first step"])
 def test_a_health_check_that_fails_before_any_work_is_an_environment_error(tmp_path, whose):
     check = {"healthcheck": Healthcheck("echo refused; exit 7", interval=0, retries=2)}
