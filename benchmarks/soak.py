@@ -10,6 +10,7 @@ import json
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -157,6 +158,8 @@ def _print_counts(counts: dict[str, int]) -> None:
 
 def _soak(options: argparse.Namespace) -> int:
     adopt_orphans()
+    # Started in a shell's background, this process and its runs would ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     started = time.monotonic()
     soak = Soak(options)
     try:
