@@ -225,7 +225,8 @@ def _labelled_tallies(tallies: dict[Entrant, Tally], total: Tally) -> list[tuple
 
 def _summary(tally: Tally, show_credit: bool) -> str:
     rate = f" ({percent(tally.solved, tally.scored)})" if tally.scored else ""
-    parts = [f"{tally.trials} trials: {tally.scored} scored, {tally.invalid} invalid, {tally.solved} solved{rate}"]
+    trials = counted(tally.trials, "trial")
+    parts = [f"{trials}: {tally.scored} scored, {tally.invalid} invalid, {tally.solved} solved{rate}"]
     if show_credit and tally.credit is not None:
         parts.append(f"credit {fixed(tally.credit, 2)}")
     parts.append(spent(f"${fixed(tally.cost_usd, 4)}", tally.unknown_calls))

@@ -199,11 +199,13 @@ def _version(path: Path) -> tuple[int, int, int] | None:
 _VERBS = {"agent_timeout": "timeout", "step_limit_reached": "step_limit", "cost_ceiling_reached": "cost_limit"}
 
 
-def event_lines(event: Event, attempts: int) -> list[str]:
+def event_lines(event: Event, attempts: int | None) -> list[str]:
+    """`attempts` is None in an experiment, which goes on until it has a verdict."""
     task, result = event.cell.task.name, event.result
     if result is None:
         attempt = event.cell.attempt
-        return [_line("run", task, f"attempt {attempt}/{max(attempt, attempts)}", event.trial)]
+        total = "" if attempts is None else f"/{max(attempt, attempts)}"
+        return [_line("run", task, f"attempt {attempt}{total}", event.trial)]
     seconds = "" if result.elapsed is None else f"{result.elapsed}s"
     if result.scored:
         credit = "" if result.credit in (None, result.reward) else f" credit={result.credit}"
@@ -415,10 +417,11 @@ class Progress:
         if self._screen:
             self._screen.say([line for event in events for line in error_lines(event)])
             return
+        attempts = None if self._plan.design else self._plan.options.attempts
         # A reader that has gone, such as head, must not end the run.
         with suppress(OSError, ValueError):
             for event in events:
-                print(*event_lines(event, self._plan.options.attempts), sep="\n", file=self._output, flush=True)
+                print(*event_lines(event, attempts), sep="\n", file=self._output, flush=True)
 
 
 def _is_terminal(file: TextIO | None) -> bool:

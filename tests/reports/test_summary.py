@@ -20,13 +20,13 @@ def test_equal_attempts_name_k():
 
 def test_nothing_scored_has_no_rate():
     assert summary_lines([]) == ["0 trials: 0 scored, 0 invalid, 0 solved · $0.0000"]
-    assert summary_lines([row(reward=None)])[0] == "1 trials: 0 scored, 1 invalid, 0 solved · $0.0000"
+    assert summary_lines([row(reward=None)])[0] == "1 trial: 0 scored, 1 invalid, 0 solved · $0.0000"
 
 
 def test_each_model_has_a_line():
     assert summary_lines([row(model="x/long-name", cost=1), row(reward=None, model="x/b", cost=2)]) == [
-        "b          1 trials: 0 scored, 1 invalid, 0 solved · $2.0000",
-        "long-name  1 trials: 1 scored, 0 invalid, 1 solved (100%) · $1.0000",
+        "b          1 trial: 0 scored, 1 invalid, 0 solved · $2.0000",
+        "long-name  1 trial: 1 scored, 0 invalid, 1 solved (100%) · $1.0000",
         "total      2 trials: 1 scored, 1 invalid, 1 solved (100%) · $3.0000",
         "b          with invalid trials counted as 0: 0/1 solved (0%)",
         "total      with invalid trials counted as 0: 1/2 solved (50%)",
@@ -46,14 +46,14 @@ def test_agents_and_models_of_one_short_name_are_not_pooled():
 
 def test_a_superseded_try_costs_money_but_is_not_a_trial():
     assert summary_lines([row(cost=1)], uncounted=[row(reward=None, cost=0.5)]) == [
-        "1 trials: 1 scored, 0 invalid, 1 solved (100%) · $1.5000",
+        "1 trial: 1 scored, 0 invalid, 1 solved (100%) · $1.5000",
         "the cost includes 1 invalid try since replaced",
     ]
 
 
 def test_unknown_spend_is_never_shown_as_nothing():
     assert summary_lines([row(cost=None)]) == [
-        "1 trials: 1 scored, 0 invalid, 1 solved (100%) · at least $0.0000, and 1 call of unknown cost"
+        "1 trial: 1 scored, 0 invalid, 1 solved (100%) · at least $0.0000, and 1 call of unknown cost"
     ]
     partly = row(reward=None, usage={"known_cost_usd": 0.5, "unknown_calls": 2})
     assert summary_lines([row(cost=2)], uncounted=[partly])[0].endswith("at least $2.5000, and 2 calls of unknown cost")

@@ -93,7 +93,7 @@ def mended(tmp_path, monkeypatch, capsys):
 
 def test_every_report_uses_the_newest_and_counts_all_spend(mended, tmp_path):
     said = "1 older trial left out, which measured something else (the task's files)"
-    assert "1 trials: 1 scored, 0 invalid, 0 solved (0%) · $5.0000" in mended("report")
+    assert "1 trial: 1 scored, 0 invalid, 0 solved (0%) · $5.0000" in mended("report")
     for command in (
         ["report", "-A"],
         ["report", "--format=csv"],

@@ -128,6 +128,7 @@ def test_the_board_fits_any_terminal(tmp_path, models, attempts):
 def test_plain_lines(tmp_path, outcome, fields, expected):
     start, end = Run(tmp_path, ["cart"]).trial(0, outcome, duration=93.4, **fields)
     assert event_lines(start, 2) == [f"         run  cart  attempt 1/2  {start.trial}"]
+    assert event_lines(start, None) == [f"         run  cart  attempt 1  {start.trial}"]
     assert event_lines(end, 2) == expected
 
 

@@ -88,7 +88,7 @@ def test_variants_are_an_axis_of_ids_results_reports_and_resume(varied):
     assert len({result["settings_digest"] for result in results.values()}) == 3
     assert [results[name]["settings"]["agent"]["cost_limit"] for name in ("home", "noted")] == [2, None]
     assert "note.txt" not in (varied.path / "runs/other" / results["noted"]["trial"] / "agent.patch").read_text()
-    run.stdout.re_match_lines([r"m baseline +1 trials: .* 0 solved", r"m home +1 trials: .* 1 solved"])
+    run.stdout.re_match_lines([r"m baseline +1 trial: .* 0 solved", r"m home +1 trial: .* 1 solved"])
     assert "warning" not in run.text
     assert (varied.path / "runs/report.csv").read_text().splitlines()[0].endswith(",detail,variant")
 

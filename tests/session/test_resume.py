@@ -129,7 +129,7 @@ def test_a_mended_grader_is_not_pooled_with_the_lenient_one(project, capsys):
         project.run(*RESUME)
     capsys.readouterr()
     main(["report"])
-    assert "1 trials: 1 scored, 0 invalid, 0 solved (0%) · $2.0000" in capsys.readouterr().out
+    assert "1 trial: 1 scored, 0 invalid, 0 solved (0%) · $2.0000" in capsys.readouterr().out
 
 
 def test_another_host_runs_again_and_another_port_does_not(project, monkeypatch):
@@ -176,7 +176,7 @@ def test_a_trial_and_its_second_grading_are_one_attempt(project, capsys):
     project.scripted_bench({"a": "solve idle"})
     project.run(BENCH)
     assert main(["restart", project.results()[0]["trial"], "--bench=bench", "--reverify", "--no-proof"]) == 0
-    assert "1 trials: 1 scored, 0 invalid, 1 solved" in capsys.readouterr().out
+    assert "1 trial: 1 scored, 0 invalid, 1 solved" in capsys.readouterr().out
     project.run(BENCH, "--lemans-resume", "--lemans-attempts=2").assert_outcomes(passed=1, failed=1)
 
 
