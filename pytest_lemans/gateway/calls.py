@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 
 import aiohttp
 from aiohttp import web
-from pydantic_core import from_json, to_json
 
 from miniswen.gateway_model import ROUTE
 from miniswen.loop import MAX_FORMAT_ERRORS
@@ -233,7 +232,7 @@ def _api_of(request: web.Request, table: dict[str, type[Call]]) -> type[Call] | 
 
 async def _read(api: type[Call], request: web.Request, account: Account) -> Call:
     try:
-        fields = _parsed(await request.read())
+        fields = read_json(await request.read())
     except ValueError as error:
         raise Refusal("invalid_request", f"the request is not JSON: {error}") from None
     if not isinstance(fields, dict):
@@ -241,15 +240,6 @@ async def _read(api: type[Call], request: web.Request, account: Account) -> Call
     call = api(fields, request.path, account.memory)
     account.note(call.model, call.ignored)
     return call
-
-
-def _parsed(body: bytes) -> object:
-    """As `read_json`, whose mending takes longer than all the rest of a call, and is seldom needed."""
-    with suppress(ValueError):
-        value = from_json(body, allow_inf_nan=False)
-        if b"Infinity" not in to_json(value, inf_nan_mode="constants"):
-            return value
-    return read_json(body)
 
 
 def _native(call: NativeCall, account: Account) -> Json | None:

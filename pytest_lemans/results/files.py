@@ -18,7 +18,7 @@ from decimal import MAX_PREC, ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from pytest_lemans.errors import ConfigError
 
@@ -114,6 +114,11 @@ def read_json(content: bytes | str, *, nan_as_null: bool = False) -> Any:
     Bad bytes and halves of characters are replaced: programs cut text anywhere, and that must not lose a record.
     `nan_as_null` is for a record that counts even if one of its numbers is not finite.
     """
+    # Mending takes many times as long as parsing, and is seldom needed.
+    with suppress(ValueError):
+        value = from_json(content.encode() if isinstance(content, str) else content, allow_inf_nan=False)
+        if b"Infinity" not in to_json(value, inf_nan_mode="constants"):
+            return value
     text = content if isinstance(content, str) else content.decode(json.detect_encoding(content), "replace")
     whole = _SURROGATE_ESCAPE.sub(lambda escape: "?" if escape[1] else escape[0], text).encode(errors="replace")
 
