@@ -63,20 +63,20 @@ class Experiment:
     def record(self, nodeid: str, tries: list[Row]) -> None:
         """The last of the tries is scored. The others cost money too."""
         is_new, self._tries[nodeid] = nodeid not in self._tries, tries
-        if is_new and (position := self._positions.get(nodeid)) is not None:
-            a, b = (self._tries.get(cell.nodeid) for cell in self._pairs[position])
-            if a and b:
-                self._finished = self._finished.after(b[-1].solved - a[-1].solved)
-        while self.verdict == "undecided" and self.pairs < self._reach:
-            a, b = (self._tries.get(cell.nodeid) for cell in self._pairs[self.pairs])
-            if not a or not b:
-                return
-            self._scores.append(self._scores[-1].after(b[-1].solved - a[-1].solved))
+        if is_new and nodeid in self._positions and (solved := self._solved(self._positions[nodeid])):
+            self._finished = self._finished.after(solved[1] - solved[0])
+        while self.verdict == "undecided" and self.pairs < self._reach and (solved := self._solved(self.pairs)):
+            self._scores.append(self._scores[-1].after(solved[1] - solved[0]))
             self.verdict = self._scores[-1].verdict(self._plan.options.margin)
-            self._any_solved |= a[-1].solved or b[-1].solved
+            self._any_solved |= any(solved)
             if self.verdict == "no_different" and not self._any_solved:
                 self.verdict, self._reach = "undecided", self.pairs
                 self._obstacle = "neither side solves anything, so not even a collapse could show"
+
+    def _solved(self, position: int) -> tuple[bool, bool] | None:
+        """By A and by B. None until both have a score."""
+        a, b = (self._tries.get(cell.nodeid) for cell in self._pairs[position])
+        return (a[-1].solved, b[-1].solved) if a and b else None
 
     def give_up(self, nodeid: str | None, reason: str) -> None:
         """This trial will have no score, or with None, the whole experiment lacks something."""
@@ -121,7 +121,7 @@ class Experiment:
                 f"{_points(score.change)} points (95% interval {_points(low)} to {_points(high)}): "
                 f"{solved[1]} solved against {solved[0]}, in {counted(len(pairs), 'pair')} on {tasks}"
             )
-        ratios = {name: _ratio(pairs, amount) for name, (_, amount, _) in _AMOUNTS.items()}
+        ratios = _ratios(pairs)
         lines += [_ratio_line(name, ratio) for name, ratio in ratios.items() if ratio]
         if not ratios["cost_usd"] and any(row.unknown_calls for pair in pairs for tries in pair for row in tries):
             lines.append("cost for a solved task: not known, as some calls have no price")
@@ -172,14 +172,15 @@ _AMOUNTS: dict[str, tuple[str, Callable[[Row], float | None], Callable[[float], 
 }
 
 
-def _ratio(pairs: Sequence[_Pair], amount: Callable[[Row], float | None]) -> Ratio | None:
-    if any(amount(row) is None for pair in pairs for tries in pair for row in tries):
-        return None
-
-    def total(tries: list[Row]) -> float:
-        return sum(amount(row) or 0 for row in tries)
-
-    return per_solved([(total(a), a[-1].solved, total(b), b[-1].solved) for a, b in pairs])
+def _ratios(pairs: Sequence[_Pair]) -> dict[str, Ratio | None]:
+    """None for an amount that some trial lacks."""
+    amounts = {
+        name: [(sum(amount(row) or 0 for row in a), sum(amount(row) or 0 for row in b)) for a, b in pairs]
+        for name, (_, amount, _) in _AMOUNTS.items()
+        if all(amount(row) is not None for pair in pairs for tries in pair for row in tries)
+    }
+    found = per_solved([(a[-1].solved, b[-1].solved) for a, b in pairs], amounts)
+    return {name: found.get(name) for name in _AMOUNTS}
 
 
 def _ratio_line(name: str, ratio: Ratio) -> str:

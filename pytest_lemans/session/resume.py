@@ -4,13 +4,13 @@ import fcntl
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from pytest_lemans.reports.rows import Place, Row, copy_of, furthest, versioned
+from pytest_lemans.reports.rows import Copy, Place, Row, copy_of, furthest, versioned
 from pytest_lemans.results.redaction import Redactor
 from pytest_lemans.results.store import Store, StoredTrial, TrialDirectory, Unreadable
 from pytest_lemans.session.plan import Cell
@@ -42,21 +42,34 @@ class Resumption:
                 directory.save(directory.load().model_copy(update={"renewed_at": datetime.now(UTC)}))
 
 
-def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
+def find_stored(store: Store, cells: Sequence[Cell], plain_runs: Sequence[Cell] = ()) -> Resumption:
+    """`plain_runs` are the cells of an experiment's base as a run at that commit has them. Their trials fill gaps."""
+    places = {cell.place for cell in (*cells, *plain_runs)}
+    unreadable, copies = [], defaultdict(list)
+    for found in store.scan():
+        if isinstance(found, Unreadable):
+            unreadable.append(found)
+        elif (place := (found.result.task, found.result.agent, found.result.model, found.result.variant)) in places:
+            copies[place].append(copy_of(found.result, found))
+
+    resumption = _matched(cells, copies)
+    resumption.unreadable = unreadable
+    taken = set(resumption.scored.values())
+    for nodeid, directory in _matched(plain_runs, copies).scored.items():
+        if directory not in taken:
+            resumption.scored.setdefault(nodeid, directory)
+    return resumption
+
+
+def _matched(cells: Iterable[Cell], copies: Mapping[Place, list[Copy[StoredTrial]]]) -> Resumption:
     attempts: dict[Place, dict[int, Cell]] = defaultdict(dict)
     for cell in cells:
         attempts[cell.place][cell.attempt] = cell
 
-    resumption = Resumption()
-    copies = defaultdict(list)
-    for found in store.scan():
-        if isinstance(found, Unreadable):
-            resumption.unreadable.append(found)
-        elif (place := (found.result.task, found.result.agent, found.result.model, found.result.variant)) in attempts:
-            copies[place].append(copy_of(found.result, found))
-
-    redactor = Redactor.from_environment()
+    resumption, redactor = Resumption(), Redactor.from_environment()
     for place, stored in copies.items():
+        if place not in attempts:
+            continue
         cell = next(iter(attempts[place].values()))
         today, same = identity_of(cell.task, cell.model, redactor), []
         trials = furthest(stored)
@@ -71,16 +84,6 @@ def find_stored(store: Store, cells: Iterable[Cell]) -> Resumption:
                 resumption.outdated |= {trial.directory} if row.differs else set()
         _assign(same, attempts[place], resumption)
     return resumption
-
-
-def add_plain_runs(store: Store, cells: Sequence[Cell], variant: str | None, resumption: Resumption) -> None:
-    """For the base of an experiment: what a run at that commit stored, under the variant's own name."""
-    gaps = [cell for cell in cells if cell.nodeid not in resumption.scored]
-    found = find_stored(store, [replace(cell, task=replace(cell.task, variant=variant)) for cell in cells]).scored
-    taken = set(resumption.scored.values())
-    for cell in gaps:
-        if (directory := found.get(cell.nodeid)) and directory not in taken:
-            resumption.scored[cell.nodeid] = directory
 
 
 def _assign(trials: list[StoredTrial], attempts: dict[int, Cell], resumption: Resumption) -> None:

@@ -31,7 +31,7 @@ from pytest_lemans.session.experiment import Experiment
 from pytest_lemans.session.outcome import RunOutcome
 from pytest_lemans.session.plan import Cell, Plan
 from pytest_lemans.session.proofs import Proofs
-from pytest_lemans.session.resume import CellLocks, Resumption, add_plain_runs, find_stored
+from pytest_lemans.session.resume import CellLocks, Resumption, find_stored
 from pytest_lemans.session.runner import STOPPING, Admission, Ending, Runner, Status, Untried, word_of
 from pytest_lemans.text import one_line
 from pytest_lemans.trial.queue import Need, Queue
@@ -82,10 +82,9 @@ class Run:
             waiting = f"another run is working on these trials in {runs}; waiting for it to end"
             self._locks.take(list(plan.cells.values()), cache(lambda: self.tell(waiting)))
         grid = sorted([*plan.cells.values(), *plan.elsewhere], key=lambda cell: cell.number)
-        self.resumption = find_stored(Store(runs), grid)
-        if plan.options.base and plan.design:
-            of_the_base = [cell for cell in grid if plan.is_of_the_base(cell)]
-            add_plain_runs(Store(runs), of_the_base, plan.design.own_variant, self.resumption)
+        variant = plan.design.own_variant if plan.design else None
+        plain = [replace(cell, task=replace(cell.task, variant=variant)) for cell in grid if plan.is_of_the_base(cell)]
+        self.resumption = find_stored(Store(runs), grid, plain)
         plan.reused = {nodeid: each for nodeid, each in self.resumption.scored.items() if nodeid in plan.cells}
 
     def start_gateway_for(self, cells: Sequence[Cell]) -> None:

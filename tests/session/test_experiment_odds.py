@@ -95,10 +95,10 @@ def test_sides_that_solve_nothing_are_not_found_alike(solved, verdict):
 
 def test_a_cheaper_side_shows_with_an_interval():
     draw = random.Random(1)
-    pairs = [(draw.uniform(0.5, 1.5), solved, draw.uniform(0.35, 1.05), solved) for solved in [True, False] * 40]
-    found = per_solved(pairs)
+    costs = [(draw.uniform(0.5, 1.5), draw.uniform(0.35, 1.05)) for _ in range(80)]
+    found = per_solved([(True, True), (False, False)] * 40, {"cost": costs})["cost"]
     assert 0.55 < found.low < 0.7 < found.high < 0.85
-    assert per_solved([(1, True, 1, False)] * 20) is None
+    assert per_solved([(True, False)] * 20, {"cost": [(1, 1)] * 20}) == {}
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ values against which neither that bet nor its mirror has won. The wealth is spli
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Literal, NamedTuple
 
 from pytest_lemans.reports.statistics.estimates import ALPHA
@@ -105,20 +106,29 @@ class Ratio(NamedTuple):
     high: float | None
 
 
-def per_solved(pairs: Sequence[tuple[float, bool, float, bool]]) -> Ratio | None:
-    """Each pair has A's amount and whether A solved it, then B's. The interval is a seeded bootstrap's."""
+def per_solved(
+    solved: Sequence[tuple[bool, bool]], amounts: Mapping[str, Sequence[tuple[float, float]]]
+) -> dict[str, Ratio]:
+    """Each list has A's and B's value in each pair. The intervals are those of one seeded bootstrap.
 
-    def figures(sample: Sequence[tuple[float, bool, float, bool]]) -> tuple[float, float] | None:
-        spent_a, solved_a, spent_b, solved_b = map(sum, zip(*sample, strict=True))
-        return (spent_a / solved_a, spent_b / solved_b) if solved_a and solved_b and spent_a else None
+    An amount has no ratio if a side solves nothing, or A spends none of it.
+    """
 
+    def figures(sample: Sequence[tuple[float, ...]]) -> dict[str, tuple[float, float]]:
+        solved_a, solved_b, *spent = map(sum, zip(*sample, strict=True))
+        totals = zip(amounts, spent[::2], spent[1::2], strict=True)
+        return {name: (a / solved_a, b / solved_b) for name, a, b in totals if solved_a and solved_b and a}
+
+    pairs = [tuple(chain(*parts)) for parts in zip(solved, *amounts.values(), strict=True)]
     if not pairs or not (whole := figures(pairs)):
-        return None
+        return {}
     draw = random.Random(0)
     samples = [figures(draw.choices(pairs, k=len(pairs))) for _ in range(_RESAMPLES)]
-    ratios = sorted(each[1] / each[0] for each in samples if each)
-    tail = int(_RESAMPLES * ALPHA / 2)
-    # A resample in which a side solves nothing may lie at either end.
-    outside = tail - (_RESAMPLES - len(ratios))
-    low, high = (ratios[outside], ratios[-1 - outside]) if outside >= 0 and len(pairs) >= 10 else (None, None)
-    return Ratio(*whole, whole[1] / whole[0], low, high)
+    tail, found = int(_RESAMPLES * ALPHA / 2), {}
+    for name, (a, b) in whole.items():
+        ratios = sorted(each[name][1] / each[name][0] for each in samples if name in each)
+        # A resample in which a side solves nothing may lie at either end.
+        outside = tail - (_RESAMPLES - len(ratios))
+        low, high = (ratios[outside], ratios[-1 - outside]) if outside >= 0 and len(pairs) >= 10 else (None, None)
+        found[name] = Ratio(a, b, b / a, low, high)
+    return found
