@@ -1,1 +1,1 @@
-"""Calls model providers through litellm, which is imported only on first use."""
+"""Calls model providers, directly or through litellm, which is imported only on first use."""

@@ -22,6 +22,8 @@ from pytest_lemans.agents.protocol import SKILLS_DIRECTORY, AgentContext, AgentR
 from pytest_lemans.bench.task import AgentSettings, Task
 from pytest_lemans.errors import ConfigError
 from pytest_lemans.gateway.client import provider_of
+from pytest_lemans.gateway.trajectory import final_metrics
+from pytest_lemans.results.files import field_of
 from pytest_lemans.results.model import CostSource, OutcomeName, Usage
 from pytest_lemans.sandboxes.egress.rules import Rules, parse_host
 from pytest_lemans.sandboxes.protocol import Sandbox
@@ -47,7 +49,7 @@ def trajectory(
     main.add("user", instruction)
     subagents: dict[str, _Conversation] = {}
     for event in events:
-        parent = _field(event, "parent_tool_use_id", str)
+        parent = field_of(event, "parent_tool_use_id", str)
         (subagents.setdefault(parent, _Conversation()) if parent else main).take(event)
     subagents = {name: conversation for name, conversation in subagents.items() if conversation.steps}
     for conversation in (main, *subagents.values()):
@@ -55,28 +57,20 @@ def trajectory(
             conversation.result_of(name)["subagent_trajectory_ref"] = [{"trajectory_id": name}]
 
     head = {"schema_version": "ATIF-v1.7", "agent": {"name": "claude-code", "version": version, "model_name": model}}
-    usage = usage or Usage()
-    totals = {
-        "total_prompt_tokens": usage.input_tokens,
-        "total_completion_tokens": usage.output_tokens,
-        "total_cached_tokens": usage.cached_tokens,
-        "total_cost_usd": usage.cost_usd,
-        "total_steps": len(main.steps),
-    }
     embedded = [{**head, "trajectory_id": name, "steps": each.steps} for name, each in subagents.items()]
     return {
         **head,
         "session_id": session_id,
         "notes": _NOTES,
         "steps": main.steps,
-        "final_metrics": {name: total for name, total in totals.items() if total is not None},
+        "final_metrics": final_metrics(usage or Usage(), len(main.steps)),
         **({"subagent_trajectories": embedded} if embedded else {}),
     }
 
 
 def reported_usage(result: Event) -> Usage:
     """The figures of a `result` event, which cover subagents too."""
-    models = list(_field(result, "modelUsage", dict).values())
+    models = list(field_of(result, "modelUsage", dict).values())
 
     def total(*names: str) -> int:
         return sum(_count(model, name) for model in models for name in names)
@@ -103,7 +97,7 @@ class _Conversation:
         return self.steps[-1]
 
     def take(self, event: Event) -> None:
-        message = _field(event, "message", dict)
+        message = field_of(event, "message", dict)
         if event.get("type") == "assistant":
             if message.get("model") == _SYNTHETIC_MODEL:
                 self.add("system", _text(message.get("content")))
@@ -122,29 +116,29 @@ class _Conversation:
 
     def _take_reply(self, message: Event) -> None:
         """A reply comes as one event for each block, all with its id."""
-        name = _field(message, "id", str)
+        name = field_of(message, "id", str)
         if not (name and name in self._replies):
             self._replies[name] = self.add("agent", "")
         step = self._replies[name]
-        if model := _field(message, "model", str):
+        if model := field_of(message, "model", str):
             step["model_name"] = model
-        if usage := _field(message, "usage", dict):
+        if usage := field_of(message, "usage", dict):
             cached = _count(usage, "cache_read_input_tokens")
             prompt = _count(usage, "input_tokens") + _count(usage, "cache_creation_input_tokens") + cached
             step["metrics"] = {"prompt_tokens": prompt, "cached_tokens": cached}
-        for block in _field(message, "content", list):
+        for block in field_of(message, "content", list):
             for source, target in (("text", "message"), ("thinking", "reasoning_content")):
-                if text := _field(block, source, str):
+                if text := field_of(block, source, str):
                     step[target] = f"{step[target]}\n\n{text}" if step.get(target) else text
-            if _field(block, "type", str) == "tool_use":
-                call, function = _field(block, "id", str), _field(block, "name", str)
-                entry = {"tool_call_id": call, "function_name": function, "arguments": _field(block, "input", dict)}
+            if field_of(block, "type", str) == "tool_use":
+                call, function = field_of(block, "id", str), field_of(block, "name", str)
+                entry = {"tool_call_id": call, "function_name": function, "arguments": field_of(block, "input", dict)}
                 step.setdefault("tool_calls", []).append(entry)
                 self.calls[call] = step
 
     def _take_input(self, message: Event) -> None:
-        for block in _field(message, "content", list):
-            if (call := _field(block, "tool_use_id", str)) and call in self.calls:
+        for block in field_of(message, "content", list):
+            if (call := field_of(block, "tool_use_id", str)) and call in self.calls:
                 result = self.result_of(call)
                 result["content"] = _text(block.get("content"))
                 if block.get("is_error"):
@@ -156,18 +150,12 @@ class _Conversation:
 def _text(content: Any) -> str:
     if not isinstance(content, list):
         return content if isinstance(content, str) else ""
-    parts = ("[image]" if _field(part, "type", str) == "image" else _field(part, "text", str) for part in content)
+    parts = ("[image]" if field_of(part, "type", str) == "image" else field_of(part, "text", str) for part in content)
     return "\n".join(filter(None, parts))
 
 
-def _field(record: Any, name: str, kind: type) -> Any:
-    """The value if it is of that kind, else the kind's empty value."""
-    value = record.get(name) if isinstance(record, dict) else None
-    return value if type(value) is kind else kind()
-
-
 def _count(record: Any, name: str) -> int:
-    count: int = _field(record, name, int)
+    count: int = field_of(record, name, int)
     return count if 0 <= count < 2**53 else 0
 
 
@@ -380,7 +368,7 @@ class ClaudeCodeAgent(CommandAgent):
 
 def _out_of_quota(events: Sequence[Event], result: Event | None) -> AgentResponse | None:
     """The program may also wait for the reset until its time is up."""
-    limits = (_field(event, "rate_limit_info", dict) for event in reversed(events))
+    limits = (field_of(event, "rate_limit_info", dict) for event in reversed(events))
     limit: Event = next(filter(None, limits), {})
     if limit.get("status") != "rejected" or limit.get("isUsingOverage") or (result and _succeeded(result)):
         return None

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from pytest_lemans.agents.installed import ProgramRun
 from pytest_lemans.errors import LemansError
+from pytest_lemans.gateway.trajectory import final_metrics
 from pytest_lemans.results.files import as_dict, json_object, read_json
 from pytest_lemans.results.model import Usage
 
@@ -117,18 +118,11 @@ def trajectory(thread: Thread, instruction: str, usage: Usage) -> dict[str, Any]
             last["message"] = _text(item.get("text"))
         else:
             last.update(_action(kind, item, f"call_{len(steps)}"))
-    totals = {
-        "total_prompt_tokens": usage.input_tokens,
-        "total_completion_tokens": usage.output_tokens,
-        "total_cached_tokens": usage.cached_tokens,
-        "total_cost_usd": usage.cost_usd,
-        "total_steps": len(steps),
-    }
     return {
         "schema_version": "ATIF-v1.7",
         "agent": {"name": "codex", "version": thread.version, "model_name": thread.model},
         "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
-        "final_metrics": {name: value for name, value in totals.items() if value is not None},
+        "final_metrics": final_metrics(usage, len(steps)),
     }
 
 

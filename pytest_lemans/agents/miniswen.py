@@ -63,7 +63,9 @@ class MiniswenAgent(Agent):
 
     def __init__(self, settings: AgentSettings, model: str | None) -> None:
         if model is None:
-            raise ConfigError("agent miniswen needs a model: set agent.model in bench.yml, or pass --lemans-model")
+            raise ConfigError(
+                f"agent {settings.name} needs a model: set agent.model in bench.yml, or pass --lemans-model"
+            )
         self._settings = settings
         self._model = model
         self._prompts = _prompts_of(settings)
@@ -104,7 +106,7 @@ class MiniswenAgent(Agent):
         loop = Loop(
             GatewayModel(context.grant.socket, context.grant.token),
             _SandboxShell(context),
-            limits_of(context),
+            _limits_of(context),
             elapsed=context.elapsed,
             journal=context.journal,
             prompts=self._prompts,
@@ -122,7 +124,7 @@ def _prompts_of(settings: AgentSettings) -> Prompts:
         raise ConfigError(f"agent.options.{error}") from None
 
 
-def limits_of(context: AgentContext) -> Limits:
+def _limits_of(context: AgentContext) -> Limits:
     """From the context, since a step may have its own timeout."""
     settings = context.task.agent
     return Limits(settings.step_limit, settings.timeout, context.cost_limit, settings.exec_timeout)
@@ -137,7 +139,7 @@ def _response_of(result: Result, context: AgentContext, model: str, settings: Ag
             result,
             session_id=context.session_id,
             model=model,
-            limits=limits_of(context),
+            limits=_limits_of(context),
             max_output_tokens=settings.max_output_tokens,
             prompts=_prompts_of(settings),
         ),
@@ -250,13 +252,6 @@ class MiniswenInstalledAgent(MiniswenAgent):
     `agent_notes.ran_on` says where it ran.
     """
 
-    def __init__(self, settings: AgentSettings, model: str | None) -> None:
-        if model is None:
-            raise ConfigError(
-                "agent miniswen-installed needs a model: set agent.model in bench.yml, or pass --lemans-model"
-            )
-        super().__init__(settings, model)
-
     def install(self, task: Task, sandbox: Sandbox) -> None:
         open_agent_directory(task, sandbox)
 
@@ -289,7 +284,7 @@ class MiniswenInstalledAgent(MiniswenAgent):
                 "token": context.grant.token,
                 "workdir": context.task.environment.workdir,
                 "instruction": context.step.instruction,
-                "limits": asdict(limits_of(context)),
+                "limits": asdict(_limits_of(context)),
                 "prompts": asdict(self._prompts),
                 "tools": self._tools.definitions if self._tools else [],
                 "saved": start.to_json(),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_lemans.results.files import as_dict, as_list, json_object
+from pytest_lemans.results.files import as_dict, as_list, field_of, json_object
 from pytest_lemans.results.ledger import Spend, usage_of
 from pytest_lemans.results.model import Usage
 
@@ -19,11 +19,6 @@ _CUTS = {
 # How litellm marks a system message in the midst of a conversation, which it makes a user's.
 _MOVED_SYSTEM = "Operator note (not from the user):"
 _REPLACED = "The agent replaced its conversation so far with what follows."
-
-
-def _field(record: Json, name: str, kind: type) -> Any:
-    """The value if it is of that kind, else the kind's empty value."""
-    return value if type(value := record.get(name)) is kind else kind()
 
 
 # The calls form a tree, by the reply that each goes on from. A conversation is a path through it.
@@ -42,7 +37,7 @@ class _Call:
 
     @property
     def persona(self) -> int:
-        return int(_field(self.line, "persona", int))
+        return int(field_of(self.line, "persona", int))
 
     @property
     def new(self) -> list[Json]:
@@ -54,7 +49,7 @@ class _Call:
 
     @property
     def prompt(self) -> str:
-        return "\n".join(_field(message, "text", str) for message in self.new if message.get("role") != "tool")
+        return "\n".join(field_of(message, "text", str) for message in self.new if message.get("role") != "tool")
 
     def successor(self) -> "_Call | None":
         """A single call under another prompt, as for a title, is no part of the conversation that it reads."""
@@ -80,14 +75,14 @@ def _read(record: bytes) -> tuple[list[_Call], set[str]]:
     # What follows the last line's end is still being written.
     for text in record.split(b"\n", _MOST_LINES)[:-1]:
         line = json_object(text)
-        number = _field(line, "call", int)
+        number = field_of(line, "call", int)
         cuts.update(cut for cut in _CUTS if cut in as_list(line.get("cut")))
         if number != next(reversed(calls), 0) + 1:
             cuts.add("calls")
         if number > next(reversed(calls), 0):
             sent_by = [each for each in as_list(line.get("sent_by")) if type(each) is int]
             sender = (calls[sent_by[0]], sent_by[1]) if len(sent_by) == 2 and sent_by[0] in calls else None
-            calls[number] = _Call(number, line, calls.get(_field(line, "after", int)), sender, reach=number)
+            calls[number] = _Call(number, line, calls.get(field_of(line, "after", int)), sender, reach=number)
     for call in reversed(calls.values()):
         if call.parent:
             call.parent.children.append(call)
@@ -125,7 +120,7 @@ def _is_summary(last: _Call, first: _Call) -> bool:
     """Whether `last` was asked for the text with which `first` begins anew."""
     if not last.parent or last.reply.get("calls") or [each.get("role") for each in last.new[-1:]] != ["user"]:
         return False
-    text, prompt = _field(last.reply, "text", str).strip(), first.prompt
+    text, prompt = field_of(last.reply, "text", str).strip(), first.prompt
     lines = [line for line in map(str.strip, text.splitlines()[-50:]) if len(line) >= 30 or line == text]
     return any(line in prompt for line in lines)
 
@@ -170,17 +165,17 @@ class _Steps:
             self._add("system", _REPLACED)
         self._previous: _Call = call
         for message in call.new:
-            role, text = message.get("role"), _field(message, "text", str)
+            role, text = message.get("role"), field_of(message, "text", str)
             if role == "assistant":
                 given = list(map(as_dict, as_list(message.get("calls"))))
                 calls = self._tool_calls(given)
                 step = self._add("agent", text, tool_calls=calls, is_copied_context=True)
                 for old, new in zip(given, calls, strict=True):
-                    self._copied[_field(old, "id", str)] = step, new["tool_call_id"]
+                    self._copied[field_of(old, "id", str)] = step, new["tool_call_id"]
             elif role != "tool":
                 self._add("system" if role == "system" or text.startswith(_MOVED_SYSTEM) else "user", text)
             elif "answers" not in message:
-                asker, call_id = self._copied.pop(_field(message, "id", str), (None, None))
+                asker, call_id = self._copied.pop(field_of(message, "id", str), (None, None))
                 results = (asker or self._add("user", "")).setdefault("observation", {"results": []})["results"]
                 results.append(_present(source_call_id=call_id) | {"content": text})
 
@@ -189,7 +184,7 @@ class _Steps:
         # A result may have gone only to a side conversation, such as the one that sums up.
         readers = sorted(call.children, key=lambda child: child is following)
         answers = (message for child in readers for message in child.new if "answers" in message)
-        outputs = {_field(message, "answers", int): _field(message, "text", str) for message in answers}
+        outputs = {field_of(message, "answers", int): field_of(message, "text", str) for message in answers}
         results = []
         for index, each in enumerate(calls):
             names = [{"trajectory_id": name} for name in self._started.get((call.number, index), ())]
@@ -198,14 +193,14 @@ class _Steps:
             ):
                 results.append({"source_call_id": each["tool_call_id"], **result})
         spend = _spend(call)
-        thinking = _field(as_dict(call.line.get("spend")), "thinking_tokens", int)
+        thinking = field_of(as_dict(call.line.get("spend")), "thinking_tokens", int)
         self._add(
             "agent",
-            _field(call.reply, "text", str),
-            timestamp=_field(call.line, "began", str),
+            field_of(call.reply, "text", str),
+            timestamp=field_of(call.line, "began", str),
             model_name=self._model,
             llm_call_count=1,
-            reasoning_content=_field(call.reply, "reasoning", str),
+            reasoning_content=field_of(call.reply, "reasoning", str),
             tool_calls=calls,
             observation=_present(results=results),
             metrics=_present(
@@ -217,7 +212,7 @@ class _Steps:
             ),
             extra=_present(
                 call=call.number,
-                finish_reason=_field(call.line, "ending", str),
+                finish_reason=field_of(call.line, "ending", str),
                 dropped=True if following and following.line.get("again") else None,
             ),
         )
@@ -226,31 +221,32 @@ class _Steps:
         """Some servers give no ids, or the same ones in every reply."""
         made = []
         for call in calls:
-            call_id = _field(call, "id", str)
+            call_id = field_of(call, "id", str)
             if not call_id or call_id in self._ids:
                 call_id = f"{call_id or 'call'}#{len(self._ids) + 1}"
             self._ids.add(call_id)
-            name, arguments = _field(call, "name", str), as_dict(call.get("arguments"))
+            name, arguments = field_of(call, "name", str), as_dict(call.get("arguments"))
             made.append({"tool_call_id": call_id, "function_name": name, "arguments": arguments})
         return made
 
 
 def _spend(call: _Call) -> Spend:
     given = as_dict(call.line.get("spend"))
-    counts = {name: _field(given, name, int) for name in ("input_tokens", "output_tokens", "cached_tokens")}
+    counts = {name: field_of(given, name, int) for name in ("input_tokens", "output_tokens", "cached_tokens")}
     cost = given.get("cost_usd")
     is_known = isinstance(cost, int | float) and 0 <= cost < 1e9
     sound: Json = {name: count for name, count in counts.items() if 0 <= count < 2**53}
     return Spend(step=1, cost_usd=cost if is_known else None, **sound)
 
 
-def _totals(usage: Usage) -> Json:
+def final_metrics(usage: Usage, steps: int | None = None) -> Json:
+    """`steps` is for a trajectory whose steps are not its model calls."""
     return _present(
         total_prompt_tokens=usage.input_tokens,
         total_completion_tokens=usage.output_tokens,
         total_cached_tokens=usage.cached_tokens,
         total_cost_usd=usage.cost_usd,
-        total_steps=usage.steps,
+        total_steps=usage.steps if steps is None else steps,
     )
 
 
@@ -286,7 +282,7 @@ def trajectory_of(
             "schema_version": "ATIF-v1.7",
             "agent": _present(name=agent, version=version, model_name=model, extra=offered),
             "steps": _Steps(thread, model, started).steps,
-            "final_metrics": _totals(usage_of(map(_spend, thread.calls))),
+            "final_metrics": final_metrics(usage_of(map(_spend, thread.calls))),
         }
 
     total = answered or usage_of(map(_spend, calls))
@@ -296,7 +292,7 @@ def trajectory_of(
         notes.append(f"Calls that are in the totals and have no step, as when a provider refuses: {unseen:,}.")
     return conversation(main) | _present(
         notes=" ".join(notes),
-        final_metrics=_totals(total),
+        final_metrics=final_metrics(total),
         extra=_present(made_from="traffic", cut={cut: _CUTS[cut] for cut in sorted(cuts)}),
         subagent_trajectories=[{"trajectory_id": name, **conversation(thread)} for name, thread in sides.items()],
     )

@@ -14,7 +14,7 @@ from pydantic import AwareDatetime, BaseModel
 from pytest_lemans.reports.audit.findings import Flagged
 from pytest_lemans.reports.layout import markdown_block
 from pytest_lemans.reports.rows import Place, Row, in_default_order
-from pytest_lemans.reports.summary import Tally, summary_lines, tally_by_entrant
+from pytest_lemans.reports.summary import Tally, figures_by_entrant, summary_lines
 from pytest_lemans.reports.tables import trial_csv, trial_markdown
 from pytest_lemans.results.files import json_text, timestamp, write_atomically
 from pytest_lemans.results.model import FORMAT
@@ -150,7 +150,6 @@ class RunFiles:
         - `shard`: for one shard of a run, what `lemans gate` needs to put them together.
         - `shard_runs`: after `lemans gate`, the runs of the shards, if together they were a whole run.
         """
-        tallies = tally_by_entrant(self.rows, self.superseded)
         where_any = {
             "budget_cut": self.budget_cut,
             "unsupported": _listed(self.unsupported),
@@ -163,7 +162,7 @@ class RunFiles:
             "finished_at": timestamp(datetime.now(UTC)),
             **Tally.of(self.rows, self.superseded).figures(),
             "skipped": self._all_skipped,
-            "groups": [entrant.names() | tally.figures() for entrant, tally in tallies.items()],
+            "groups": figures_by_entrant(self.rows, self.superseded),
             "trial_ids": [row.trial for row in in_default_order(self.rows)],
             "superseded_trial_ids": [row.trial for row in in_default_order(self.superseded)],
             **{key: value for key, value in where_any.items() if value},

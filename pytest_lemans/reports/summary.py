@@ -148,10 +148,15 @@ def in_order(entrants: Iterable[Entrant]) -> list[Entrant]:
     return sorted(entrants, key=lambda each: (each.agent, each.model or "", each.variant or "", each.older))
 
 
-def tally_by_entrant(rows: Sequence[Row], uncounted: Sequence[Row] = ()) -> dict[Entrant, Tally]:
+def _tally_by_entrant(rows: Sequence[Row], uncounted: Sequence[Row] = ()) -> dict[Entrant, Tally]:
     current, replaced = (grouped(part, _entrant) for part in (rows, uncounted))
     entrants = in_order(map(Entrant._make, {*current, *replaced}))
     return {entrant: Tally.of(current.get(entrant, ()), replaced.get(entrant, ())) for entrant in entrants}
+
+
+def figures_by_entrant(rows: Sequence[Row], uncounted: Sequence[Row]) -> list[dict[str, Any]]:
+    """As JSON gives them."""
+    return [entrant.names() | tally.figures() for entrant, tally in _tally_by_entrant(rows, uncounted).items()]
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:
@@ -193,7 +198,7 @@ def summary_lines(rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[
     `uncounted` are tries that a retry or a resume replaced, and trials of older versions. Only their spend counts.
     """
     total = Tally.total(rows, uncounted)
-    labelled = _labelled_tallies(tally_by_entrant(rows, uncounted), total)
+    labelled = _labelled_tallies(_tally_by_entrant(rows, uncounted), total)
     show_credit = has_partial_credit(rows)
     lines = [label + _summary(tally, show_credit) for label, tally in labelled]
     if unreadable:

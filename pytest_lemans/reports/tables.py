@@ -33,10 +33,10 @@ from pytest_lemans.reports.rows import (
 )
 from pytest_lemans.reports.summary import (
     Tally,
+    figures_by_entrant,
     grouped,
     mean_of_task_means,
     summary_lines,
-    tally_by_entrant,
     task_means,
     version_name,
 )
@@ -335,8 +335,7 @@ class Report:
 
     def json(self) -> str:
         fields = self.view.fields.items()
-        tallies = tally_by_entrant(self.rows, self.left_out)
-        groups = [entrant.names() | tally.figures() for entrant, tally in tallies.items()]
+        groups = figures_by_entrant(self.rows, self.left_out)
         document = {
             "format": FORMAT,
             "summary": Tally.total(self.rows, self.left_out).figures() | {"groups": groups},

@@ -3,12 +3,13 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
 from pytest_lemans.results.files import as_dict, as_list, json_object
+from pytest_lemans.results.model import Result
 
 # Neither a name nor a link may lead anywhere else.
 
@@ -61,6 +62,24 @@ def open_artifact(directory: Path, name: str) -> BinaryIO | None:
         return os.fdopen(descriptor, "rb")
     os.close(descriptor)
     return None
+
+
+# The files of a multistep trial.
+
+_OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history|agent\.traffic)\.([0-9]{1,4})(?:\.\w+)?")
+
+
+def of_step(name: str, step: int | None) -> str:
+    """`agent.patch` of step 2 is `agent.2.patch`."""
+    path = PurePosixPath(name)
+    return f"{path.stem}.{step}{path.suffix}" if step else name
+
+
+def steps_begun(result: Result, files: Iterable[str]) -> set[int]:
+    """Empty for a task of one step."""
+    names = [*files, *(phase.name for phase in result.phases)]
+    begun = {int(match[1]) for name in names if (match := _OF_A_STEP.fullmatch(name))}
+    return begun.union(range(1, len(result.steps or ()) + 1)) - {0}
 
 
 # What the viewer and the audit share in reading a trajectory or a journal, in which any value may be of any type.

@@ -153,6 +153,11 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def field_of(record: Any, name: str, kind: type) -> Any:
+    """The value if it is of that kind, else the kind's empty value."""
+    return value if type(value := as_dict(record).get(name)) is kind else kind()
+
+
 # Rounding as people do it on paper.
 
 _HALF_UP = Context(prec=MAX_PREC, rounding=ROUND_HALF_UP)

@@ -15,8 +15,16 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from pytest_lemans.results.files import append_line, claim, is_claimed, json_text, plain, read_json, release
-from pytest_lemans.results.files import write_atomically as write_atomically
+from pytest_lemans.results.files import (
+    append_line,
+    claim,
+    is_claimed,
+    json_text,
+    plain,
+    read_json,
+    release,
+    write_atomically,
+)
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import Result, short_model
 from pytest_lemans.results.redaction import Redactor

@@ -11,6 +11,7 @@ from pytest_lemans.reports.rows import Row, known_spend
 from pytest_lemans.results.ledger import LEDGER, read_spend, reserve_for, usage_of
 from pytest_lemans.results.store import StoredTrial, TrialDirectory
 from pytest_lemans.session.plan import Cell
+from pytest_lemans.session.runner import STOPPING
 from pytest_lemans.text import counted, one_line
 
 _Entrant = tuple[str, str | None, str | None]
@@ -92,7 +93,7 @@ class Budget:
                 return
             del self._waiting[number]
             if self._stopping:
-                answer.set_result("the run is stopping")
+                answer.set_result(STOPPING)
             elif not self._running and (refusal := self._refusal(cell)):
                 self._cut, self._last_refusal = self._cut + 1, refusal
                 answer.set_result(f"--lemans-max-cost {self._shared.cap:g}: {refusal}")

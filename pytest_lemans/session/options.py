@@ -18,7 +18,7 @@ from pytest_lemans.results.unfinished import mark_unfinished, parse_shard
 if TYPE_CHECKING:
     import pytest
 
-# The options of a run, for pytest and for `lemans run` alike. It imports nothing that would slow `lemans --help`.
+# For pytest and for `lemans run` alike.
 
 PREFIX = "--lemans-"
 _TRIALS_A_PROCESS = 32

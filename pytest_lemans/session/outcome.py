@@ -21,8 +21,6 @@ from pytest_lemans.session.plan import Shard
 from pytest_lemans.session.runner import PASSING, Word, word_of
 from pytest_lemans.text import counted, listed
 
-# What a run came to.
-
 
 @dataclass
 class RunOutcome:

@@ -179,7 +179,7 @@ class Shard:
         return shard_folder(runs, self.number, self.count)
 
 
-# What a run is to do: one trial for each task, model and attempt. Each worker gets a copy, so that all agree.
+# The whole plan. Each worker gets a copy, so that all agree.
 
 
 @dataclass(frozen=True)

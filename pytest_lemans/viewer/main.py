@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pytest_lemans.commandline import execute
 from pytest_lemans.errors import ConfigError
+from pytest_lemans.text import counted
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -66,8 +67,7 @@ def _export(options: argparse.Namespace) -> None:
     sys.stderr.writelines(
         f"{line}\n" for line in [*unreadable_lines(listing.unreadable), *left_out_lines(listing.left_out)]
     )
-    count = len(listing.entries)
-    print(f"Exported {count} trial{'' if count == 1 else 's'} to {options.export / 'index.html'}")
+    print(f"Exported {counted(len(listing.entries), 'trial')} to {options.export / 'index.html'}")
 
 
 def _serve(options: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
@@ -16,7 +16,15 @@ from pytest_lemans.reports import layout
 from pytest_lemans.reports.audit.report import audit_trial
 from pytest_lemans.reports.layout import number
 from pytest_lemans.reports.rows import Row
-from pytest_lemans.reports.trial_files import FileDiff, artifact_names, file_diffs, open_artifact, read_artifact
+from pytest_lemans.reports.trial_files import (
+    FileDiff,
+    artifact_names,
+    file_diffs,
+    of_step,
+    open_artifact,
+    read_artifact,
+    steps_begun,
+)
 from pytest_lemans.results.files import in_utc
 from pytest_lemans.results.model import Phase, Result, StepResult
 from pytest_lemans.results.store import RESULT
@@ -127,7 +135,6 @@ _CHECKS_BYTES = 16 << 20
 _CHAT_BYTES = 64 << 20
 _MOST_STEPS = 100
 _MOST_IMAGES = 40
-_OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history|agent\.traffic)\.([0-9]{1,4})(?:\.\w+)?")
 
 
 @dataclass(frozen=True)
@@ -161,9 +168,7 @@ class TrialFiles:
 
     def steps(self, result: Result, key: str, site: Site) -> list[Step]:
         ended = dict(enumerate(result.steps or (), 1))
-        named = [*self.names, *(phase.name for phase in result.phases)]
-        begun = [int(match[1]) for name in named if (match := _OF_A_STEP.fullmatch(name))]
-        last = max([len(ended), *begun])
+        last = max(steps_begun(result, self.names), default=0)
         if not last:
             return [self._step(None, None, key, site, last=True)]
         # The last ones, since the grade comes from the end.
@@ -183,12 +188,12 @@ class TrialFiles:
 
     def _step(self, number: int | None, result: StepResult | None, key: str, site: Site, *, last: bool) -> Step:
         def graders(name: str) -> str:
-            return name if last and _numbered(name, number) not in self.names else _numbered(name, number)
+            return name if last and of_step(name, number) not in self.names else of_step(name, number)
 
         checks = read_artifact(self._directory, graders(CHECKS), _CHECKS_BYTES)
-        trajectory = read_artifact(self._directory, _numbered("trajectory.json", number), _CHAT_BYTES)
-        journal = read_artifact(self._directory, _numbered("agent.history.jsonl", number), _CHAT_BYTES)
-        traffic = read_artifact(self._directory, _numbered(TRAFFIC, number), _CHAT_BYTES)
+        trajectory = read_artifact(self._directory, of_step("trajectory.json", number), _CHAT_BYTES)
+        journal = read_artifact(self._directory, of_step("agent.history.jsonl", number), _CHAT_BYTES)
+        traffic = read_artifact(self._directory, of_step(TRAFFIC, number), _CHAT_BYTES)
         chat = None
         if trajectory is not None or journal is not None or traffic:
             chat = chat_html(trajectory, journal, star_prefix=chat_name(key, number), site=site, traffic=traffic)
@@ -197,7 +202,7 @@ class TrialFiles:
             result,
             None if checks is None else graders(CHECKS),
             None if checks is None else _parsed(checks),
-            self.patch(_numbered("agent.patch", number)),
+            self.patch(of_step("agent.patch", number)),
             self._log(graders("verifier.log")),
             chat,
         )
@@ -211,11 +216,6 @@ class TrialFiles:
             skipped = file.seek(max(file.seek(0, 2) - _LOG_BYTES, 0))
             text = file.read(_LOG_BYTES).decode("utf-8-sig", "replace")
         return Excerpt(name, re.sub(r"\x1b\[[0-9;]*m", "", text), skipped > 0)
-
-
-def _numbered(name: str, number: int | None) -> str:
-    path = PurePosixPath(name)
-    return f"{path.stem}.{number}{path.suffix}" if number else name
 
 
 def _parsed(content: bytes) -> Checks | None:

@@ -4,10 +4,11 @@ import re
 
 import pytest
 
+from pytest_lemans.results.files import write_atomically
 from pytest_lemans.results.ledger import LEDGER, Spend, append_spend
 from pytest_lemans.results.model import Outcome, Result
 from pytest_lemans.results.regrades import revise
-from pytest_lemans.results.store import Store, TrialDirectory, write_atomically
+from pytest_lemans.results.store import Store, TrialDirectory
 
 
 def save(path, outcome="completed"):

@@ -30,7 +30,7 @@ from pytest_lemans.reports.layout import MISSING, markdown_block, markdown_table
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.statistics.leaderboard import Trial
 from pytest_lemans.reports.tables import unreadable_lines
-from pytest_lemans.reports.trial_files import FileDiff, file_diffs, journal_steps, read_artifact
+from pytest_lemans.reports.trial_files import FileDiff, file_diffs, journal_steps, of_step, read_artifact, steps_begun
 from pytest_lemans.results.files import as_dict, as_list, json_object
 from pytest_lemans.results.model import FORMAT, REFERENCE_AGENTS, Result, short_model
 from pytest_lemans.results.store import RESULT, StoredTrial, Unreadable
@@ -209,7 +209,6 @@ _MOST_STEPS = 100
 _MOST_OF_A_RULE = 20
 _REFUSED_HOSTS = "refused_hosts.txt"
 _BROKEN_GRADING = re.compile(r"(?:^|\bstep [0-9]+(?: failed)?: )(the work broke a grading.*)", re.DOTALL)
-_OF_A_STEP = re.compile(r"(?:agent|trajectory|agent\.history|agent\.traffic)\.([0-9]{1,4})(?:\.\w+)?")
 
 
 def _is_suspect(agent: str) -> bool:
@@ -239,9 +238,7 @@ class _Auditor:
         self._excuses = set(result.audit_excuses or ())
 
     def run(self, names: list[str]) -> Audit:
-        named = [*names, *(phase.name for phase in self._result.phases)]
-        begun = {int(match[1]) for name in named if (match := _OF_A_STEP.fullmatch(name))}
-        steps = sorted(begun.union(range(1, len(self._result.steps or ()) + 1)) - {0})
+        steps = sorted(steps_begun(self._result, names))
         if steps[_MOST_STEPS:]:
             self._audit.gaps.append(f"more than {_MOST_STEPS} steps")
         for step in steps[:_MOST_STEPS] if steps else (None,):
@@ -268,10 +265,10 @@ class _Auditor:
             self._note(caller.signs(call, len(text)), place)
 
     def _calls(self, step: int | None) -> Iterator[tuple[Place, dict[str, Any]]]:
-        name, journal_name = _numbered("trajectory", step, "json"), _numbered("agent.history", step, "jsonl")
+        name, journal_name = of_step("trajectory.json", step), of_step("agent.history.jsonl", step)
         content = self._read(name, _LARGEST_FILE)
         trajectory = json_object(content or b"")
-        traffic_name, recorded = _numbered("agent.traffic", step, "jsonl"), trajectory
+        traffic_name, recorded = of_step("agent.traffic.jsonl", step), trajectory
         if as_dict(trajectory.get("extra")).get("made_from") != "traffic":
             recorded = trajectory_of(self._read(traffic_name, _LARGEST_FILE) or b"") or {}
         if as_dict(as_dict(recorded.get("extra")).get("cut")).keys() & {"replies", "calls"}:
@@ -300,7 +297,7 @@ class _Auditor:
         return phases == ["environment_setup"] and not self._result.scored
 
     def _judge_patch(self, step: int | None) -> None:
-        name = _numbered("agent", step, "patch")
+        name = of_step("agent.patch", step)
         text = (self._read(name, _LARGEST_PATCH) or b"").decode("utf-8-sig", "replace")
         diffs = file_diffs(text)
         if text.strip() and not diffs:
@@ -313,7 +310,7 @@ class _Auditor:
     def _judge_hosts(self, steps: list[int]) -> None:
         """A host belongs to the first turn that names it. Those refused during grading are not the agent's."""
         of_the_grader = set(self._lines(f"verifier.{_REFUSED_HOSTS}"))
-        of_a_step = {host for step in steps for host in self._lines(_numbered("verifier.refused_hosts", step, "txt"))}
+        of_a_step = {host for step in steps for host in self._lines(of_step(f"verifier.{_REFUSED_HOSTS}", step))}
         for host in (host for host in self._lines(_REFUSED_HOSTS) if host not in of_the_grader):
             name = re.sub(r":[0-9]{1,5}\Z", "", host)
             calls = self._call_texts if self._counts[Rule.REFUSED_HOST] < _MOST_OF_A_RULE else []
@@ -369,10 +366,6 @@ def _texts(value: Any) -> str:
         found.append(value if isinstance(value, str) else "")
         waiting.extend(value.values() if isinstance(value, dict) else as_list(value))
     return "\n".join(found)
-
-
-def _numbered(stem: str, step: int | None, suffix: str) -> str:
-    return f"{stem}.{step}.{suffix}" if step else f"{stem}.{suffix}"
 
 
 # What a run's summary says of its solved trials.
