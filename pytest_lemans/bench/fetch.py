@@ -33,7 +33,7 @@ def bench_at(name: str | os.PathLike[str], base: Path | None = None, registry: s
         return _from_registry(text, registry, base)
     if is_url(text):
         return _from_git(text)
-    if re.match(r"(https?|ssh|git)://|git@", text) and not os.path.exists(base / text):
+    if re.match(r"(https?|ssh|git|file)://|git@", text) and not os.path.exists(base / text):
         raise ConfigError(
             f"{_shown(text)} is not a folder. Name a repository as pip does: git+URL[@REF][#subdirectory=DIR]"
         )

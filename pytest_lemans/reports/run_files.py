@@ -14,7 +14,7 @@ from pydantic import AwareDatetime, BaseModel
 from pytest_lemans.reports.audit.findings import Flagged
 from pytest_lemans.reports.layout import markdown_block
 from pytest_lemans.reports.rows import Place, Row, in_default_order
-from pytest_lemans.reports.summary import Tally, figures_by_entrant, summary_lines
+from pytest_lemans.reports.summary import Entrant, Tally, figures_by_entrant, summary_lines
 from pytest_lemans.reports.tables import trial_csv, trial_markdown
 from pytest_lemans.results.files import json_text, timestamp, write_atomically
 from pytest_lemans.results.model import FORMAT
@@ -116,6 +116,7 @@ class RunFiles:
     flagged: Flagged = field(default_factory=Flagged)
     verdict: Sequence[str] = ()
     """The lines of an experiment, whose page is short enough for a comment on a pull request."""
+    sides: Mapping[Entrant, str] = field(default_factory=dict)
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Further keys for summary.json."""
 
@@ -170,7 +171,7 @@ class RunFiles:
         }
 
     def _page(self, rows: Sequence[Row]) -> str:
-        lines = summary_lines(rows, uncounted=self.superseded)
+        lines = summary_lines(rows, uncounted=self.superseded, sides=self.sides)
         if self._all_skipped:
             lines.append(f"{counted(self._all_skipped, 'trial')} skipped")
         lines += untried_lines(self.broken, self.unsupported, most=None)

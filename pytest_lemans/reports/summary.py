@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, TypeVar
@@ -192,13 +192,16 @@ def _pass_at_k(scored: Iterable[Row], solved: Iterable[Row]) -> PassAtK | None:
 # The lines under a report.
 
 
-def summary_lines(rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[Row] = ()) -> list[str]:
+def summary_lines(
+    rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[Row] = (), sides: Mapping[Entrant, str] | None = None
+) -> list[str]:
     """The gem's summary, then what it leaves out.
 
     `uncounted` are tries that a retry or a resume replaced, and trials of older versions. Only their spend counts.
+    `sides` names those of an experiment, which have no total.
     """
     total = Tally.total(rows, uncounted)
-    labelled = _labelled_tallies(_tally_by_entrant(rows, uncounted), total)
+    labelled = _labelled_tallies(_tally_by_entrant(rows, uncounted), total, sides or {})
     show_credit = has_partial_credit(rows)
     lines = [label + _summary(tally, show_credit) for label, tally in labelled]
     if unreadable:
@@ -218,11 +221,14 @@ def summary_lines(rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[
     return lines + left_out_lines(uncounted)
 
 
-def _labelled_tallies(tallies: dict[Entrant, Tally], total: Tally) -> list[tuple[str, Tally]]:
+def _labelled_tallies(
+    tallies: dict[Entrant, Tally], total: Tally, sides: Mapping[Entrant, str]
+) -> list[tuple[str, Tally]]:
     if len(tallies) <= 1:
         return [("", total)]
-    named = sorted(zip(entrant_labels(tallies), tallies.values(), strict=True), key=lambda pair: pair[0])
-    named.append(("total", total))
+    labels = dict(zip(tallies, entrant_labels(tallies), strict=True)) | dict(sides)
+    named = sorted(((labels[entrant], tally) for entrant, tally in tallies.items()), key=lambda pair: pair[0])
+    named += [] if sides else [("total", total)]
     # The second column only keeps the blanks that fill the first.
     lines = text_table((label, "|") for label, _ in named).split("\n")
     return [(line.removesuffix("|"), tally) for line, (_, tally) in zip(lines, named, strict=True)]

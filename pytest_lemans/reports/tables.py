@@ -354,8 +354,9 @@ def unreadable_lines(unreadable: Sequence[Unreadable]) -> list[str]:
     return [f"unreadable: {one_line(str(found.path), 1000)}: {found.reason}" for found in unreadable]
 
 
-def print_report(runs: Path, tasks: Collection[str] = ()) -> None:
-    """What a command that has changed a runs directory ends with."""
+def print_report(runs: Path, tasks: Collection[str] = ()) -> int:
+    """What a command that has changed a runs directory ends with. Returns the number of its trials."""
     rows, unreadable, left_out = read_rows([runs] if runs.is_dir() else [], Filters(tasks=tasks))
     if rows:
         print("", trial_table(rows), "", *summary_lines(rows, len(unreadable), left_out), sep="\n", flush=True)
+    return len(rows)

@@ -17,6 +17,7 @@ from pytest_lemans.agents.protocol import Agent
 from pytest_lemans.bench.locate import find_bench
 from pytest_lemans.bench.task import Bench
 from pytest_lemans.errors import ConfigError, LemansError
+from pytest_lemans.reports.summary import summary_lines
 from pytest_lemans.reports.tables import print_report
 from pytest_lemans.sandboxes import builtin_backends
 from pytest_lemans.sandboxes.protocol import Backend
@@ -131,9 +132,11 @@ def run_and_report(
         with suppress(BrokenPipeError):
             say(["", *report(leader.outcome), *leader.closing_lines], sys.stdout)
     elif isinstance(leader, Controller):
-        if not session.interrupted:
-            print_report(leader.run.plan.options.runs_directory)
-        say(notes(leader.outcome) + leader.closing_lines, sys.stderr)
+        outcome, runs, own = leader.outcome, leader.run.plan.options.runs_directory, []
+        if not session.interrupted and print_report(runs) > len(outcome.rows) > 0:
+            own = ["That is all of the runs directory. This run alone:"]
+            own += [f"  {line}" for line in summary_lines(outcome.rows, uncounted=outcome.superseded)]
+        say(own + notes(outcome) + leader.closing_lines, sys.stderr)
     elif leader:
         say(leader.lines, sys.stdout)
     session.require_a_whole_run()

@@ -27,6 +27,7 @@ class Finding:
     lines: list[str]
     figures: dict[str, Any]
     """For summary.json."""
+    sides: dict[Entrant, str]
 
 
 class Experiment:
@@ -133,12 +134,16 @@ class Experiment:
         lines += [f"  and {len(flipped) - _MOST_FLIPS} more"] * (len(flipped) > _MOST_FLIPS)
         if flipped:
             lines.insert(-min(len(flipped), _MOST_FLIPS + 1), "tasks that flipped:")
+        if pairs and (late := len(self._tries) - 2 * len(pairs)):
+            lines.append(f"not in the verdict: {counted(late, 'trial')} of later pairs")
         if self.verdict == "undecided":
             limit = f"--lemans-max-trials {self._plan.options.max_trials} is used up"
             why = stopped_by or self._obstacle or (limit if len(pairs) == len(self._pairs) else "the run was cut short")
             lines += [f"it stopped, since {why}", *self._price_of_deciding(pairs)]
         step = -(-len(pairs) // (_MOST_POINTS - 1)) or 1
         shown = [(n, each) for n, each in enumerate(self._scores) if n and (n % step == 0 or n == len(pairs))]
+        first = zip(self._pairs[0], (a, b), strict=True) if self._pairs else ()
+        sides = {Entrant(*cell.place[1:]): name for cell, name in first}
         figures = {
             "verdict": self.verdict,
             "margin": margin,
@@ -152,7 +157,7 @@ class Experiment:
             "per_solved": {name: ratio and ratio._asdict() for name, ratio in ratios.items()},
             "flipped": flipped,
         }
-        return Finding(self.verdict, lines, figures)
+        return Finding(self.verdict, lines, figures, sides)
 
     def _price_of_deciding(self, pairs: Sequence["_Pair"]) -> list[str]:
         if not self._any_solved or not (needed := self._scores[-1].pairs_to_decide(self._plan.options.margin)):

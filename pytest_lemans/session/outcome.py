@@ -1,6 +1,7 @@
 """What a run came to, in one piece or in shards."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pytest_lemans.reports.audit.findings import Flagged
 from pytest_lemans.reports.audit.report import flagged_among
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.run_files import RunFiles, Summary, read_summary, untried
+from pytest_lemans.reports.summary import Entrant
 from pytest_lemans.results.store import Store, StoredTrial
 from pytest_lemans.results.unfinished import SHARDS, SUMMARY, marked_since
 from pytest_lemans.session.budget import BudgetReport
@@ -47,6 +49,10 @@ class RunOutcome:
     @property
     def rows(self) -> list[Row]:
         return [row for _, row in self.trials]
+
+    @property
+    def sides(self) -> Mapping[Entrant, str]:
+        return self.finding.sides if self.finding else {}
 
     @property
     def budget_cut(self) -> str | None:
@@ -93,6 +99,7 @@ class RunOutcome:
             budget_cut=self.budget_cut,
             flagged=self.flagged,
             verdict=lines,
+            sides=self.sides,
             facts=facts | ({"ab": self.finding.figures | {"lines": lines}} if self.finding else {}),
         )
 

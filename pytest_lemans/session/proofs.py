@@ -163,6 +163,8 @@ def breakage_in(trial: StoredTrial, task: Task) -> Breakage | None:
         if result.scored and result.reward and not where:
             return None
         fault = f"its own solution scores 0 here{where}" if result.scored else "its own solution fails here"
+    if result.outcome.name == "environment_error":
+        fault = "its sandbox cannot be set up on this machine"
     evidence = quoted(result.outcome.detail) if result.outcome.detail else []
     evidence += grading_lines(trial)
     if result.scored and (log := end_of(trial.directory.path / "oracle.log")):

@@ -18,6 +18,7 @@ from pathlib import Path
 import pluggy
 
 from pytest_lemans.bench.digests import bench_revision
+from pytest_lemans.bench.locate import fetched_home
 from pytest_lemans.errors import ConfigError, GatewayError
 from pytest_lemans.gateway.client import GatewayClient, GatewayProcess
 from pytest_lemans.reports.audit.report import flagged_among
@@ -108,7 +109,7 @@ class Run:
             self.untried[nodeid] = Untried("broken" if plan.cells[nodeid].task.broken else "unsupported", reason)
         to_run = [cell for cell in to_run if cell.nodeid not in self.untried]
         if plan.gateway_address:
-            _check_models(self._needing_a_model(to_run), GatewayClient(plan.gateway_address))
+            _check_models(self._needing_a_model(to_run), GatewayClient(plan.gateway_address), plan.bench.directory)
         if to_run:
             _check_runs_directory(plan.options.runs_directory)
             if not plan.options.resume:
@@ -391,11 +392,17 @@ class Run:
         self.gateway = self.plan.gateway_address = None
 
 
-def _check_models(cells: Sequence[Cell], gateway: GatewayClient) -> None:
+def _check_models(cells: Sequence[Cell], gateway: GatewayClient, bench: Path) -> None:
     """A task's own bench file can price a model differently."""
     priced = dict.fromkeys((cell.model, cell.task.agent.prices_of(cell.model)) for cell in cells if cell.model)
     for model, prices in priced:
-        gateway.check(model, prices)
+        try:
+            gateway.check(model, prices)
+        except ConfigError as error:
+            if "bench.yml" not in str(error) or not fetched_home(bench):
+                raise
+            advice = "A fetched bench takes them from a bench.yml of your own, which names it as `tasks: git+URL`"
+            raise ConfigError(f"{error}\n{advice}") from None
 
 
 def _check_runs_directory(runs: Path) -> None:

@@ -118,7 +118,8 @@ def _at_base(
         if ran.returncode:
             raise ConfigError(
                 f"--lemans-base {revision}: {one_line(ran.stderr.decode(errors='replace'))}. "
-                "Name a commit of the bench's repository; a shallow clone must `git fetch` it first"
+                "Name a commit or a branch of the bench's repository (see `git branch -a`); "
+                "a shallow clone must `git fetch` it first"
             )
         return os.fsdecode(ran.stdout).removesuffix("\n")
 

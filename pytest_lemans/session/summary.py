@@ -110,7 +110,7 @@ def report(outcome: RunOutcome) -> list[str]:
     if outcome.trials or outcome.superseded:
         lines += [
             *(_table(outcome) if outcome.trials and not outcome.finding else ()),
-            *summary_lines(outcome.rows, outcome.unreadable, outcome.superseded),
+            *summary_lines(outcome.rows, outcome.unreadable, outcome.superseded, outcome.sides),
         ]
     return lines + notes(outcome)
 

@@ -1,6 +1,7 @@
 """`lemans ab`, with a scripted model that does what AGENTS.md tells it."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
@@ -81,6 +82,8 @@ def test_a_spoiling_branch_goes_red_early_and_a_harmless_one_green_on_mains_stor
     verdict = ElementTree.parse("out.xml").find(".//testcase[@name='verdict']/failure").text
     for place in (capfd.readouterr().out, Path("runs/summary.md").read_text(), verdict):
         assert "WORSE: the work tree solves less than main" in place
+    tallies = re.findall(r"^(.*?) +\d+ trials:", Path("runs/summary.md").read_text(), re.MULTILINE)
+    assert tallies == ["main", "the work tree"]
     summary = json.loads(Path("runs/summary.json").read_text())
     assert {group["variant"]: group["solve_rate"] for group in summary["groups"]} == {"base": 1, None: 0}
 

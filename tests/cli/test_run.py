@@ -72,6 +72,7 @@ def test_only_this_invocations_invalid_trials_fail_it_and_the_report_shows_all(l
     status, out, err = lemans("run", "-r", SCRIPTED, "-c", 1, "--no-proof", "--task", "good", "--resume")
     assert status == 0, err
     assert "2 trials: 1 scored, 1 invalid, 1 solved" in out
+    assert "This run alone:\n  1 trial: 1 scored, 0 invalid, 1 solved" in err
 
 
 @pytest.mark.parametrize(("script", "rate", "expected"), [("idle", 0.5, 1), ("fail solve", 1, 0)])

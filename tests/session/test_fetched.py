@@ -62,6 +62,16 @@ def test_a_bench_runs_by_url_at_its_commit_and_none_of_its_code_runs_on_the_host
     assert main(["run", f"--bench={url}", "--agent=oracle", "--backend=local", "--dry-run"]) == 0
 
 
+def test_a_model_without_a_price_is_told_where_a_fetched_bench_takes_one(project, repository, monkeypatch, capsys):
+    commit(repository, toml_task("a"))
+    monkeypatch.setenv("OPENAI_API_KEY", "never-sent-anywhere")
+    monkeypatch.setenv("OPENAI_API_BASE", "http://127.0.0.1:9/v1")
+
+    assert main(["run", f"--bench=git+file://{repository}", "--model=openai/my-own", "--backend=local"]) == 1
+
+    assert "a bench.yml of your own, which names it as `tasks: git+URL`" in capsys.readouterr().err
+
+
 def test_a_registrys_entry_takes_tasks_from_several_repositories(project, repository):
     other = repository.with_name("other")
     pinned = commit(other, toml_task("far"))
@@ -153,6 +163,7 @@ def test_a_fetched_bench_sets_no_price_and_opens_no_private_host(repository):
         ("git+file://REPOSITORY@--upload-pack=id", "not the name of a branch"),
         ("git+file://REPOSITORY#subdirectory=../..", "its top folders are: tasks"),
         ("git+file://REPOSITORY#subdir=tasks", "write #subdirectory=DIR"),
+        ("file://REPOSITORY@main", r"is not a folder.*git\+URL"),
         ("https://me:secret@127.0.0.1/bench", r"^https://127.0.0.1/bench is not a folder.*git\+URL"),
     ],
 )

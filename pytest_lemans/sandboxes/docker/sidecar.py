@@ -140,8 +140,8 @@ def on_python(api: APIClient, sandbox_id: str, spec: SandboxSpec, what: str, sta
         return start(image)
     except LemansError as error:
         raise SandboxError(
-            f"{what} runs neither on the task's image ({first_failure}) nor on {reference} ({error}). "
-            f"Set {_IMAGE_VARIABLE} to an image that has python3, 3.8 or later."
+            f"{what} needs an image with python3, 3.8 or later: name one in {_IMAGE_VARIABLE}. "
+            f"It runs neither on the task's image ({first_failure}) nor on {reference} ({error})."
         ) from error
 
 

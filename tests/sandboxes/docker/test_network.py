@@ -281,7 +281,7 @@ def test_an_image_without_python_gets_a_relay_that_it_cannot_see_and_that_leaves
 def test_a_relay_image_without_python_is_named_with_the_variable(box, monkeypatch):
     sandbox = box(NONE, kind="plain")
     monkeypatch.setenv("LEMANS_RELAY_IMAGE", sandbox.image)
-    with pytest.raises(SandboxError, match=f"no python3.*{sandbox.image}.*LEMANS_RELAY_IMAGE"):
+    with pytest.raises(SandboxError, match=f"LEMANS_RELAY_IMAGE.*no python3.*{sandbox.image}"):
         sandbox.network.switch(ELSEWHERE)
     assert sandbox.containers() == {sandbox.id}
 
