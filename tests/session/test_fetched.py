@@ -14,6 +14,7 @@ from pytest_lemans.errors import ConfigError
 from pytest_lemans.sandboxes.egress.rules import Rules
 from tests.session.project import BENCH, assert_refused, words
 from tests.support.benches import GREETING, write_files
+from tests.support.provider import borrow_shared_gateway
 
 ORACLE = ("--lemans-agent=oracle", "--lemans-backend=local", "--lemans-isolation=shared", "--lemans-no-proof")
 IMAGE = '[environment]\ndocker_image = "any"'
@@ -64,8 +65,7 @@ def test_a_bench_runs_by_url_at_its_commit_and_none_of_its_code_runs_on_the_host
 
 def test_a_model_without_a_price_is_told_where_a_fetched_bench_takes_one(project, repository, monkeypatch, capsys):
     commit(repository, toml_task("a"))
-    monkeypatch.setenv("OPENAI_API_KEY", "never-sent-anywhere")
-    monkeypatch.setenv("OPENAI_API_BASE", "http://127.0.0.1:9/v1")
+    borrow_shared_gateway(monkeypatch)
 
     assert main(["run", f"--bench=git+file://{repository}", "--model=openai/my-own", "--backend=local"]) == 1
 
