@@ -20,7 +20,7 @@ from pytest_lemans.results.files import as_dict, as_list, json_object
 from pytest_lemans.results.ledger import LEDGER, read_spend, usage_of
 from pytest_lemans.results.model import Result
 from pytest_lemans.results.store import RESULT, TrialDirectory
-from pytest_lemans.session.plan import Cell
+from pytest_lemans.session.plan import Cell, Design
 from pytest_lemans.session.run import Run
 from pytest_lemans.text import one_line
 
@@ -199,12 +199,14 @@ def _version(path: Path) -> tuple[int, int, int] | None:
 _VERBS = {"agent_timeout": "timeout", "step_limit_reached": "step_limit", "cost_ceiling_reached": "cost_limit"}
 
 
-def event_lines(event: Event, attempts: int | None) -> list[str]:
-    """`attempts` is None in an experiment, which goes on until it has a verdict."""
+def event_lines(event: Event, attempts: int, design: Design | None = None) -> list[str]:
+    """An experiment names its side, and goes on until it has a verdict."""
     task, result = event.cell.task.name, event.result
+    if design:
+        task += f" ({(design.a, design.b)[event.cell.number % 2]})"
     if result is None:
         attempt = event.cell.attempt
-        total = "" if attempts is None else f"/{max(attempt, attempts)}"
+        total = "" if design else f"/{max(attempt, attempts)}"
         return [_line("run", task, f"attempt {attempt}{total}", event.trial)]
     seconds = "" if result.elapsed is None else f"{result.elapsed}s"
     if result.scored:
@@ -417,11 +419,15 @@ class Progress:
         if self._screen:
             self._screen.say([line for event in events for line in error_lines(event)])
             return
-        attempts = None if self._plan.design else self._plan.options.attempts
         # A reader that has gone, such as head, must not end the run.
         with suppress(OSError, ValueError):
             for event in events:
-                print(*event_lines(event, attempts), sep="\n", file=self._output, flush=True)
+                print(
+                    *event_lines(event, self._plan.options.attempts, self._plan.design),
+                    sep="\n",
+                    file=self._output,
+                    flush=True,
+                )
 
 
 def _is_terminal(file: TextIO | None) -> bool:

@@ -223,7 +223,9 @@ def planning_lines(plan: Plan, design: Design, stored: Sequence[Row]) -> list[st
     cells = list(plan.cells.values())
     pairs, costs = len(cells) // 2, Forecast(stored, lambda row: row.cost_usd)
     disagreement, source = _disagreement(stored, {cell.task.name for cell in cells})
-    lines = [f"{source} one side alone solves {disagreement:.0%} of the pairs"]
+    lines = [f"{source} two attempts of the same side at a task end differently {disagreement:.0%} of the time"]
+    if (cap := plan.options.max_cost) is not None:
+        lines.insert(0, f"it stops once it can tell, and at ${cap:g} (--lemans-max-cost) whatever the figures below")
 
     def price(cell: Cell) -> tuple[float | None, bool]:
         if cell.nodeid in plan.reused or not cell.is_paid:

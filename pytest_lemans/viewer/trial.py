@@ -105,7 +105,7 @@ def verdict(row: Row, result: Result | None, failed: list[str]) -> Verdict:
         total = f" of {row.total_steps}" if row.total_steps else ""
         reasons.append(f"It failed the gate after step {gate}{total}, so no later step ran.")
     else:
-        reasons.append(f"It has a reward of {number(row.reward)}, and solving takes 1.")
+        reasons.append(f"It has a reward of {number(row.reward)}, and solving takes 1 in full.")
     if row.credit != row.reward:
         reasons.append(f"Its credit is {number(row.credit)}.")
     if row.outcome in _LIMITS:

@@ -72,8 +72,8 @@ def test_a_spoiling_branch_goes_red_early_and_a_harmless_one_green_on_mains_stor
 
     write_files(".", {"AGENTS.md": "Say goodbye.\n"})
     capfd.readouterr()
-    assert main([*ab, "--dry-run"]) == 0
-    assert "to show a change of 20 points: about" in capfd.readouterr().out
+    assert main([*ab, "--dry-run", "--max-cost=2"]) == 0
+    assert re.search(r"(?s)at \$2 \(--max-cost\).*to show a change of 20 points: about", capfd.readouterr().out)
     assert main([*ab, "--junit-xml=out.xml"]) == 1
 
     assert (found()["verdict"], calls_for_main()) == ("worse", pairs)

@@ -19,7 +19,7 @@ from pytest_lemans.results.model import Outcome, Phase, Result, Usage
 from pytest_lemans.results.store import Store
 from pytest_lemans.session.board import Watch, event_lines, interactive
 from pytest_lemans.session.board_picture import Picture
-from pytest_lemans.session.plan import Cell, Plan
+from pytest_lemans.session.plan import Cell, Design, Plan
 from pytest_lemans.session.run import Run as Session
 from tests.session.project import BENCH
 from tests.support.benches import GREETING, write_bench
@@ -128,7 +128,9 @@ def test_the_board_fits_any_terminal(tmp_path, models, attempts):
 def test_plain_lines(tmp_path, outcome, fields, expected):
     start, end = Run(tmp_path, ["cart"]).trial(0, outcome, duration=93.4, **fields)
     assert event_lines(start, 2) == [f"         run  cart  attempt 1/2  {start.trial}"]
-    assert event_lines(start, None) == [f"         run  cart  attempt 1  {start.trial}"]
+    assert event_lines(start, 2, Design("main", "new", 1, False, None)) == [
+        f"         run  cart (main)  attempt 1  {start.trial}"
+    ]
     assert event_lines(end, 2) == expected
 
 
