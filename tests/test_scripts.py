@@ -16,7 +16,7 @@ from tests.support.benches import stored_results
 from tests.support.docker import base_on_test_image
 
 ROOT = Path(__file__).resolve().parents[1]
-BASIC_TOOLS = ("dirname", "cat", "sed", "cksum", "git", "bash")
+BASIC_TOOLS = ("dirname", "cat", "sed", "cksum", "git", "bash", "mktemp", "rm")
 PACKAGES = """\
 # a comment
 demo  git       git
@@ -252,7 +252,7 @@ def test_the_demo_proves_every_example_task(runnable):
     assert re.findall(r"(?m)^(\S+) +ok +1 \(credit 1\) +0 .* ok$", done.stdout) == sorted(tasks)
     assert f"check passed: {len(tasks)} tasks, nothing found" in done.stdout
     last_line = done.stdout.splitlines()[-1].strip()
-    assert f"--lemans-model {load_bench(ROOT / 'example_bench').models[0]}" in last_line
+    assert f"--lemans-model={load_bench(ROOT / 'example_bench').models[0]}" in last_line
     assert last_line in (ROOT / "README.md").read_text()
 
 
@@ -267,7 +267,7 @@ def test_the_demo_falls_back_to_docker_where_bubblewrap_cannot_start(confined):
         ("nop", 0, "docker"),
         ("oracle", 1, "docker"),
     ]
-    assert "--lemans-backend docker" in done.stdout.splitlines()[-1]
+    assert "--lemans-backend=docker" in done.stdout.splitlines()[-1]
 
 
 def test_the_demo_prints_both_fixes_where_neither_bubblewrap_nor_docker_can_run(confined, tmp_path):
@@ -287,9 +287,10 @@ def test_the_users_arguments_come_last_and_so_win(checkout):
         assert checkout.calls[-1].endswith(" --flag 0")
 
 
-@pytest.mark.parametrize("failing", [None, "ruff", "mypy", "lint-imports", "check-install", "pytest"])
+@pytest.mark.parametrize("failing", [None, "ruff", "mypy", "lint-imports", "mkdocs", "check-install", "pytest"])
 def test_ci_runs_every_check_and_fails_if_one_does(checkout, failing):
-    tools = {"ruff", "mypy", "lint-imports", "check-install", "pytest"}
+    tools = {"ruff", "mypy", "lint-imports", "mkdocs", "check-install", "pytest"}
+    checkout.program(".venv/bin/python", '[ "$3" != mkdocs ] || exec .venv/bin/mkdocs')
     for tool in tools:
         folder = "bin" if tool == "check-install" else ".venv/bin"
         checkout.recorder(f"{folder}/{tool}", status=int(tool == failing))

@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 from pytest_lemans.agents.protocol import SKILLS_DIRECTORY, AgentContext
-from pytest_lemans.bench.documents import DocumentError, split_frontmatter
 from pytest_lemans.text import one_line
 
 _LONGEST_LIST = 30_000
@@ -24,6 +23,9 @@ def skills_note(context: AgentContext) -> str:
     """Empty if there are none."""
     if not context.task.agent.has_skills:
         return ""
+    # It loads YAML, which a worker needs for nothing else.
+    from pytest_lemans.bench.documents import DocumentError, split_frontmatter
+
     lines, room = [], _LONGEST_LIST
     for entry in context.sandbox.exec(_READ_HEADS, cwd="/").output.split(_NEXT)[1:]:
         file, _, head = entry.partition("\n")

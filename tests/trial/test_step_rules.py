@@ -11,6 +11,7 @@ from pytest_lemans.sandboxes.protocol import ExecResult
 from pytest_lemans.trial import commands
 from pytest_lemans.trial.commands import holds_the_system
 from pytest_lemans.trial.procedure import Score
+from pytest_lemans.trial.queue import Place
 from pytest_lemans.trial.request import Stage
 
 
@@ -39,7 +40,8 @@ def test_a_trial_that_ends_before_any_grading_scores_nothing():
 
 def test_failures_in_the_start_period_do_not_count(monkeypatch):
     naps, tries = [], []
-    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: sum(naps), sleep=naps.append))
+    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: sum(naps)))
+    monkeypatch.setattr(commands, "pause", naps.append)
 
     def failing(command, **_):
         tries.append(sum(naps))
@@ -47,7 +49,7 @@ def test_failures_in_the_start_period_do_not_count(monkeypatch):
 
     check = Healthcheck("probe", interval=10, timeout=3, start_period=5, start_interval=2, retries=3)
     with pytest.raises(CommandError, match=r"failed 3 time\(s\), and last timed out after 3 s"):
-        commands.await_health(SimpleNamespace(exec=failing), check, "/app")
+        commands.await_health(SimpleNamespace(exec=failing, place=Place()), check, "/app")
     assert tries == [0, 2, 4, 6, 16, 26]
 
 
