@@ -49,6 +49,31 @@ def test_ties_share_a_rank_and_the_oracle_has_none(tmp_path, board, shown):
     assert [line["solve_rate"] for line in lines] == ["0.5", "0.5", "0.0", "", "1.0"]
 
 
+@pytest.mark.parametrize(
+    ("tasks", "ranks"),
+    [
+        ("1", [(1, "high"), (2, "low"), (None, "new")]),
+        ("1 - - - -", [(1, "high"), (2, "low"), (None, "new")]),
+        ("1 1 1 1", [(1, "new"), (2, "high"), (3, "low")]),
+        ("1 1 1 0", [(1, "high"), (2, "low"), (None, "new")]),
+        ("1 0 0 0 0", [(1, "high"), (2, "low"), (2, "new")]),
+    ],
+)
+def test_a_rank_that_missing_tasks_could_change_is_not_given(tmp_path, board, tasks, ranks):
+    for model, own in {"high": "1 1 1 0 0", "low": "1 0 0 0 0", "new": tasks}.items():
+        sweep(tmp_path, own, model=model)
+    found = board()
+    assert [(row["rank"], row["model"]) for row in found["standings"]] == ranks
+    assert any(line.startswith("no rank") for line in found["warnings"]) == (ranks[-1][0] is None)
+
+
+def test_a_score_on_tasks_that_have_since_changed_wins_no_rank(tmp_path, board):
+    for day, (model, tasks) in enumerate({"early": "1 1", "late": "1 0"}.items(), 1):
+        phases = [{"name": "agent", "started_at": f"2020-01-0{day}T00:00:00Z"}]
+        sweep(tmp_path, tasks, model=model, task_digest=model, phases=phases)
+    assert [(row["rank"], row["model"]) for row in board()["standings"]] == [(1, "late"), (None, "early")]
+
+
 def test_unknown_spend_gives_no_cost(tmp_path, board):
     store(tmp_path, "a", 1)
     store(tmp_path, "a", None, cost=None)
@@ -78,6 +103,7 @@ def test_warnings_name_only_what_should_be_equal(tmp_path, board):
         "c did not face 1 task of 2: t1",
         "agent.timeout (60, 90) differs between trials of 1 task: t0",
         "task_digest differs between trials of 1 task: t0",
+        "no rank, since missing or changed tasks could change it: c",
     ]
     assert board("--model", "a", "--task", "t1")["standings"][0]["trials"] == 1
 

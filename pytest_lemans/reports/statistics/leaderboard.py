@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from math import fsum
 from pathlib import Path
 from statistics import fmean
 from typing import Literal, Self
@@ -169,7 +170,7 @@ def _differing_conditions(entrants: Iterable[Attempts]) -> Iterable[str]:
 @dataclass(frozen=True, kw_only=True)
 class Standing:
     rank: int | None
-    """Equal solve rates share one. None for the oracle, nop, an older version and one without a scored trial."""
+    """Equal solve rates share one. None for the oracle, nop, an older version and one that lacks too many tasks."""
     label: str
     agent: str
     model: str | None
@@ -215,11 +216,44 @@ def leaderboard(trials: Sequence[Trial], unreadable: Sequence[Unreadable] = (), 
         for entrant, by_task in scored.items()
         if by_task and not is_reference(entrant) and not entrant.older
     }
-    ranks = {entrant: 1 + sum(other > rate for other in rates.values()) for entrant, rate in rates.items()}
-    order = sorted(entrants, key=lambda entrant: (is_reference(entrant), entrant.older, -rates.get(entrant, -1)))
+    ranks = _ranks(rates, _on_the_newest_tasks({entrant: scored[entrant] for entrant in rates}))
+    order = sorted(entrants, key=lambda each: (is_reference(each), each.older, each not in ranks, -rates.get(each, -1)))
     standings = [_standing(each, labels[each], ranks.get(each), entrants[each], k) for each in order]
     warnings = cautions({labels[entrant]: entrants[entrant] for entrant in contenders}, tasks, unreadable)
+    if unranked := [one_line(labels[entrant]) for entrant in rates if entrant not in ranks]:
+        warnings.append(f"no rank, since missing or changed tasks could change it: {listed(unranked)}")
     return Leaderboard(len(tasks), k, standings, warnings)
+
+
+def _on_the_newest_tasks(scored: Mapping[Entrant, Mapping[str, Sequence[Row]]]) -> dict[Entrant, dict[str, float]]:
+    """Each one's solve rates, without the tasks whose files or grading someone else has met in a later form."""
+    rows = (row for by_task in scored.values() for own in by_task.values() for row in own)
+    newest = {
+        task: max(own, key=lambda row: max(row.renewed or row.start, row.regraded or 0)).identity
+        for task, own in grouped(rows, lambda row: row.task).items()
+    }
+    return {
+        entrant: {
+            task: solve_rate(own)
+            for task, own in by_task.items()
+            if not all(each.grading_differences(newest[task]) for each in {row.identity for row in own})
+        }
+        for entrant, by_task in scored.items()
+    }
+
+
+def _ranks(rates: Mapping[Entrant, float], by_task: Mapping[Entrant, Mapping[str, float]]) -> dict[Entrant, int]:
+    """Only of those who stay on the same side of each rival, however they would do on the rival's further tasks."""
+
+    def is_settled(entrant: Entrant, rival: Entrant) -> bool:
+        own = by_task[entrant]
+        if not (lacking := len(by_task[rival].keys() - own.keys())):
+            return True
+        worst, best = (round((fsum(own.values()) + gained) / (len(own) + lacking), 12) for gained in (0, lacking))
+        return min(worst, rates[entrant]) > rates[rival] or max(best, rates[entrant]) < rates[rival]
+
+    ranked = {entrant: rate for entrant, rate in rates.items() if all(is_settled(entrant, rival) for rival in rates)}
+    return {entrant: 1 + sum(other > rate for other in ranked.values()) for entrant, rate in ranked.items()}
 
 
 def _usual_attempts(entrants: Sequence[Mapping[str, Sequence[Row]]]) -> int:
