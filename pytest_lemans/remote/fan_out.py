@@ -44,7 +44,8 @@ class Assignment:
 
 
 def run_id(bench: Bench, assignment: Assignment, now: datetime) -> str:
-    tasks, models = assignment.tasks if assignment.names_tasks else (), assignment.models
+    tasks = [task for task in assignment.tasks if assignment.names_tasks and not task.unsupported]
+    models = assignment.models
     parts = [
         bench.directory.name,
         f"{len(tasks)}tasks" if len(tasks) > 1 else "".join(task.name for task in tasks),
@@ -79,7 +80,9 @@ class FanOut:
         agent = read.agent or (read.agent_command and "command")
         self.overrides = Overrides(agent, self._models, read.backend, agent_command=read.agent_command)
         self.bench = load_bench(options.bench, self.overrides)
-        self._tasks = self._chosen_tasks()
+        chosen = self._chosen_tasks()
+        self._tasks = [task for task in chosen if not task.unsupported]
+        self._skipped = [task for task in chosen if task.unsupported]
         self._passed_on += task_variable_arguments(options)
         self._passed_on += [f"--agent={read.agent}"] if read.agent else []
         self._passed_on += [f"--agent-command={read.agent_command}"] if read.agent_command else []
@@ -91,11 +94,13 @@ class FanOut:
         options = self._options
         if options.retry_runs:
             return self._retries(options.retry_runs)
-        groups: list[tuple[Sequence[Task], Sequence[str]]] = [(self._tasks, self._models)]
+        groups: list[tuple[Sequence[Task], Sequence[str]]] = [([*self._tasks, *self._skipped], self._models)]
         if not (in_band := options.run_in_band or options.sync):
             # Each variant has models of its own, which a --model would replace.
             models = self._models or (() if self.bench.variants else self.bench.models)
-            groups = [([task], each) for task in self._tasks for each in [[model] for model in models] or [[]]]
+            # Skipped tasks go with the first, to be noted there: otherwise the pulled results would look whole.
+            parts = [[self._tasks[0], *self._skipped], *([task] for task in self._tasks[1:])]
+            groups = [(part, each) for part in parts for each in [[model] for model in models] or [[]]]
         attempts = options.attempts
         return [
             Assignment(
@@ -133,12 +138,10 @@ class FanOut:
         tasks = [task for task in tasks if not self._tags or set(self._tags) & set(task.tags)]
         for task in tasks:
             if task.broken:
-                # No orchestrator would report it, so the pulled results would look whole.
                 raise ConfigError(f"{task.directory}: {task.unsupported}. Mend it, or name the other tasks")
             if task.unsupported:
                 print(one_line(f"lemans-remote: {task.name} is skipped: {task.unsupported}", 600), file=sys.stderr)
-        tasks = [task for task in tasks if not task.unsupported]
-        if not tasks:
+        if all(task.unsupported for task in tasks):
             raise ConfigError(f"{self.bench.directory} has no task to run. `lemans tasks` lists its tasks and tags")
         return tasks
 

@@ -5,15 +5,17 @@ from pytest_lemans.cli.main import main as lemans
 from pytest_lemans.remote import layout
 from pytest_lemans.remote.main import main
 from pytest_lemans.sandboxes.daytona.account import Service
+from tests.support import toml_tasks
 from tests.support.benches import stored_results, write_bench
 
 
 def test_a_run_goes_from_provision_to_the_report(daytona, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(write_bench(tmp_path / "shop", environment={"image": "python:3.12"}))
+    toml_tasks.write_tasks(tmp_path / "shop/tasks", {"gpu": toml_tasks.needing_a_gpu()})
     monkeypatch.setenv("COMMIT_SHA", "abc123")
 
     assert main(["provision"]) == 0
-    assert main(["run", "--task", "greeting", "--args=-c 1"]) == 0
+    assert main(["run", "--task", "greeting", "--task", "gpu", "--args=-c 1"]) == 0
     [orchestrator] = Service.connect().find({layout.LABEL: "1"})
     run_id = orchestrator.labels[layout.RUN_ID_LABEL]
     deadline = time.monotonic() + 300
@@ -33,5 +35,7 @@ def test_a_run_goes_from_provision_to_the_report(daytona, tmp_path, monkeypatch,
     assert (result["reward"], result["backend"], result["revision"]["commit"]) == (1, "daytona", "abc123")
     capsys.readouterr()
     assert lemans(["report", "--format", "json"]) == 0
-    assert result["trial"] in json.dumps(json.loads(capsys.readouterr().out))
+    report = json.loads(capsys.readouterr().out)
+    assert [row["trial"] for row in report["rows"]] == [result["trial"]]
+    assert report["warnings"][0] == "1 trial of 1 task skipped as unsupported:"
     assert [machine.id for machine in Service.connect().find({})] == [orchestrator.id]

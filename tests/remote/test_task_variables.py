@@ -26,8 +26,9 @@ def commands(tmp_path, monkeypatch):
 
 
 def test_only_the_name_is_in_the_command_and_a_skipped_task_takes_no_budget(commands, capsys):
+    tasks = ["--task=keyed", "--task=gpu"]
     assert commands("--task-env=WORD", "--max-cost=4") == [
-        ["run", "--task=keyed", "--model=openai/any", "--env=WORD", "--backend=daytona", "--max-cost=4.000000"]
+        ["run", *tasks, "--model=openai/any", "--env=WORD", "--backend=daytona", "--max-cost=4.000000"]
     ]
     assert "gpu is skipped: the task needs a GPU" in capsys.readouterr().err
 
