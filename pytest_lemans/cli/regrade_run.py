@@ -19,6 +19,8 @@ from pytest_lemans.session.runner import Untried
 from pytest_lemans.trial.regrade import IncompleteWork, plan_replay, regraded_by, store_replayed
 from pytest_lemans.trial.restart import task_as_it_was_run
 
+_PASSED_ON = ("host_path", "env", "trust_compose", "no_proof", "require")
+
 
 @dataclass
 class Regraded:
@@ -31,7 +33,7 @@ class Regraded:
 def regrade_by_running(
     trials: Sequence[StoredTrial], bench: Bench, runs: Path, options: argparse.Namespace
 ) -> Regraded:
-    arguments = [*at_once(options.concurrency), *plugin_arguments(options, ("host_path", "env", "no_proof", "require"))]
+    arguments = [*at_once(options.concurrency), *plugin_arguments(options, _PASSED_ON)]
     regraded, sources, cells = Regraded(), [], []
     for trial in trials:
         result = trial.result

@@ -101,6 +101,9 @@ def declare_regrade(parser: argparse.ArgumentParser) -> None:
     running.add_argument("--backend", metavar="NAME", help="where to grade (default: where each trial ran)")
     running.add_argument("--host-path", action="append", metavar="DIR", help="a host folder for `local`; repeatable")
     running.add_argument("--env", action="append", metavar="NAME", help="a host variable for ${NAME}; repeatable")
+    running.add_argument(
+        "--trust-compose", action="store_true", default=None, help="let Compose files act as root on this machine"
+    )
     running.add_argument("--no-proof", action="store_true", default=None, help="do not prove each task first")
 
 

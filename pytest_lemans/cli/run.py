@@ -54,7 +54,7 @@ def run_command(options: argparse.Namespace) -> int:
     return run_session(options, [*plugin_arguments(options, _OTHER_OPTIONS), *junit])
 
 
-_FURTHER_OPTIONS = ("isolation", "network", "private_host", "host_path", "retries", "max_cost")
+_FURTHER_OPTIONS = ("isolation", "network", "private_host", "host_path", "trust_compose", "retries", "max_cost")
 
 
 def declare_restart(parser: argparse.ArgumentParser) -> None:
