@@ -70,6 +70,8 @@ class Row:
     """When today's tests were last run on its stored work, as a timestamp."""
     renewed: float | None
     """When a resume last took it in place of a newer version, likewise."""
+    revised: float | None = None
+    """When its grade was last changed in any way, likewise."""
     held_back: bool = False
     in_place: bool = False
     restarted: bool = False
@@ -110,6 +112,7 @@ class Row:
             attempt=result.index,
             identity=Identity.of(result),
             regraded=_regraded(result) if result.previous_grades else None,
+            revised=_revised(result) if result.previous_grades else None,
             held_back=bool(result.held_back),
             in_place=bool(result.in_place),
             renewed=result.renewed_at.timestamp() if result.renewed_at else None,
@@ -147,6 +150,10 @@ def _regraded(result: Result) -> float | None:
     digests = result.task_digest, result.settings_digest
     others = (old for old in result.previous_grades or () if (old.task_digest, old.settings_digest) != digests)
     return max((old.replaced_at.timestamp() for old in others if old.replaced_at), default=None)
+
+
+def _revised(result: Result) -> float | None:
+    return max((old.replaced_at.timestamp() for old in result.previous_grades or () if old.replaced_at), default=None)
 
 
 def _may_have_spent(result: Result) -> bool:

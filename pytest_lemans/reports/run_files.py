@@ -19,7 +19,7 @@ from pytest_lemans.reports.tables import trial_csv, trial_markdown
 from pytest_lemans.results.files import json_text, timestamp, write_atomically
 from pytest_lemans.results.model import FORMAT
 from pytest_lemans.results.redaction import Redactor
-from pytest_lemans.results.store import read_result_file, safe_name
+from pytest_lemans.results.store import Unreadable, read_result_file, safe_name
 from pytest_lemans.results.unfinished import SUMMARY, clear_mark
 from pytest_lemans.text import counted, one_line
 
@@ -108,6 +108,7 @@ class RunFiles:
     run_id: str
     rows: Sequence[Row]
     superseded: Sequence[Row] = ()
+    unreadable: Sequence[Unreadable] = ()
     skipped: int = 0
     """Trials that were not run, for another reason than these two:"""
     unsupported: Untried = field(default_factory=dict)
@@ -161,7 +162,7 @@ class RunFiles:
             "format": FORMAT,
             "run_id": self.run_id,
             "finished_at": timestamp(datetime.now(UTC)),
-            **Tally.of(self.rows, self.superseded).figures(),
+            **Tally.total(self.rows, self.superseded, self.unreadable).figures(),
             "skipped": self._all_skipped,
             "groups": figures_by_entrant(self.rows, self.superseded),
             "trial_ids": [row.trial for row in in_default_order(self.rows)],
@@ -171,7 +172,7 @@ class RunFiles:
         }
 
     def _page(self, rows: Sequence[Row]) -> str:
-        lines = summary_lines(rows, uncounted=self.superseded, sides=self.sides)
+        lines = summary_lines(rows, self.unreadable, self.superseded, self.sides)
         if self._all_skipped:
             lines.append(f"{counted(self._all_skipped, 'trial')} skipped")
         lines += untried_lines(self.broken, self.unsupported, most=None)

@@ -3,13 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple, Self, TypeVar
 
 from pytest_lemans.reports.layout import fixed, percent, spent, text_table
 from pytest_lemans.reports.rows import Row, has_partial_credit, known_spend, left_out_lines
 from pytest_lemans.results.model import short_model
+from pytest_lemans.results.store import Unreadable
 from pytest_lemans.text import counted, listed
 
 # The counts and sums of a set of rows, from which every summary is written.
@@ -84,9 +85,13 @@ class Tally:
         )
 
     @classmethod
-    def total(cls, rows: Sequence[Row], uncounted: Sequence[Row] = ()) -> Self:
+    def total(cls, rows: Sequence[Row], uncounted: Sequence[Row] = (), unreadable: Sequence[Unreadable] = ()) -> Self:
         """Over all entrants. Older versions are in no rate of it, even where they are shown."""
-        return cls.of([row for row in rows if not row.older], [*uncounted, *(row for row in rows if row.older)])
+        tally = cls.of([row for row in rows if not row.older], [*uncounted, *(row for row in rows if row.older)])
+        calls = [each.calls for each in unreadable if each.calls]
+        return replace(
+            tally, unknown_costs=tally.unknown_costs + len(calls), unknown_calls=tally.unknown_calls + sum(calls)
+        )
 
     @property
     def invalid(self) -> int:
@@ -193,19 +198,22 @@ def _pass_at_k(scored: Iterable[Row], solved: Iterable[Row]) -> PassAtK | None:
 
 
 def summary_lines(
-    rows: Sequence[Row], unreadable: int = 0, uncounted: Sequence[Row] = (), sides: Mapping[Entrant, str] | None = None
+    rows: Sequence[Row],
+    unreadable: Sequence[Unreadable] = (),
+    uncounted: Sequence[Row] = (),
+    sides: Mapping[Entrant, str] | None = None,
 ) -> list[str]:
     """The gem's summary, then what it leaves out.
 
     `uncounted` are tries that a retry or a resume replaced, and trials of older versions. Only their spend counts.
     `sides` names those of an experiment, which have no total.
     """
-    total = Tally.total(rows, uncounted)
+    total = Tally.total(rows, uncounted, unreadable)
     labelled = _labelled_tallies(_tally_by_entrant(rows, uncounted), total, sides or {})
     show_credit = has_partial_credit(rows)
     lines = [label + _summary(tally, show_credit) for label, tally in labelled]
     if unreadable:
-        lines[-1] += f" · {unreadable} unreadable result(s) skipped"
+        lines[-1] += f" · {len(unreadable)} unreadable result(s) skipped"
     lines += [label + _rate_with_invalid(tally) for label, tally in labelled if tally.invalid]
     if total.replaced:
         lines.append(f"the cost includes {counted(total.replaced, 'invalid try', 'invalid tries')} since replaced")

@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -15,6 +15,7 @@ from pytest_lemans.reports.layout import (
     CsvValue,
     View,
     csv_table,
+    dollars,
     figure_column,
     markdown_block,
     markdown_table,
@@ -41,6 +42,7 @@ from pytest_lemans.reports.summary import (
     version_name,
 )
 from pytest_lemans.results.files import timestamp
+from pytest_lemans.results.ledger import LEDGER
 from pytest_lemans.results.model import FORMAT, short_model
 from pytest_lemans.results.store import Unreadable
 from pytest_lemans.text import one_line
@@ -321,13 +323,13 @@ class Report:
     warnings: Sequence[str] = ()
 
     def table(self, colour: bool) -> str:
-        lines = summary_lines(self.rows, len(self.unreadable), self.left_out)
+        lines = summary_lines(self.rows, self.unreadable, self.left_out)
         if colour and not all(row.scored for row in self.rows):
             lines = [f"\x1b[31m{line}\x1b[0m" for line in lines]
         return "\n".join([text_table(self.view.cells()), "", *lines, *self.notes(), ""])
 
     def markdown(self) -> str:
-        lines = [*summary_lines(self.rows, len(self.unreadable), self.left_out), *self.notes()]
+        lines = [*summary_lines(self.rows, self.unreadable, self.left_out), *self.notes()]
         return f"{markdown_table(self.view.cells())}\n\n{markdown_block(lines)}\n"
 
     def csv(self) -> str:
@@ -338,9 +340,9 @@ class Report:
         groups = figures_by_entrant(self.rows, self.left_out)
         document = {
             "format": FORMAT,
-            "summary": Tally.total(self.rows, self.left_out).figures() | {"groups": groups},
+            "summary": Tally.total(self.rows, self.left_out, self.unreadable).figures() | {"groups": groups},
             "warnings": [*left_out_lines(self.left_out), *self.warnings],
-            "unreadable": [{"path": str(found.path), "reason": found.reason} for found in self.unreadable],
+            "unreadable": [asdict(found) | {"path": str(found.path)} for found in self.unreadable],
             "rows": [{name: value(line) for name, value in fields} for line in self.view.lines],
         }
         # In ASCII, so that nothing in it can act on a terminal.
@@ -351,12 +353,16 @@ class Report:
 
 
 def unreadable_lines(unreadable: Sequence[Unreadable]) -> list[str]:
-    return [f"unreadable: {one_line(str(found.path), 1000)}: {found.reason}" for found in unreadable]
+    return [
+        f"unreadable: {one_line(str(found.path), 1000)}: {found.reason}"
+        + (f"; its {LEDGER} holds {dollars(found.known_cost_usd)}" if found.known_cost_usd else "")
+        for found in unreadable
+    ]
 
 
 def print_report(runs: Path, tasks: Collection[str] = ()) -> int:
     """What a command that has changed a runs directory ends with. Returns the number of its trials."""
     rows, unreadable, left_out = read_rows([runs] if runs.is_dir() else [], Filters(tasks=tasks))
     if rows:
-        print("", trial_table(rows), "", *summary_lines(rows, len(unreadable), left_out), sep="\n", flush=True)
+        print("", trial_table(rows), "", *summary_lines(rows, unreadable, left_out), sep="\n", flush=True)
     return len(rows)

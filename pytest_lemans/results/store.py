@@ -111,6 +111,9 @@ class StoredTrial:
 class Unreadable:
     path: Path
     reason: str
+    calls: int = 0
+    """The model calls in the ledger beside it. No total has them, as nothing says whose they are."""
+    known_cost_usd: float = 0
 
 
 @dataclass(frozen=True)
@@ -178,11 +181,18 @@ def trial_at(folder: str) -> StoredTrial | Unreadable | None:
     try:
         return StoredTrial(directory, directory._load(folder))
     except FileNotFoundError:
-        return Unreadable(path / RESULT, f"it is missing, but {LEDGER} is there") if (path / LEDGER).exists() else None
+        return _unreadable(path, f"it is missing, but {LEDGER} is there") if (path / LEDGER).exists() else None
     except (IsADirectoryError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
-        return Unreadable(path / RESULT, _reason(error))
+        return _unreadable(path, _reason(error))
+
+
+def _unreadable(folder: Path, reason: str) -> Unreadable:
+    spends = []
+    with suppress(OSError):
+        spends = read_spend(folder / LEDGER) if (folder / LEDGER).is_file() else []
+    return Unreadable(folder / RESULT, reason, len(spends), usage_of(spends).known_cost)
 
 
 def _subdirectories(folder: str) -> list[str]:

@@ -135,7 +135,7 @@ def run_and_report(
         outcome, runs, own = leader.outcome, leader.run.plan.options.runs_directory, []
         if not session.interrupted and print_report(runs) > len(outcome.rows) > 0:
             own = ["That is all of the runs directory. This run alone:"]
-            own += [f"  {line}" for line in summary_lines(outcome.rows, uncounted=outcome.superseded)]
+            own += [f"  {line}" for line in summary_lines(outcome.rows, outcome.unreadable, outcome.superseded)]
         say(own + notes(outcome) + leader.closing_lines, sys.stderr)
     elif leader:
         say(leader.lines, sys.stdout)

@@ -14,7 +14,7 @@ from pytest_lemans.reports.audit.report import flagged_among
 from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.run_files import RunFiles, Summary, read_summary, untried
 from pytest_lemans.reports.summary import Entrant
-from pytest_lemans.results.store import Store, StoredTrial
+from pytest_lemans.results.store import Store, StoredTrial, Unreadable
 from pytest_lemans.results.unfinished import SHARDS, SUMMARY, marked_since
 from pytest_lemans.session.budget import BudgetReport
 from pytest_lemans.session.experiment import Finding
@@ -37,7 +37,7 @@ class RunOutcome:
     """Likewise for the tasks that failed their proof."""
     missing: int = 0
     """Cells that should have a result and have none."""
-    unreadable: int = 0
+    unreadable: list[Unreadable] = field(default_factory=list)
     agent_notes: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """How many trials have each agent, subject and note."""
     refusals: list[tuple[Task, list[str]]] = field(default_factory=list)
@@ -93,6 +93,7 @@ class RunOutcome:
             run_id=run_id,
             rows=self.rows,
             superseded=self.superseded,
+            unreadable=self.unreadable,
             skipped=self.skipped + self.missing,
             unsupported=self.unsupported,
             broken=self.broken,

@@ -26,7 +26,7 @@ from pytest_lemans.reports.rows import Place, Row
 from pytest_lemans.reports.run_files import Note, stored_notes
 from pytest_lemans.results.files import remove_unfinished_writes
 from pytest_lemans.results.model import OutcomeName
-from pytest_lemans.results.store import CUT_SHORT, Store, StoredTrial, TrialDirectory
+from pytest_lemans.results.store import CUT_SHORT, RESULT, Store, StoredTrial, TrialDirectory, Unreadable, trial_at
 from pytest_lemans.session.budget import Budget
 from pytest_lemans.session.experiment import Experiment
 from pytest_lemans.session.outcome import RunOutcome
@@ -315,17 +315,18 @@ class Run:
     def sum_up(self, skipped: Collection[str]) -> RunOutcome:
         """`skipped` are the cells that a marker or the budget kept from running."""
         self._stop_gateway()
-        outcome = RunOutcome(unreadable=len(self.resumption.unreadable))
+        outcome = RunOutcome(unreadable=[*self.resumption.unreadable])
         if self._budget and self.selected:
             outcome.budget = self._budget.report()
         solved = []
         for cell in self.selected:
             results = []
             for directory in self.trials_of(cell):
-                try:
-                    results.append(directory.load())
-                except (OSError, ValueError):
-                    outcome.unreadable += 1
+                match trial_at(str(directory.path)) or Unreadable(directory.path / RESULT, "it is missing"):
+                    case StoredTrial(result=result):
+                        results.append(result)
+                    case Unreadable() as damaged:
+                        outcome.unreadable.append(damaged)
             earlier = [each.result for each in self.resumption.invalid.get(cell.nodeid, ())]
             untried = self.untried.get(cell.nodeid)
             outcome.superseded += map(Row.from_result, earlier + (results if untried else results[:-1]))

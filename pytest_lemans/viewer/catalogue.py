@@ -109,7 +109,8 @@ class Catalogue:
 
         with self._lock:
             found, notes = list(walk(self.runs, look)), stored_notes(self.runs)
-            now = found, readings, notes, read_experiment(self.runs)
+            rows = (each.kept[0].row for each in found if not isinstance(each, Unreadable))
+            now = found, readings, notes, read_experiment(self.runs, rows)
             if now != (self._found, self._readings, self._notes, self._experiment):
                 self._found, self._readings, self._notes, self._experiment = now
                 self._listing = self._list()
@@ -219,7 +220,7 @@ def runs_json(listing: Listing) -> str:
     }
     for shown, row in zip(document["rows"], rows, strict=True):
         shown["id"] = keys[row.trial, row.agent, row.model, row.variant]
-    return json.dumps(document | {"summary_lines": summary_lines(rows, len(listing.unreadable), listing.left_out)})
+    return json.dumps(document | {"summary_lines": summary_lines(rows, listing.unreadable, listing.left_out)})
 
 
 def run_json(entry: Entry) -> str:

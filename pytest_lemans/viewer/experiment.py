@@ -1,6 +1,7 @@
 """The verdict of `lemans ab`, read from summary.json, and the plot of its interval."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -8,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from pytest_lemans.reports.layout import dollars, duration, fixed, number, token_count
+from pytest_lemans.reports.rows import Row
 from pytest_lemans.reports.trial_files import read_artifact
 from pytest_lemans.results.files import json_object
 from pytest_lemans.results.unfinished import SHARDS, SUMMARY, marked_since
@@ -69,11 +71,12 @@ class Experiment(BaseModel, defer_build=True):
 
 class _Summary(BaseModel, defer_build=True):
     finished_at: AwareDatetime | None = None
+    trial_ids: set[_Text] = set()
     ab: Experiment
 
 
-def read_experiment(runs: Path) -> Experiment | str | None:
-    """A string says why the verdict that the summary has cannot be shown."""
+def read_experiment(runs: Path, rows: Iterable[Row]) -> Experiment | str | None:
+    """A string says why the verdict that the summary has cannot be shown. `rows` are the stored trials."""
     content = read_artifact(runs, SUMMARY, _SUMMARY_BYTES) or b""
     if b'"ab"' not in content or "ab" not in (stored := json_object(content)):
         return None
@@ -85,6 +88,9 @@ def read_experiment(runs: Path) -> Experiment | str | None:
         return one_line(f"The verdict in {SUMMARY} cannot be read ({place}: {first['msg']}). Run lemans ab again.", 300)
     if any(marked_since(folder, summary.finished_at) for folder in (runs, *runs.glob(f"{SHARDS}/*"))):
         return "A run began after the last verdict of lemans ab and has not finished, so that verdict is not shown."
+    finished = summary.finished_at.timestamp() if summary.finished_at else 0
+    if any(row.revised and row.revised > finished and row.trial in summary.trial_ids for row in rows):
+        return "A grade behind the last verdict of lemans ab has changed, so it is not shown. Run lemans ab again."
     return summary.ab
 
 

@@ -149,7 +149,7 @@ def trials_page(listing: Listing, site: Site) -> str:
         site,
         page="trials",
         table=table,
-        summary=summary_lines(rows, len(listing.unreadable), left_out) if rows else [],
+        summary=summary_lines(rows, listing.unreadable, left_out) if rows else [],
         unreadable=listing.unreadable,
     )
 

@@ -100,6 +100,20 @@ def test_unreadable_files_are_told_in_every_format(runs, report, format):
     assert re.findall(r"unreadable: runs/m/(\w+)/result.json", notes) == ["a__0000003", "a__0000004"]
 
 
+@pytest.mark.parametrize("damage", [lambda file: file.write_text("{"), lambda file: file.unlink()])
+def test_the_spend_of_an_unreadable_trial_is_shown_and_no_total_claims_to_be_whole(runs, report, damage):
+    store(runs, "a__0000001", 1.0, 2.0)
+    damaged = store(runs, "a__0000002")
+    (damaged / "spend.jsonl").write_text('{"step": 1, "cost_usd": 0.25}\n' * 3)
+    damage(damaged / "result.json")
+    table = report("runs").out
+    assert "at least $2.0000, and 3 calls of unknown cost" in table
+    assert "its spend.jsonl holds $0.75" in table
+    found = json.loads(report("runs", "--format", "json").out)
+    assert (found["summary"]["cost_usd"], found["summary"]["known_cost_usd"]) == (None, 2)
+    assert [each["known_cost_usd"] for each in found["unreadable"]] == [0.75]
+
+
 def test_no_line_pools_agents_or_variants(runs, report):
     store(runs, "a__0000001", 0.0)
     store(runs, "a__0000002", agent="oracle")

@@ -1,11 +1,14 @@
+from pathlib import Path
+
 from pytest_lemans.reports.summary import summary_lines
+from pytest_lemans.results.store import Unreadable
 from tests.support.rows import row
 
 
 def test_the_gems_line_and_the_rate_both_ways():
     grades = {"a": [1, 1], "b": [1, 0], "c": [0, 0], "d": [1, None]}
     rows = [row(task, reward, 0.1505, credit=reward and 0.84) for task in grades for reward in grades[task]]
-    assert summary_lines(rows, unreadable=2) == [
+    assert summary_lines(rows, unreadable=[Unreadable(Path(name), "it is empty") for name in "ab"]) == [
         "8 trials: 7 scored, 1 invalid, 4 solved (57%) · credit 0.53 · $1.2040 · pass@k 3/4 tasks (75%)"
         " · 2 unreadable result(s) skipped",
         "with invalid trials counted as 0: 4/8 solved (50%)",

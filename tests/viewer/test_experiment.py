@@ -7,6 +7,7 @@ from urllib.request import urlopen
 import pytest
 from playwright.sync_api import expect
 
+from pytest_lemans.cli.main import main as lemans
 from pytest_lemans.results.unfinished import mark_unfinished
 from pytest_lemans.viewer.catalogue import Catalogue
 from pytest_lemans.viewer.overview import overview_page
@@ -34,7 +35,8 @@ AB = {
 
 
 def summarise(runs, **changes):
-    write_files(runs, {"summary.json": json.dumps({"finished_at": "2020-01-01T00:00:00Z", "ab": AB | changes})})
+    summary = {"finished_at": "2020-01-01T00:00:00Z", "trial_ids": ["add__new"], "ab": AB | changes}
+    write_files(runs, {"summary.json": json.dumps(summary)})
 
 
 @pytest.fixture
@@ -137,6 +139,18 @@ def test_a_verdict_is_withdrawn_once_another_run_begins(runs):
     assert after.version != before.version
     assert "has not finished" in html
     assert "worse" not in html
+
+
+def test_a_verdict_is_withdrawn_while_a_grade_behind_it_is_changed(runs):
+    catalogue = Catalogue(runs)
+
+    def is_shown_after(trial, change):
+        assert lemans(["invalidate", str(runs / "m" / trial), change]) == 0
+        return "B is worse than A" in overview_page(catalogue.current(), Site())
+
+    assert is_shown_after("add__old", "--reason=it cheated")
+    assert not is_shown_after("add__new", "--reason=it cheated")
+    assert is_shown_after("add__new", "--undo")
 
 
 @pytest.mark.parametrize(
