@@ -122,7 +122,7 @@ class Soak:
             f"${billed * COST_PER_REPLY:.3f} was billed and ${stored:.3f} is stored. {cut_short} calls outlived their "
             f"gateway, and {unpriced} stated no cost; {shown_unknown} are shown as of unknown cost.\n"
         )
-        attempts = self.options.trials // CELLS
+        attempts, served = self.options.trials // CELLS, self.provider.billed_calls + unpriced
         return {
             "every kind of fault landed": [kind for kind in kinds if not landed[kind]],
             "every session ended in order": self.crashes,
@@ -134,7 +134,7 @@ class Soak:
             "no scratch is left after `lemans cleanup`": cleanup + checks.leftovers(self.scratch),
             "the ledgers hold the spend": checks.miscounted_spend(stored, billed, COST_PER_REPLY, cut_short),
             "the summary holds the spend": checks.miscounted_spend(summed_up, billed, COST_PER_REPLY, cut_short),
-            "the summary owns up to what it does not know": checks.hidden_calls(shown_unknown, unpriced + cut_short),
+            "the summary owns up to what it does not know": checks.hidden_calls(shown_unknown, served, lines),
         }
 
     def _lemans(self, *arguments: str) -> list[str]:

@@ -98,6 +98,7 @@ class Provider(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.billed = 0
         """In plain replies."""
+        self.billed_calls = 0
         self.landed: Counter[str] = Counter()
         self.closed_for: str | None = None
         """One of `ACCOUNT_ERRORS`, which every call then gets."""
@@ -125,6 +126,7 @@ class Provider(ThreadingHTTPServer):
             elif name := self._deck.pop():
                 self.landed[name] += 1
             self.billed += fault.bill if fault else 1
+            self.billed_calls += not fault or fault.bill > 0
             return name, fault or Fault()
 
 

@@ -83,8 +83,11 @@ def ledger_dollars(runs: Path) -> float:
     return math.fsum(line["cost_usd"] or 0 for line in ledger_lines(runs))
 
 
-def hidden_calls(shown: int, unpriced: int) -> list[str]:
-    return [] if shown >= unpriced else [f"{unpriced} calls stated no cost, and only {shown} are shown as unknown"]
+def hidden_calls(shown: int, served: int, lines: Collection[Mapping[str, Any]]) -> list[str]:
+    """`served` counts the calls that the provider billed, or may have. Each needs a price or a mention."""
+    priced = sum(line["cost_usd"] is not None for line in lines)
+    unknown = max(served, len(lines)) - priced
+    return [] if shown >= unknown else [f"{unknown} calls have no stored price, and only {shown} are shown as unknown"]
 
 
 def miscounted_spend(stored: float, billed: int, price: float, may_be_lost: int) -> list[str]:

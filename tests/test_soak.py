@@ -42,6 +42,8 @@ def test_each_check_can_fail(tmp_path, monkeypatch):
     assert {problem.partition(":")[0] for problem in checks.damaged_files(tmp_path)} == set(damaged)
     assert checks.leftovers(tmp_path / "wrong") == ["c", "e"]
     assert checks.voided_by_the_model(tmp_path, "'scored'") == ["a: {'scored': False}"]
-    assert [bool(checks.hidden_calls(shown, 2)) for shown in (1, 2)] == [True, False]
+    lines = [{"cost_usd": 0.1}, {"cost_usd": None}]
+    shown_and_served = {(1, 2): False, (0, 2): True, (0, 1): True, (1, 3): True, (2, 3): False}
+    assert {pair: bool(checks.hidden_calls(*pair, lines)) for pair in shown_and_served} == shown_and_served
     faults = [bool(checks.miscounted_spend(stored, 10, 0.5, may_be_lost=2)) for stored in (3.5, 4, 5, 5.5)]
     assert faults == [True, False, False, True]
