@@ -14,8 +14,9 @@ from tests.support.provider import PRICES, USAGE, bash, shared_gateway, shared_p
 from tests.support.trials import request_for, run_task, running, stepping
 
 SOLVE = "echo hello >greeting.txt"
-# The kernel answers with SIGKILL, just as an outsider would. Each command that ends costs process 1 a little time.
-STARVE_PROCESS_1 = "prlimit --pid 1 --cpu=0:0; for i in {1..3000}; do (sleep 0 &); done"
+# The kernel answers with SIGKILL, just as an outsider would. It sees process 1 use time only if a tick of its
+# clock falls on the reaping of a child, so no fixed number of children is enough.
+STARVE_PROCESS_1 = "prlimit --pid 1 --cpu=0:0; while :; do (sleep 0 &); done"
 FILL = "for i in {1..40}; do head -c 5M /dev/zero >/tmp/filler$i; sleep 0.05; done"
 SMALL = {"resources": {"storage": "20MB"}}
 RUNS_THE_WORK = GREETING | {"tests/test.sh": "[[ -f work.sh ]] || exit 1\nbash work.sh"}

@@ -38,9 +38,9 @@ def test_cells_lead_to_exactly_their_trials(browser_page, serve, runs):
     page = browser_page
     visit(page, serve(runs), "index.html")
     links = page.locator("#grid td a")
-    assert links.all_inner_texts() == ["1/1", "1/2 1 invalid", "1/1"]
-    assert links.first.get_attribute("href") == "trials/add__4.html"
-    links.nth(1).click()
+    assert links.all_inner_texts() == ["1/2 1 invalid", "1/1", "1/1"]
+    assert links.nth(1).get_attribute("href") == "trials/add__4.html"
+    links.first.click()
     expect(page.locator("#rows td:last-child")).to_have_text(["1", "2", "3"], timeout=PATIENCE)
 
 
